@@ -1,0 +1,84 @@
+"""Reading and writing users' files, with errors that name the file."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from shardplan.errors import ShardplanError
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+
+MAX_FILE_BYTES = 2**30
+
+
+@contextmanager
+def naming(subject: PathLike) -> Iterator[None]:
+    """Put the name of a file, or of a part of one, before whatever goes wrong with it."""
+    try:
+        yield
+    except OSError as error:
+        raise ShardplanError(f"{subject}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ShardplanError(f"{subject}: not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise ShardplanError(f"{subject}: nested too deeply to read") from None
+    except (ShardplanError, msgspec.ValidationError) as error:
+        raise ShardplanError(f"{subject}: {error}") from None
+
+
+def read(path: PathLike, parse: Callable[[str], T]) -> T:
+    """Parse a UTF-8 text file. A `ValueError` from `parse` means that its syntax is broken."""
+    with naming(path):
+        size_bytes = Path(path).stat().st_size
+        if size_bytes > MAX_FILE_BYTES:
+            raise ShardplanError(f"{size_bytes:,} bytes is past the limit of {MAX_FILE_BYTES:,}")
+        text = Path(path).read_text(encoding="utf-8-sig")
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise ShardplanError(f"{error}; the file is cut short or has a syntax error") from None
+
+
+def read_json_object(path: PathLike) -> dict[str, Any]:
+    """The object that a JSON file holds."""
+    content = read(path, _parse_json)
+    if not isinstance(content, dict):
+        raise ShardplanError(f"{path}: expected a JSON object, got {type(content).__name__}")
+    return content
+
+
+def _parse_json(text: str) -> object:
+    import json  # unlike msgspec, it shows repeated keys and gives the line of an error
+
+    return json.loads(text, object_pairs_hook=_without_repeats)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content:
+            raise ShardplanError(f"duplicate name {key!r}; rename or remove one of the two")
+        content[key] = value
+    return content
+
+
+def write(path: PathLike, content: bytes) -> None:
+    """Replace a file in one step, so that a failure leaves what was there."""
+    with naming(path):
+        if Path(path).exists() and not Path(path).is_file():
+            Path(path).write_bytes(content)  # a pipe or a device must not be replaced
+            return
+        target = Path(path).resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        try:
+            draft.write_bytes(content)
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Devices, links, clusters and meshes, and the time of one kernel or one collective."""

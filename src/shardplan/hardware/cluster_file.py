@@ -1,0 +1,162 @@
+"""The TOML description of a cluster."""
+
+import tomllib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from shardplan import files
+from shardplan.errors import ShardplanError, unknown
+from shardplan.hardware import units
+from shardplan.hardware.device import Device, Link, Topology
+from shardplan.hardware.presets import PRESETS, RESERVE_SHARE, find_preset
+
+T = TypeVar("T")
+# A bare number is let through here so that the unit's parser can say what is missing.
+_Quantity = str | float | None
+_Share = Annotated[float, msgspec.Meta(gt=0, le=1)] | None
+
+
+class _DeviceTable(msgspec.Struct):
+    name: str | None = None
+    flops: _Quantity = None
+    memory: _Quantity = None
+    reserve: _Quantity = None
+    memory_bandwidth: _Quantity = None
+    compute_efficiency: _Share = None
+    memory_efficiency: _Share = None
+    launch: _Quantity = None
+
+
+class _LinkTable(msgspec.Struct):
+    name: str | None = None
+    bandwidth: _Quantity = None
+    topology: Topology | None = None
+    efficiency: _Share = None
+    launch: _Quantity = None
+    hop: _Quantity = None
+
+
+class _ClusterFile(msgspec.Struct):
+    devices: int
+    preset: str | None = None
+    per_node: int | None = None
+    device: _DeviceTable = msgspec.field(default_factory=_DeviceTable)
+    link: _LinkTable = msgspec.field(default_factory=_LinkTable)
+    network: _LinkTable = msgspec.field(default_factory=_LinkTable)
+
+
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "device": _DeviceTable,
+    "link": _LinkTable,
+    "network": _LinkTable,
+}
+
+
+def read_cluster_file(path: files.PathLike, make: Callable[[Device, int, int, Link, Link], T]) -> T:
+    """Figures that the file leaves out are its preset's; with no preset, the fits are H100's."""
+    content = files.read(path, tomllib.loads)
+    with files.naming(path):
+        file = msgspec.convert(_with_known_keys(content, _ClusterFile), _ClusterFile)
+        base = PRESETS["h100"] if file.preset is None else find_preset(file.preset)
+        per_node = base.per_node if file.per_node is None else file.per_node
+        if file.preset is None:
+            _check_complete(file, per_node)
+            base = replace(
+                base,
+                device=replace(base.device, name="custom device"),
+                link=replace(base.link, name="link"),
+            )
+        link = _link(base.link, file.link, "link")
+        network = _link(base.network, file.network, "network")
+        if network.topology != "switch":
+            raise ShardplanError("network.topology can only be switch; set link.topology instead")
+        return make(_device(base.device, file.device), file.devices, per_node, link, network)
+
+
+def _with_known_keys(table: dict[str, Any], form: type[msgspec.Struct]) -> dict[str, Any]:
+    """The table with its keys, and the topology, in lower case."""
+    cleaned = {}
+    for written, value in table.items():
+        key = written.lower().replace("-", "_")
+        if key not in form.__struct_fields__:
+            raise unknown("key", written, form.__struct_fields__)
+        if key in cleaned:
+            raise ShardplanError(f"{key} is given twice; remove one")
+        if key in _TABLES and isinstance(value, dict):
+            value = _with_known_keys(value, _TABLES[key])
+        cleaned[key] = value.lower() if key == "topology" and isinstance(value, str) else value
+    return cleaned
+
+
+def _check_complete(file: _ClusterFile, per_node: int) -> None:
+    needed = {
+        "device.flops": file.device.flops,
+        "device.memory": file.device.memory,
+        "device.memory_bandwidth": file.device.memory_bandwidth,
+    }
+    if min(file.devices, per_node) > 1:
+        needed["link.bandwidth"] = file.link.bandwidth
+    if file.devices > per_node:
+        needed["network.bandwidth"] = file.network.bandwidth
+    if missing := [key for key, value in needed.items() if value is None]:
+        raise ShardplanError(f'missing {", ".join(missing)}; add them, or a line preset = "h100"')
+
+
+def _figure(
+    parse: Callable[[str, str], float], text: _Quantity, key: str, default: float, least: float = 0
+) -> float:
+    if text is None:
+        return default
+    value = parse(text if isinstance(text, str) else f"{text:g}", key)
+    if value < least:
+        raise ShardplanError(f"{key} is {text}; it must be more than that")
+    return value
+
+
+def _device(base: Device, table: _DeviceTable) -> Device:
+    memory = _figure(units.parse_bytes, table.memory, "device.memory", base.memory_bytes, 1)
+    reserve = _figure(units.parse_bytes, table.reserve, "device.reserve", memory * RESERVE_SHARE)
+    if reserve >= memory:
+        raise ShardplanError(
+            f"device.reserve {table.reserve} leaves nothing of {units.show_bytes(memory)}; lower it"
+        )
+    fit = replace(
+        base.fit,
+        launch_seconds=_figure(
+            units.parse_seconds, table.launch, "device.launch", base.fit.launch_seconds
+        ),
+        compute_efficiency=table.compute_efficiency or base.fit.compute_efficiency,
+        memory_efficiency=table.memory_efficiency or base.fit.memory_efficiency,
+    )
+    return replace(
+        base,
+        name=table.name or base.name,
+        flops_per_second=_figure(
+            units.parse_flops, table.flops, "device.flops", base.flops_per_second, 1
+        ),
+        memory_bytes=round(memory),
+        reserve_bytes=round(reserve),
+        memory_bytes_per_second=_figure(
+            units.parse_bytes_per_second,
+            table.memory_bandwidth,
+            "device.memory_bandwidth",
+            base.memory_bytes_per_second,
+            1,
+        ),
+        fit=fit,
+    )
+
+
+def _link(base: Link, table: _LinkTable, key: str) -> Link:
+    seconds, rate = units.parse_seconds, units.parse_bytes_per_second
+    fit = replace(
+        base.fit,
+        launch_seconds=_figure(seconds, table.launch, f"{key}.launch", base.fit.launch_seconds),
+        hop_seconds=_figure(seconds, table.hop, f"{key}.hop", base.fit.hop_seconds),
+        efficiency=table.efficiency or base.fit.efficiency,
+    )
+    bandwidth = _figure(rate, table.bandwidth, f"{key}.bandwidth", base.bytes_per_second, 1)
+    return Link(table.name or base.name, bandwidth, fit, table.topology or base.topology)

@@ -1,0 +1,104 @@
+"""The time of one collective: latency plus bandwidth over the links that its group crosses."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.kernels import Amount
+from shardplan.hardware.mesh import Group
+
+CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute"]
+
+# nccl-tests' sendrecv between H100 nodes reaches about half of one network card's rate.
+_POINT_TO_POINT_NETWORK_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class CollectiveCost:
+    """What one kind of collective costs on one group, for any size of buffer."""
+
+    latency_seconds: float
+    seconds_per_byte: float
+    ramp: float
+
+    def seconds(self, buffer_bytes: Amount) -> Amount:
+        """`buffer_bytes` is one device's whole buffer, as nccl-tests counts it."""
+        transfer = buffer_bytes * self.seconds_per_byte
+        ramp: Amount = self.ramp * (self.latency_seconds * transfer) ** 0.5
+        return self.latency_seconds + transfer + ramp
+
+
+def collective_cost(cluster: Cluster, kind: CollectiveKind, group: Group) -> CollectiveCost:
+    """Every group of the mesh runs at once, so each has only its own members' network cards."""
+    if group.size == 1:
+        return CollectiveCost(0.0, 0.0, 0.0)
+    slowest = cluster.link if group.nodes == 1 else cluster.network
+    return CollectiveCost(
+        slowest.fit.launch_seconds + _hop_seconds(cluster, kind, group),
+        max(_inside_seconds(cluster, kind, group), _across_seconds(cluster, kind, group)),
+        slowest.fit.ramp,
+    )
+
+
+def _hop_seconds(cluster: Cluster, kind: CollectiveKind, group: Group) -> float:
+    inside, across = cluster.link.fit.hop_seconds, cluster.network.fit.hop_seconds
+    if kind == "permute":
+        return inside if group.nodes == 1 else across
+    sides = _torus_sides(cluster, group)
+    hops_in_node = sum(side - 1 for side in sides)
+    if kind == "all_reduce":  # up and down a tree of nodes
+        return 2 * (hops_in_node * inside + math.log2(group.nodes) * across)
+    if kind == "all_to_all":  # a message to each peer, with no relay
+        return hops_in_node * inside + (group.nodes - 1) * across
+    if group.nodes == 1:
+        return hops_in_node * inside
+    return (group.nodes * (hops_in_node + 1) - 1) * across  # a ring keeps its slowest hop's pace
+
+
+def _torus_dimensions(cluster: Cluster) -> int:
+    return {"torus_2d": 2, "torus_3d": 3}.get(cluster.link.topology, 1)
+
+
+def _torus_sides(cluster: Cluster, group: Group) -> list[float]:
+    """The rings that a node's members form: one, except on a torus, taken to be a cube."""
+    members = group.size / group.nodes
+    side = max(2.0, min(cluster.devices, cluster.per_node) ** (1 / _torus_dimensions(cluster)))
+    rings = max(1, math.ceil(math.log(members, side) - 1e-9))
+    return [members ** (1 / rings)] * rings
+
+
+def _inside_seconds(cluster: Cluster, kind: CollectiveKind, group: Group) -> float:
+    """Seconds per byte of buffer on the links within a node."""
+    link, members = cluster.link, group.size / group.nodes
+    if members == 1:
+        return 0.0
+    rate = link.bytes_per_second * link.fit.efficiency
+    if link.topology == "full_mesh":  # only the links to other members carry anything
+        rate *= (1 if kind == "permute" else members - 1) / (cluster.per_node - 1)
+    elif link.topology != "switch":
+        sides = _torus_sides(cluster, group)
+        rate *= len(sides) / _torus_dimensions(cluster)
+        if kind in ("all_to_all", "permute"):  # bytes travel a quarter of the way round each ring
+            rate /= max(1.0, sum(sides) / 4)
+    if kind == "permute":
+        return 1 / rate
+    if kind == "all_to_all":
+        return (members - 1 + link.fit.own_share) / group.size / rate
+    gather = (group.size - 1 + link.fit.own_share) / group.size / rate
+    if kind != "all_reduce":
+        return gather
+    return 2 * gather / (link.fit.all_reduce_gain if group.nodes == 1 else 1.0)
+
+
+def _across_seconds(cluster: Cluster, kind: CollectiveKind, group: Group) -> float:
+    """Seconds per byte of buffer on the network between nodes."""
+    if group.nodes == 1:
+        return 0.0
+    card = cluster.network.bytes_per_second * cluster.network.fit.efficiency
+    if kind == "permute":
+        return 1 / (card * _POINT_TO_POINT_NETWORK_SHARE)
+    if kind == "all_to_all":
+        return (1 - group.fewest_in_a_node / group.size) / card
+    gather = (1 - 1 / group.size) / (card * group.fewest_in_a_node)  # one ring for each card
+    return 2 * gather if kind == "all_reduce" else gather

@@ -1,0 +1,57 @@
+"""The figures that describe one accelerator and the links between accelerators."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Topology = Literal["switch", "full_mesh", "torus_2d", "torus_3d"]
+
+
+@dataclass(frozen=True)
+class KernelFit:
+    """How near a device's kernels come to its peak figures."""
+
+    launch_seconds: float
+    compute_efficiency: float
+    memory_efficiency: float
+    # A product runs as if its result had this many more rows and columns, and its contraction
+    # were this much deeper. That is what makes thin matrices inefficient.
+    edge_elements: float
+    depth_elements: float
+
+
+@dataclass(frozen=True)
+class Device:
+    """One accelerator."""
+
+    name: str
+    flops_per_second: float  # dense, in bfloat16
+    memory_bytes: int
+    reserve_bytes: int  # for the runtime's context, communication buffers and fragmentation
+    memory_bytes_per_second: float
+    fit: KernelFit
+    approximate: bool = False
+
+
+@dataclass(frozen=True)
+class LinkFit:
+    """How near collectives come to a link's bandwidth."""
+
+    launch_seconds: float
+    hop_seconds: float
+    efficiency: float
+    # A pipeline takes time to fill: this share of the geometric mean of latency and transfer.
+    ramp: float = 0.0
+    # How much faster an all-reduce moves bytes than a gather, as when the switch does the adding.
+    all_reduce_gain: float = 1.0
+    # What handling a device's own shard costs, against sending one. It shows in small groups.
+    own_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class Link:
+    """What joins the devices of a node, or the nodes of a cluster."""
+
+    name: str
+    bytes_per_second: float  # one way, per device, over all of its ports
+    fit: LinkFit
+    topology: Topology = "switch"

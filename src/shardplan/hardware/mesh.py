@@ -1,0 +1,116 @@
+"""Devices arranged along axes, and the groups that the axes form."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from numbers import Integral
+
+import numpy as np
+
+from shardplan.errors import ShardplanError, either
+
+MeshLike = str | int | Sequence[int] | Mapping[str, int]
+
+MAX_SEARCHED_AXES = 3
+
+
+@dataclass(frozen=True)
+class Group:
+    """The devices of one collective. Where groups lie differently on nodes, the worst placed."""
+
+    size: int
+    nodes: int
+    fewest_in_a_node: int
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Axis sizes, slowest links first. Ranks are laid out row-major."""
+
+    sizes: tuple[int, ...]
+    names: tuple[str, ...]
+
+    @classmethod
+    def unnamed(cls, sizes: Sequence[int]) -> "Mesh":
+        """A mesh whose axes take the default names x, y, z, axis3, ..."""
+        names = ("xyz"[axis] if axis < 3 else f"axis{axis}" for axis in range(len(sizes)))
+        return cls(tuple(sizes), tuple(names))
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={size}" for name, size in zip(self.names, self.sizes, strict=True))
+
+    @property
+    def devices(self) -> int:
+        """How many devices the mesh holds."""
+        return math.prod(self.sizes)
+
+    def group(self, axes: Sequence[int], per_node: int) -> Group:
+        """The devices that differ only along `axes`."""
+        return _group(self.sizes, tuple(sorted(axes)), per_node)
+
+
+@lru_cache(maxsize=4096)
+def _group(sizes: tuple[int, ...], axes: tuple[int, ...], per_node: int) -> Group:
+    size = math.prod(sizes[axis] for axis in axes)
+    others = [axis for axis in range(len(sizes)) if axis not in axes]
+    ranks = np.arange(math.prod(sizes)).reshape(sizes).transpose([*others, *axes])
+    nodes = ranks.reshape(-1, size) // per_node
+    enters_node = np.diff(nodes, axis=1, prepend=-1) != 0
+    spans = enters_node.sum(axis=1)
+    if spans.max() == 1:
+        return Group(size, 1, size)
+    crossing = enters_node[spans > 1].ravel()
+    members = np.diff(np.flatnonzero(crossing), append=crossing.size)
+    return Group(size, int(spans.max()), int(members.min()))
+
+
+def divisors(number: int, at_most: int) -> list[int]:
+    """In increasing order."""
+    return [count for count in range(1, min(number, at_most) + 1) if number % count == 0]
+
+
+def factorisations(devices: int) -> list[Mesh]:
+    """The meshes that a search tries: fewest axes first."""
+    found = sorted(_ordered_factors(devices, MAX_SEARCHED_AXES), key=len)
+    return [Mesh.unnamed(sizes) for sizes in found]
+
+
+def _ordered_factors(number: int, most: int) -> Iterator[tuple[int, ...]]:
+    yield (number,)
+    if most > 1:
+        for last in divisors(number, number // 2)[1:]:
+            yield from ((*rest, last) for rest in _ordered_factors(number // last, most - 1))
+
+
+def parse_mesh(mesh: MeshLike, devices: int) -> Mesh:
+    """`32x8`, `dp=32,tp=8`, a sequence of sizes or a mapping from names to sizes."""
+    names, sizes = _names_and_sizes(mesh)
+    if not sizes or not all(isinstance(size, Integral) and size > 0 for size in sizes):
+        raise ShardplanError(
+            f"mesh {mesh!r} is not a list of positive sizes; write it like 32x8 or dp=32,tp=8"
+        )
+    parsed = Mesh.unnamed([int(size) for size in sizes])
+    if names:
+        if len({name.lower() for name in names if name.isidentifier()}) != len(sizes):
+            raise ShardplanError(f"mesh {mesh!r} needs a different name for each axis, or none")
+        parsed = Mesh(parsed.sizes, tuple(names))
+    if parsed.devices != devices:
+        examples = ("x".join(map(str, each.sizes)) for each in factorisations(devices)[:4])
+        raise ShardplanError(
+            f"mesh {'x'.join(map(str, sizes))} holds {parsed.devices} devices but the cluster has"
+            f" {devices}; use sizes that multiply to {devices}, such as {either(examples)}"
+        )
+    return parsed
+
+
+def _names_and_sizes(mesh: MeshLike) -> tuple[list[str], list[int]]:
+    if isinstance(mesh, Mapping):
+        return list(map(str, mesh)), list(mesh.values())
+    if not isinstance(mesh, str):
+        return [], list(mesh) if isinstance(mesh, Sequence) else [mesh]
+    parts = mesh.split(",") if "=" in mesh else re.split("[xX,\N{MULTIPLICATION SIGN}]", mesh)
+    pairs = [part.rpartition("=") for part in parts]
+    names = [name.strip() for name, _, _ in pairs] if "=" in mesh else []
+    return names, [int(size) if re.fullmatch(r"\s*\d{1,18}\s*", size) else 0 for *_, size in pairs]

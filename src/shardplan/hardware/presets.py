@@ -1,0 +1,98 @@
+"""The built-in devices, and the one home of every fitted hardware constant.
+
+`tests/benchmarks/fit_hardware.py` makes the fits, and `docs/hardware.md` names the source of each
+nominal figure. A device with no measurements borrows the fit of the nearest one that has them.
+"""
+
+import re
+from dataclasses import dataclass, replace
+
+from shardplan.errors import unknown
+from shardplan.hardware.device import Device, KernelFit, Link, LinkFit, Topology
+from shardplan.hardware.units import GIB
+
+# Assumed: the runtime's context, communication buffers and fragmentation.
+RESERVE_SHARE = 0.05
+
+A100_KERNELS = KernelFit(4.52e-06, 0.843, 0.708, 119, 147)
+H100_KERNELS = KernelFit(3.48e-06, 0.783, 0.796, 23.2, 133)
+NVLINK_3 = LinkFit(8.89e-06, 7.75e-07, 0.82, 1.45, 1.1, 0.351)
+NVLINK_4 = LinkFit(4.87e-06, 7.27e-07, 0.877, 1.14, 1.19, 0.466)
+NVLINK_5 = LinkFit(7.74e-06, 1.15e-06, 0.837, 1.12, 1.18, 0.518)
+NETWORK = LinkFit(3e-05, 5.8e-06, 0.96, 0.24)
+# Assumed, for want of measurements: devices that share a PCIe switch get half of its rate.
+PCIE = LinkFit(10e-6, 2e-6, 0.5)
+# Assumed: a direct link, with no switch to add in.
+DIRECT = LinkFit(5e-6, 1e-6, 0.8)
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A device, and how it is usually put into nodes."""
+
+    device: Device
+    per_node: int
+    link: Link
+    network: Link
+
+
+def _device(
+    name: str, tflops: float, gib: float, gb_per_second: float, fit: KernelFit = H100_KERNELS
+) -> Device:
+    memory_bytes = round(gib * GIB)
+    reserve_bytes = round(memory_bytes * RESERVE_SHARE)
+    approximate = not name.startswith(("A100", "H100", "H200", "B200"))
+    return Device(
+        name, tflops * 1e12, memory_bytes, reserve_bytes, gb_per_second * 1e9, fit, approximate
+    )
+
+
+def _link(name: str, gb_per_second: float, fit: LinkFit, topology: Topology = "switch") -> Link:
+    return Link(name, gb_per_second * 1e9, fit, topology)
+
+
+def _network(gigabits_per_second: float) -> Link:
+    return Link("network", gigabits_per_second * 1e9 / 8, NETWORK)
+
+
+def _torus(dimensions: int, gb_per_second_per_link: float) -> Link:
+    topology: Topology = "torus_2d" if dimensions == 2 else "torus_3d"
+    return _link(f"{dimensions}D torus", 2 * dimensions * gb_per_second_per_link, DIRECT, topology)
+
+
+_NVLINK_3, _NVLINK_4 = _link("NVLink", 300, NVLINK_3), _link("NVLink", 450, NVLINK_4)
+_NVLINK_5, _PCIE = _link("NVLink", 900, NVLINK_5), _link("PCIe", 32, PCIE)
+_INFINITY_FABRIC = _link("Infinity Fabric", 448, DIRECT, "full_mesh")
+_HCCS = _link("HCCS", 196, DIRECT, "full_mesh")
+# The best MI300X product that ml-engineering measured reaches 668 of 1,307 TFLOP/s.
+_MI300X_KERNELS = replace(H100_KERNELS, compute_efficiency=0.51)
+
+# On a TPU, a "node" is a pod: all that the torus joins.
+PRESETS = {
+    "a100-40gb": Preset(_device("A100 40GB", 312, 40, 1555, A100_KERNELS),
+                        8, _NVLINK_3, _network(200)),
+    "a100-80gb": Preset(_device("A100 80GB", 312, 80, 2039, A100_KERNELS),
+                        8, _NVLINK_3, _network(200)),
+    "h100": Preset(_device("H100", 989, 80, 3350), 8, _NVLINK_4, _network(400)),
+    "h200": Preset(_device("H200", 989, 141, 4800), 8, _NVLINK_4, _network(400)),
+    "b200": Preset(_device("B200", 2250, 180, 7700), 8, _NVLINK_5, _network(400)),
+    "mi300x": Preset(_device("MI300X", 1307, 192, 5300, _MI300X_KERNELS),
+                     8, _INFINITY_FABRIC, _network(400)),
+    "l40s": Preset(_device("L40S", 362, 48e9 / GIB, 864), 8, _PCIE, _network(100)),
+    "rtx4090": Preset(_device("RTX 4090", 165, 24, 1008), 8, _PCIE, _network(25)),
+    "tpu-v4": Preset(_device("TPU v4", 275, 32, 1200), 4096, _torus(3, 45), _network(50)),
+    "tpu-v5e": Preset(_device("TPU v5e", 197, 16, 810), 256, _torus(2, 45), _network(25)),
+    "tpu-v5p": Preset(_device("TPU v5p", 459, 96, 2800), 8960, _torus(3, 90), _network(50)),
+    "tpu-v6e": Preset(_device("TPU v6e", 920, 32, 1600), 256, _torus(2, 90), _network(25)),
+    "ascend-910b": Preset(_device("Ascend 910B", 354, 64, 1600), 8, _HCCS, _network(400)),
+}  # fmt: skip
+_ALIASES = {"a100": "a100-80gb", "h100-80gb": "h100", "4090": "rtx4090", "910b": "ascend-910b"}
+_ALIASES |= {name.removeprefix("tpu-"): name for name in PRESETS if name.startswith("tpu-")}
+
+
+def find_preset(name: str) -> Preset:
+    """Letter case, spaces, hyphens and underscores don't matter."""
+    for spelling, known in ({key: key for key in PRESETS} | _ALIASES).items():
+        if spelling.replace("-", "") == re.sub(r"[\s_-]", "", str(name).lower()):
+            return PRESETS[known]
+    raise unknown("device", name, PRESETS)

@@ -1,0 +1,84 @@
+"""Quantities as people type and read them."""
+
+import math
+import re
+from collections.abc import Mapping
+from numbers import Integral
+
+from shardplan.errors import ShardplanError
+
+GIB = 2**30
+# Cost tables hold whole numbers of these ticks, so that sums are exact.
+TICKS_PER_SECOND = 10**9
+
+_PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
+_PREFIXES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_BYTE_UNITS = {f"{prefix}b": scale for prefix, scale in _PREFIXES.items()}
+_FLOP_UNITS = {
+    f"{prefix}{unit}": scale for prefix, scale in _PREFIXES.items() for unit in ("flop/s", "flops")
+}
+_TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
+_QUANTITY = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*(\S*)\s*")
+
+
+def _number_and_unit(text: object, what: str, example: str) -> tuple[float, str]:
+    match = _QUANTITY.fullmatch(str(text))
+    if not match or not math.isfinite(float(match[1])):
+        raise ShardplanError(f"{what} {text!r} is not a number with a unit, such as {example}")
+    if not match[2]:
+        raise ShardplanError(f"{what} {text!r} has no unit; write one, as in {example}")
+    return float(match[1]), match[2]
+
+
+def _parse(text: object, units: Mapping[str, float], what: str, example: str) -> float:
+    number, unit = _number_and_unit(text, what, example)
+    if unit.lower() not in units:
+        raise ShardplanError(f"{what} {text!r} has an unknown unit; write it like {example}")
+    return number * units[unit.lower()]
+
+
+def parse_bytes(size: str | int, what: str) -> int:
+    """`70GiB`, `80 GB` or an integer of bytes."""
+    if isinstance(size, Integral) and not isinstance(size, bool):
+        return int(size)
+    return round(_parse(size, _BYTE_UNITS, what, "70GiB or 80GB"))
+
+
+def parse_seconds(text: str, what: str) -> float:
+    """`5us`."""
+    return _parse(text, _TIME_UNITS, what, "5us")
+
+
+def parse_flops(text: str, what: str) -> float:
+    """`989 TFLOP/s`."""
+    return _parse(text, _FLOP_UNITS, what, "989 TFLOP/s")
+
+
+def parse_bytes_per_second(text: str, what: str) -> float:
+    """`400Gb/s` or `50 GB/s`. Only the letter's case tells bits from bytes, so it must be clear."""
+    example = "400Gb/s (bits) or 50GB/s (bytes)"
+    number, unit = _number_and_unit(text, what, example)
+    match = re.fullmatch(r"([kmgt]i?)?(bits?|bytes?|b)(/s|ps)", unit, re.IGNORECASE)
+    if not match:
+        raise ShardplanError(f"{what} {text!r} has an unknown unit; write it like {example}")
+    if (unit.islower() and unit.endswith("b/s")) or (unit.isupper() and unit.endswith("BPS")):
+        raise ShardplanError(f"{what} {text!r} could be bits or bytes; write it like {example}")
+    in_bits = match[2] == "b" or match[2].lower().startswith("bit")
+    return number * _PREFIXES[(match[1] or "").lower()] / (8 if in_bits else 1)
+
+
+def show_bytes(size_bytes: float, *, round_up: bool = False) -> str:
+    """In GiB, or in a smaller unit where GiB would hide the figure."""
+    for unit, scale in (("GiB", GIB), ("MiB", 2**20), ("KiB", 2**10)):
+        if size_bytes >= scale / 10:
+            hundredths = size_bytes * 100 / scale
+            return f"{(math.ceil(hundredths) if round_up else hundredths) / 100:,.2f} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
+def show_seconds(seconds: float) -> str:
+    """Four significant digits."""
+    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
+        if seconds >= scale:
+            return f"{seconds / scale:#.4g}".rstrip(".") + f" {unit}"
+    return f"{seconds * 1e9:.0f} ns" if seconds else "0"
