@@ -1,0 +1,124 @@
+"""The one problem form: nodes pick options, and tables over nodes give costs and memory."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Whole numbers, none negative. In a cost table, `inf` forbids an entry.
+Table = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+
+@dataclass(frozen=True, eq=False)
+class Sites:
+    """Everywhere that one table applies: a row for each place, naming the node of each axis."""
+
+    nodes: Indices
+
+    def entries(self, table: Table, choices: Indices) -> Table:
+        """What each place reads from the table under these choices."""
+        return table[tuple(choices[self.nodes.T])]
+
+
+@dataclass(frozen=True, eq=False)
+class UseSites(Sites):
+    """Everywhere that one memory table applies, each over a half-open interval of moments."""
+
+    start: Indices
+    end: Indices
+
+    def covers(self, moment: int) -> NDArray[np.bool_]:
+        """Which places hold memory at this moment."""
+        return (self.start <= moment) & (moment < self.end)
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """A problem without its numbers, so that many problems can share the work of analysing it.
+
+    Nodes of one kind have the same options, though each makes its own choice. Each axis of a
+    table belongs to one kind. Nodes that are near in the graph should be near in number.
+    """
+
+    kinds: Indices
+    costs: Sequence[Sites]
+    uses: Sequence[UseSites]
+    moments: int
+    analyses: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def kinds_of(self, sites: Sites) -> list[int]:
+        """The kind that each axis of a table belongs to."""
+        return [int(kind) for kind in self.kinds[sites.nodes[0]]]
+
+    def profile(self, amounts: Sequence[Table]) -> Table:
+        """Memory at each moment, given what each place of each memory table holds."""
+        changes = np.zeros(self.moments + 1)
+        for sites, amount in zip(self.uses, amounts, strict=True):
+            np.add.at(changes, sites.start, amount)
+            np.subtract.at(changes, sites.end, amount)
+        return np.cumsum(changes[:-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """One option for every node, with its cost (an integer, or `inf`) and its memory over time."""
+
+    choices: Indices
+    cost: float
+    profile: Table
+
+    @property
+    def peak(self) -> int:
+        """Memory at the worst moment."""
+        return int(self.profile.max())
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Minimise the sum of cost entries, with memory at most `limit` at every moment."""
+
+    structure: Structure
+    sizes: Sequence[int]  # how many options each kind of node has
+    costs: Sequence[Table]
+    uses: Sequence[Table]
+    limit: float
+
+    def cost_terms(self) -> Iterator[tuple[Sites, Table]]:
+        """Each cost table with its places."""
+        return zip(self.structure.costs, self.costs, strict=True)
+
+    def use_terms(self) -> Iterator[tuple[UseSites, Table]]:
+        """Each memory table with its places."""
+        return zip(self.structure.uses, self.uses, strict=True)
+
+    def evaluate(self, choices: Indices) -> Point:
+        """The exact cost and memory of these choices."""
+        entries = [sites.entries(table, choices) for sites, table in self.cost_terms()]
+        values = np.concatenate([[0.0], *entries])
+        cost = math.inf if np.isinf(values).any() else sum(map(int, values.tolist()))
+        amounts = [sites.entries(table, choices) for sites, table in self.use_terms()]
+        return Point(choices, cost, self.structure.profile(amounts))
+
+    def restricted(self, kept: Sequence[Indices]) -> "Problem":
+        """The same problem with only these options of each kind."""
+
+        def cut(sites: Sites, table: Table) -> Table:
+            for axis, kind in enumerate(self.structure.kinds_of(sites)):
+                if len(kept[kind]) < self.sizes[kind]:
+                    table = table.take(kept[kind], axis)
+            return table
+
+        return replace(
+            self,
+            sizes=[len(options) for options in kept],
+            costs=[cut(*term) for term in self.cost_terms()],
+            uses=[cut(*term) for term in self.use_terms()],
+        )
+
+    def without_costs(self) -> "Problem":
+        """Only what is forbidden remains of the costs."""
+        return replace(self, costs=[np.where(np.isinf(table), np.inf, 0.0) for table in self.costs])

@@ -1,0 +1,109 @@
+"""The order in which nodes are eliminated, worked out from a problem's structure alone."""
+
+import heapq
+from dataclasses import dataclass
+
+from shardplan.solver.problem import Structure
+
+Scope = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """One node's elimination. Each part turns some factors into one new factor without the node.
+
+    A single part is exact. Several parts minimise separately, which gives a lower bound.
+    """
+
+    node: int
+    parts: list[tuple[list[int], int]]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Factors are numbered: first one for each scope that has tables, then the buckets' results."""
+
+    scopes: list[Scope]
+    given: int
+    cost_factors: list[list[int]]  # for each table, the factor of each of its places
+    use_factors: list[list[int]]
+    buckets: list[Bucket]
+    exact: bool
+
+
+def schedule(structure: Structure, width: int) -> Schedule:
+    """An order in which no new factor spans more than `width` nodes."""
+    key = ("schedule", width)
+    if key not in structure.analyses:
+        structure.analyses[key] = _schedule(structure, width)
+    found: Schedule = structure.analyses[key]
+    return found
+
+
+def _schedule(structure: Structure, width: int) -> Schedule:
+    factors: dict[Scope, int] = {(node,): node for node in range(len(structure.kinds))}
+    cost_factors, use_factors = (
+        [
+            [factors.setdefault(tuple(sorted(row)), len(factors)) for row in sites.nodes.tolist()]
+            for sites in terms
+        ]
+        for terms in (structure.costs, structure.uses)
+    )
+    scopes = list(factors)
+    buckets = _eliminate(len(structure.kinds), scopes, width)
+    exact = all(len(bucket.parts) == 1 for bucket in buckets)
+    return Schedule(scopes, len(factors), cost_factors, use_factors, buckets, exact)
+
+
+def _eliminate(count: int, scopes: list[Scope], width: int) -> list[Bucket]:
+    """Fewest neighbours first. Appends the scopes of new factors to `scopes`.
+
+    Ties go to the node whose factors have been through the fewest eliminations. Repeated layers
+    then shrink in step and in the same way, which is what lets them share their arithmetic.
+    """
+    touching: list[set[int]] = [set() for _ in range(count)]
+    neighbours: list[set[int]] = [set() for _ in range(count)]
+    age = [0] * count
+
+    def attach(factor: int) -> None:
+        for node in scopes[factor]:
+            touching[node].add(factor)
+            neighbours[node].update(scopes[factor])
+
+    for factor in range(len(scopes)):
+        attach(factor)
+    queue = [(len(neighbours[node]), 0, node) for node in range(count)]
+    heapq.heapify(queue)
+    buckets = []
+    while queue:
+        degree, queued_age, node = heapq.heappop(queue)
+        if (degree, queued_age) != (len(neighbours[node]), age[node]):
+            continue
+        others, neighbours[node] = neighbours[node] - {node}, set()
+        factors = sorted(touching[node])
+        for other in others:
+            touching[other].difference_update(factors)
+            neighbours[other].discard(node)
+            age[other] = max(age[other], age[node] + (len(others) > 1))
+        parts = []
+        for members, spanned in _parts(factors, scopes, width):
+            parts.append((members, len(scopes)))
+            scopes.append(tuple(sorted(spanned - {node})))
+            attach(len(scopes) - 1)
+        buckets.append(Bucket(node, parts))
+        for other in others:
+            heapq.heappush(queue, (len(neighbours[other]), age[other], other))
+    return buckets
+
+
+def _parts(factors: list[int], scopes: list[Scope], width: int) -> list[tuple[list[int], set[int]]]:
+    parts: list[tuple[list[int], set[int]]] = []
+    for factor in sorted(factors, key=lambda factor: -len(scopes[factor])):
+        for members, spanned in parts:
+            if len(spanned.union(scopes[factor])) <= width + 1:
+                members.append(factor)
+                spanned.update(scopes[factor])
+                break
+        else:
+            parts.append(([factor], set(scopes[factor])))
+    return parts

@@ -1,0 +1,176 @@
+"""Solve one problem: reduce it, put a price on memory, and close what gap remains."""
+
+import math
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from shardplan.solver.least_memory import least_memory
+from shardplan.solver.prices import next_prices, row_use, worst_row
+from shardplan.solver.problem import Indices, Point, Problem
+from shardplan.solver.program import Row
+from shardplan.solver.reductions import possible_options, undominated_options
+from shardplan.solver.relaxation import Prices, Relaxation
+from shardplan.solver.splicing import splice
+
+_MAX_PRICE_ROUNDS = 50
+_MAX_ROWS = 12
+# The most that all of memory may cost, in units of the cheapest plan: first, and at the last.
+_FIRST_CEILING, _LAST_CEILING = 2.0, 1e6
+_PRICES_SETTLED = 1e-6
+# Each core's entries, and the work that CP-SAT may spend on it, in its own deterministic seconds.
+_CORES = ((1_000, 2.0), (4_000, 4.0), (16_000, 8.0), (64_000, 16.0))
+
+
+class Search:
+    """The state of one problem's solution. `best` and `bound` are valid at every instant.
+
+    `price` is quick and usually enough; `close` goes on from it. Both stop once `bound` is within
+    `gap` of `best`, or of `rival`, the cost of an answer known from elsewhere.
+    """
+
+    def __init__(self, problem: Problem, gap: float, deadline: float = math.inf) -> None:
+        self.best: Point | None = None
+        self.bound: float = 0
+        self.prices: Prices = {}
+        self._original = self._problem = problem
+        self._options = [np.arange(size) for size in problem.sizes]
+        self._gap, self._deadline = gap, deadline
+        self._seen: list[Point] = []
+        self._rows: list[Row] = []
+        self._reduce(possible_options(problem))
+
+    def settled(self, rival: float = math.inf) -> bool:
+        """Whether nothing more is worth proving."""
+        return min(rival, self._cost) <= self.bound * (1 + self._gap)
+
+    @property
+    def _cost(self) -> float:
+        return self.best.cost if self.best else math.inf
+
+    def _done(self, rival: float) -> bool:
+        out_of_time = time.monotonic() >= self._deadline and min(rival, self._cost) < math.inf
+        return out_of_time or self.settled(rival)
+
+    def _reduce(self, kept: list[Indices]) -> None:
+        if all(len(options) for options in kept):
+            self._problem = self._problem.restricted(kept)
+            self._options = [old[new] for old, new in zip(self._options, kept, strict=True)]
+        else:
+            self.bound = math.inf
+
+    def _offer(self, point: Point | None) -> None:
+        """Take a plan of the reduced problem as the best, if it is."""
+        if point and point.cost < self._cost and point.peak <= self._problem.limit:
+            first = np.cumsum([0, *self._problem.sizes])[self._problem.structure.kinds]
+            self.best = replace(point, choices=np.concatenate(self._options)[first + point.choices])
+
+    def _remember(self, point: Point | None) -> None:
+        self._offer(point)
+        if point and point.cost < math.inf:
+            self._seen.append(point)
+            row = worst_row(point)
+            if point.peak > self._problem.limit and row not in self._rows:
+                self._rows = [*self._rows, row][:_MAX_ROWS]
+
+    def _raise_bound(self, bound: float) -> None:
+        self.bound = max(self.bound, math.floor(bound) if math.isfinite(bound) else bound)
+
+    def price(self, rival: float = math.inf, start: Prices | None = None) -> None:
+        """Search the prices on memory, from `start`, which may come from a similar problem."""
+        prices = start or {}
+        self._rows = list(prices)
+        ceiling, highest, mixed = _FIRST_CEILING, -math.inf, False
+        for round_ in range(_MAX_PRICE_ROUNDS):
+            if self._done(rival):
+                return
+            relaxation = Relaxation(self._problem, prices)
+            self._raise_bound(relaxation.bound)
+            if relaxation.bound > highest:
+                highest, self.prices = relaxation.bound, relaxation.prices
+            if self.bound >= rival:
+                return
+            self._remember(self._problem.evaluate(relaxation.choices))
+            if round_ == 0 and min(rival, self._cost) == math.inf:
+                self._find_any_fit()
+            if self._done(rival) or not self._seen or not self._rows:
+                return
+            prices, reachable = next_prices(self._seen, self._rows, self._problem.limit, ceiling)
+            cheapest = min(point.cost for point in self._seen)
+            if sum(prices.values()) * self._problem.limit >= 0.999 * ceiling * cheapest:
+                ceiling *= 8
+                if ceiling > _LAST_CEILING:
+                    break
+            elif reachable <= highest * (1 + _PRICES_SETTLED):
+                break
+            elif reachable <= highest * (1 + self._gap / 4) and not mixed:
+                mixed = True
+                self._mix(rival)
+        self._mix(rival)
+
+    def _find_any_fit(self) -> None:
+        limit = self._problem.limit
+        leanest = least_memory(self._problem, enough=limit, useless=limit + 1)
+        self._remember(leanest.point)
+        if leanest.bound > limit:
+            self.bound = math.inf
+
+    def _mix(self, rival: float) -> None:
+        """Splice the plans that fit with those that don't, best at the present prices first."""
+
+        def priced(point: Point) -> float:
+            return point.cost + sum(row_use(point, row) * at for row, at in self.prices.items())
+
+        distinct = {point.choices.tobytes(): point for point in sorted(self._seen, key=priced)}
+        fitting = [point for point in distinct.values() if point.peak <= self._problem.limit]
+        tempting = [point for point in distinct.values() if point.peak > self._problem.limit]
+        for lean in fitting[:2]:
+            for fast in tempting[:3]:
+                start = lean
+                for forwards in (True, False):
+                    if self._done(rival):
+                        return
+                    pair = (start, fast) if forwards else (fast, start)
+                    start = splice(self._problem, *pair, below=int(start.cost)) or start
+                    self._offer(start)
+
+    def close(self, rival: float = math.inf) -> None:
+        """Search ever larger cores with OR-Tools, up to a fixed amount of work."""
+        if self._done(rival):
+            return
+        from shardplan.solver.core import Core, threshold_for  # CP-SAT is slow to load
+
+        self._seen.clear()
+        self._reduce(undominated_options(self._problem))
+        relaxation = Relaxation(self._problem, self.prices)
+        regrets = relaxation.regrets()
+        moments = {row[0] for row in self._rows}
+        for entries, effort in _CORES:
+            if self._done(rival) or time.monotonic() >= self._deadline:
+                return
+            # Plans that cost this much or more would not change the verdict.
+            target = min(rival, self._cost)
+            enough = math.ceil(target / (1 + self._gap)) + 1 if target < math.inf else target
+            threshold = min(threshold_for(relaxation, regrets, entries), enough - relaxation.bound)
+            floor = relaxation.bound + threshold
+            core = Core(relaxation, regrets, floor, threshold + relaxation.rounding)
+            outcome = core.minimise(
+                core.cost(), _whole(self._problem.limit), moments, self._gap, effort, self._deadline
+            )
+            self._offer(outcome.point)
+            self._raise_bound(min(outcome.bound, self._cost))
+            if not outcome.finished and self.best:
+                return
+
+
+def _whole(limit: float) -> int:
+    return int(min(limit, 2**62))
+
+
+def solve(problem: Problem, gap: float = 0.0, deadline: float = math.inf) -> Search:
+    """A finished search."""
+    search = Search(problem, gap, deadline)
+    search.price()
+    search.close()
+    return search

@@ -1,0 +1,135 @@
+"""The solver against brute force."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shardplan.solver.least_memory import least_memory
+from shardplan.solver.problem import Problem, Sites, Structure, UseSites
+from shardplan.solver.relaxation import Relaxation
+from shardplan.solver.search import Search, solve
+
+MOMENTS = 4
+
+
+def random_problem(seed, density=0.4):
+    """Few kinds of node, so that many tables apply in several places."""
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, 4, size=4).tolist()
+    kinds = rng.integers(0, 4, size=rng.integers(2, 8))
+    places = {}
+    for node in range(len(kinds)):
+        places.setdefault((kinds[node],), []).append([node])
+    for pair in itertools.combinations(range(len(kinds)), 2):
+        for _ in range(2):
+            if rng.random() < density:
+                scope = rng.permutation(pair).tolist()
+                places.setdefault((*kinds[scope], rng.integers(2)), []).append(scope)
+    cost_sites, use_sites, costs, uses = [], [], [], []
+    for scopes in places.values():
+        nodes = np.array(scopes)
+        shape = [sizes[kind] for kind in kinds[nodes[0]]]
+        cost_sites.append(Sites(nodes))
+        costs.append(np.where(rng.random(shape) < 0.06, np.inf, rng.integers(0, 100, shape)))
+        if len(shape) == 1 or rng.random() < 0.3:
+            start = rng.integers(0, MOMENTS, len(nodes))
+            use_sites.append(UseSites(nodes, start, rng.integers(start + 1, MOMENTS + 1)))
+            uses.append(rng.integers(0, 30, shape).astype(float))
+    problem = Problem(Structure(kinds, cost_sites, use_sites, MOMENTS), sizes, costs, uses, 0)
+    peaks = sorted(peak for _, peak in every_answer(problem).values())
+    return replace(problem, limit=peaks[int(rng.random() ** 2 * len(peaks))] - (seed % 7 == 0))
+
+
+def plain_answer(problem, choices):
+    cost, memory = 0, [0] * problem.structure.moments
+    for sites, table in zip(problem.structure.costs, problem.costs, strict=True):
+        cost += sum(table[tuple(choices[node] for node in scope)] for scope in sites.nodes)
+    for sites, table in zip(problem.structure.uses, problem.uses, strict=True):
+        for scope, start, end in zip(sites.nodes, sites.start, sites.end, strict=True):
+            for moment in range(start, end):
+                memory[moment] += table[tuple(choices[node] for node in scope)]
+    return cost, max(memory)
+
+
+def every_answer(problem):
+    options = (range(problem.sizes[kind]) for kind in problem.structure.kinds)
+    return {choices: plain_answer(problem, choices) for choices in itertools.product(*options)}
+
+
+def optimum(problem):
+    fitting = (cost for cost, peak in every_answer(problem).values() if peak <= problem.limit)
+    return min(fitting, default=math.inf)
+
+
+@pytest.mark.parametrize("seed", range(250))
+def test_equals_brute_force(seed):
+    problem = random_problem(seed)
+    expected, search = optimum(problem), solve(problem)
+    assert search.bound == expected
+    if expected == math.inf:
+        assert search.best is None
+    else:
+        assert plain_answer(problem, search.best.choices) == (expected, search.best.peak)
+        assert search.best.cost == expected and search.best.peak <= problem.limit
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_equals_brute_force_on_graphs_too_wide_to_eliminate(seed, monkeypatch):
+    monkeypatch.setattr("shardplan.solver.relaxation._MAX_WIDTH", 2)
+    problem = random_problem(seed, density=0.6)
+    search = solve(problem)
+    assert (search.best.cost if search.best else math.inf) == search.bound == optimum(problem)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_bounds_hold_with_small_cores_a_gap_and_a_rival(seed, monkeypatch):
+    monkeypatch.setattr("shardplan.solver.search._CORES", ((2, 1.0), (8, 1.0)))
+    problem = random_problem(1000 + seed)
+    expected, search = optimum(problem), Search(problem, gap=0.05)
+    rival = expected * [0.9, 1.1, math.inf][seed % 3] if expected else math.inf
+    search.price(rival, start={(0,): 0.5, (1, 2): 0.25})
+    assert search.bound <= expected
+    search.close(rival)
+    assert search.bound <= expected <= (search.best.cost if search.best else math.inf)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_least_memory_brackets_the_lowest_peak(seed):
+    problem = random_problem(seed)
+    peaks = [peak for cost, peak in every_answer(problem).values() if cost < math.inf]
+    leanest = least_memory(problem, enough=0)
+    assert leanest.bound <= min(peaks, default=math.inf)
+    if peaks:
+        cost, peak = plain_answer(problem, leanest.point.choices)
+        assert cost < math.inf and peak == leanest.point.peak
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_regret_never_exceeds_the_true_cost_of_an_entry(seed):
+    problem = random_problem(seed)
+    relaxation = Relaxation(problem, {})
+    regrets, program = relaxation.regrets(), relaxation.program
+    for choices, (cost, _) in every_answer(problem).items():
+        for scope, given in zip(program.schedule.scopes, program.given_of_factor, strict=False):
+            if cost < math.inf:
+                assert relaxation.value + regrets[given][tuple(choices[n] for n in scope)] <= cost
+
+
+def chain(layers):
+    """Each layer is fast and big, or slow and small. A change between neighbours costs 1."""
+    nodes = np.arange(layers)[:, np.newaxis]
+    links = np.concatenate([nodes[:-1], nodes[1:]], axis=1)
+    uses = UseSites(nodes, np.zeros(layers, dtype=int), np.ones(layers, dtype=int))
+    structure = Structure(np.zeros(layers, dtype=int), [Sites(nodes), Sites(links)], [uses], 1)
+    costs = [np.array([100.0, 150.0]), 1 - np.eye(2)]
+    return Problem(structure, [2], costs, [np.array([10.0, 2.0])], 10 * layers - 8 * 70)
+
+
+def test_identical_layers_are_mixed_without_the_core():
+    search = Search(chain(200), gap=0.001)
+    search.price()
+    assert search.best.cost == 200 * 100 + 70 * 50 + 1
+    assert search.settled()
