@@ -1,0 +1,1 @@
+"""How one tensor lies on a mesh, and the cheapest way between two layouts."""

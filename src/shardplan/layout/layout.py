@@ -1,0 +1,90 @@
+"""How one tensor lies on a mesh."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+Shape = tuple[int, ...]
+
+# What one mesh axis does to a tensor. `(dimension, blocks)` means: see the dimension as `blocks`
+# equal blocks, and split each of them over the axis. The first axis on a dimension has 1 block, an
+# axis after one of size 4 has 4, and the heads of a fused (3, heads, width) projection have 3.
+Placement = tuple[int, int]
+REPLICATED: Placement = (-1, 0)
+PENDING: Placement = (-2, 0)  # each device holds a term of a sum
+
+
+class Layout(tuple[Placement, ...]):
+    """A placement for each mesh axis. It prints like `S0 S1/3 R P`."""
+
+    __slots__ = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "Layout":
+        """The inverse of `repr`."""
+
+        def placement(word: str) -> Placement:
+            if word in ("R", "P"):
+                return REPLICATED if word == "R" else PENDING
+            dimension, _, blocks = word[1:].partition("/")
+            return int(dimension), int(blocks or 1)
+
+        return cls(map(placement, text.split()))
+
+    def __repr__(self) -> str:
+        def word(dimension: int, blocks: int) -> str:
+            if dimension < 0:
+                return "R" if (dimension, blocks) == REPLICATED else "P"
+            return f"S{dimension}" if blocks == 1 else f"S{dimension}/{blocks}"
+
+        return " ".join(word(*placement) for placement in self)
+
+    def axes_with(self, placement: Placement) -> tuple[int, ...]:
+        """The axes that are replicated, or that have a pending sum."""
+        return tuple(axis for axis, own in enumerate(self) if own == placement)
+
+    def axes(self, rank: int) -> list[list[int]]:
+        """The axes that split each dimension, outermost first."""
+        ordered = sorted(range(len(self)), key=self.__getitem__)
+        return [[axis for axis in ordered if self[axis][0] == own] for own in range(rank)]
+
+    def splits(self, rank: int, mesh_sizes: Sequence[int]) -> tuple[int, ...]:
+        """How many pieces each dimension is in."""
+        counts = [1] * rank
+        for (dimension, _), size in zip(self, mesh_sizes, strict=True):
+            if dimension >= 0:
+                counts[dimension] *= size
+        return tuple(counts)
+
+    def shard_shape(self, shape: Shape, mesh_sizes: Sequence[int]) -> Shape:
+        """The shape of the largest shard."""
+        splits = self.splits(len(shape), mesh_sizes)
+        return tuple(-(-size // count) for size, count in zip(shape, splits, strict=True))
+
+    def finished(self) -> "Layout":
+        """With every pending sum all-reduced. It is also the layout of this result's gradient."""
+        return self.with_axes(self.axes_with(PENDING), REPLICATED) if PENDING in self else self
+
+    def with_axes(self, axes: Iterable[int], placement: Placement) -> "Layout":
+        """With these axes replicated, or pending."""
+        placements = list(self)
+        for axis in axes:
+            placements[axis] = placement
+        return Layout(placements)
+
+    def split_further(
+        self, axes: Iterable[int], dimension: int, mesh_sizes: Sequence[int]
+    ) -> "Layout":
+        """With each shard cut along a dimension by these axes, in order."""
+        placements = list(self)
+        reaches = (
+            b * size for (d, b), size in zip(self, mesh_sizes, strict=True) if d == dimension
+        )
+        blocks = max(reaches, default=1)
+        for axis in axes:
+            placements[axis] = (dimension, blocks)
+            blocks *= mesh_sizes[axis]
+        return Layout(placements)
+
+    def shard_elements(self, shape: Shape, mesh_sizes: Sequence[int]) -> int:
+        """The size of the largest shard."""
+        return math.prod(self.shard_shape(shape, mesh_sizes))

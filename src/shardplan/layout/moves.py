@@ -1,0 +1,100 @@
+"""Every way to put some axes on some slots, and the single steps between them, without sizes.
+
+A slot is a place in a dimension where splitting can start. It holds an ordered list of axes.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+StepKind = Literal[
+    "slice", "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "permute", "zero_fill"
+]
+STEP_KINDS: tuple[StepKind, ...] = get_args(StepKind)
+SLICE, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, ZERO_FILL = range(7)
+
+Integers = NDArray[np.int64]
+_Slots = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Moves:
+    """States are sorted by their pending axes. Sets of axes are bit masks."""
+
+    pending: Integers  # by state
+    on_slot: Integers  # by state and slot: the axes there
+    slot: Integers  # by state and axis: its slot, or -1
+    before: Integers  # by state and axis: the axes ahead of it on its slot
+    steps: (
+        Integers  # four rows: source, target, kind, axes. Permutes depend on sizes and are absent.
+    )
+
+
+def count_states(slots: int, axes: int) -> int:
+    """How many states `moves` would list."""
+    return sum(
+        math.comb(axes, split) * (1 << axes - split) * math.prod(range(slots, slots + split))
+        for split in range(axes + 1)
+    )
+
+
+def _mask(axes: tuple[int, ...]) -> int:
+    return sum(1 << axis for axis in axes)
+
+
+def _states(slots: int, axes: int) -> list[tuple[int, _Slots]]:
+    states: list[tuple[int, _Slots]] = [(0, ((),) * slots)]
+    for axis in range(axes):
+        grown = [(pending | 1 << axis, lists) for pending, lists in states]
+        for pending, lists in states:
+            for slot, own in enumerate(lists):
+                for at in range(len(own), -1, -1):
+                    longer = (*own[:at], axis, *own[at:])
+                    grown.append((pending, (*lists[:slot], longer, *lists[slot + 1 :])))
+        states += grown
+    return sorted(states, key=lambda state: state[0])
+
+
+@cache
+def moves(slots: int, axes: int) -> Moves:
+    """A step adds or removes the innermost axes of any slots, over one axis or several at once."""
+    states = _states(slots, axes)
+    number = {state: index for index, state in enumerate(states)}
+    steps: list[tuple[int, int, int, int]] = []
+    gathering_to: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
+    on_slot = np.zeros((len(states), slots), dtype=np.int64)
+    slot_of, before = np.full((len(states), axes), -1), np.zeros((len(states), axes), np.int64)
+    for index, (pending, lists) in enumerate(states):
+        for slot, own in enumerate(lists):
+            for axis in own:
+                slot_of[index, axis], before[index, axis] = slot, on_slot[index, slot]
+                on_slot[index, slot] |= 1 << axis
+        for reduced in range(1, pending + 1):
+            if reduced & pending == reduced:
+                steps.append((index, number[pending ^ reduced, lists], ALL_REDUCE, reduced))
+        for lengths in itertools.product(*(range(len(own) + 1) for own in lists)):
+            kept = tuple([own[:length] for own, length in zip(lists, lengths, strict=True)])
+            if kept == lists:
+                continue
+            removed = _mask(sum(lists, ())) ^ _mask(sum(kept, ()))
+            touched = _mask(tuple(slot for slot in range(slots) if kept[slot] != lists[slot]))
+            gathered = number[pending, kept]
+            steps.append((index, gathered, ALL_GATHER, removed))
+            steps.append((gathered, index, SLICE, removed))
+            steps.append((number[pending | removed, kept], index, REDUCE_SCATTER, removed))
+            gathering_to[gathered, removed].append((index, touched))
+    for (_, removed), sharded in gathering_to.items():
+        steps += [
+            (source, target, ALL_TO_ALL, removed)
+            for source, left in sharded
+            for target, entered in sharded
+            if not left & entered
+        ]
+    pendings = np.array([pending for pending, _ in states])
+    return Moves(pendings, on_slot, slot_of, before, np.array(steps, np.int64).reshape(-1, 4).T)

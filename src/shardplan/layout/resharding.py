@@ -1,0 +1,258 @@
+"""The cheapest way between any two layouts of a tensor."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.collectives import CollectiveCost, CollectiveKind, collective_cost
+from shardplan.hardware.kernels import Amount
+from shardplan.hardware.mesh import Mesh
+from shardplan.hardware.units import TICKS_PER_SECOND
+from shardplan.layout import moves
+from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape
+from shardplan.layout.moves import STEP_KINDS, Integers, StepKind
+
+Table = NDArray[np.float64]
+Indices = NDArray[np.intp]
+# The places where splitting can start: a dimension, and its number of blocks there.
+Slots = tuple[tuple[int, int], ...]
+
+MAX_LAYOUTS = 4_000
+# Added to each step while searching, so that of two equal paths the shorter wins. It is a power of
+# two, and no path has enough steps to add up to a tick, so rounding down removes it exactly.
+_STEP_PENALTY = 1 / 64
+
+
+class TooManyLayoutsError(ShardplanError):
+    """A mesh has too many axes for a tensor of this rank."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One move of a path. `buffer_bytes` is one device's whole buffer."""
+
+    kind: StepKind
+    axes: tuple[int, ...]
+    source: Layout
+    target: Layout
+    buffer_bytes: int
+    ticks: int
+
+
+class Fabric:
+    """A mesh laid on a cluster. It prices collectives, and keeps each tensor's paths."""
+
+    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
+        self.cluster, self.mesh = cluster, mesh
+        self.active = tuple(axis for axis, size in enumerate(mesh.sizes) if size > 1)
+        self._costs: dict[tuple[CollectiveKind, tuple[int, ...]], CollectiveCost] = {}
+        self._reshardings: dict[tuple[Shape, Slots, int, bool], Resharding] = {}
+
+    def ticks(self, kind: CollectiveKind, axes: tuple[int, ...], buffer_bytes: Amount) -> Table:
+        """The time of a collective over some axes, in whole ticks."""
+        if (kind, axes) not in self._costs:
+            group = self.mesh.group(axes, self.cluster.per_node)
+            self._costs[kind, axes] = collective_cost(self.cluster, kind, group)
+        return np.asarray(np.ceil(self._costs[kind, axes].seconds(buffer_bytes) * TICKS_PER_SECOND))
+
+    def axes_of(self, mask: int) -> tuple[int, ...]:
+        """The mesh axes in a bit mask over the active ones."""
+        return tuple(axis for bit, axis in enumerate(self.active) if mask >> bit & 1)
+
+    def resharding(
+        self, shape: Shape, layouts: Iterable[Layout], element_bytes: int, uneven: bool = False
+    ) -> "Resharding":
+        """The paths of a tensor whose layouts include these. `uneven` lets shards be padded."""
+        key = (shape, self.slots(shape, layouts), element_bytes, uneven)
+        if key not in self._reshardings:
+            self._reshardings[key] = Resharding(self, *key)
+        return self._reshardings[key]
+
+    def slots(self, shape: Shape, layouts: Iterable[Layout]) -> Slots:
+        """The start of each dimension, and wherever else one of these layouts starts splitting."""
+        slots = {(dimension, 1) for dimension, size in enumerate(shape) if size > 1}
+        for layout in set(layouts):
+            reached = {(d, b * size) for (d, b), size in zip(layout, self.mesh.sizes, strict=True)}
+            slots.update(own for own in layout if own[1] > 1 and own not in reached)
+        return tuple(sorted(slots))
+
+
+class Resharding:
+    """All the layouts of one tensor, numbered, with the shortest path between every two."""
+
+    def __init__(
+        self, fabric: Fabric, shape: Shape, slots: Slots, element_bytes: int, uneven: bool
+    ) -> None:
+        count = moves.count_states(len(slots), len(fabric.active))
+        if count > MAX_LAYOUTS:
+            raise TooManyLayoutsError(
+                f"a tensor of shape {shape} has {count:,} layouts on mesh {fabric.mesh}, past the"
+                f" limit of {MAX_LAYOUTS:,}; use a mesh with fewer axes"
+            )
+        self._fabric, self._slots = fabric, slots
+        self._moves = moves.moves(len(slots), len(fabric.active))
+        masks = range(1 << len(fabric.active))
+        sizes = fabric.mesh.sizes
+        self._devices = np.array([math.prod(sizes[a] for a in fabric.axes_of(m)) for m in masks])
+        valid, even, elements = self._measure(shape, uneven)
+        self._states = np.flatnonzero(valid)
+        self._even = even[self._states]
+        self.shard_bytes: Table = elements[self._states] * element_bytes
+        self._placements = self._place()
+        self.layouts = [Layout(map(tuple, rows)) for rows in self._placements.tolist()]
+        self._numbers = {layout: index for index, layout in reversed([*enumerate(self.layouts)])}
+
+    def __contains__(self, layout: Layout) -> bool:
+        return layout in self._numbers
+
+    def numbers(self, layouts: Iterable[Layout]) -> Indices:
+        """Each layout's position in the tables."""
+        return np.array([self._numbers[layout] for layout in layouts], dtype=np.intp)
+
+    def ticks(self, sources: Indices, targets: Indices) -> Table:
+        """The cheapest path's time, for index arrays that broadcast; `inf` where there is none."""
+        return np.asarray(np.floor(self._distances[sources, targets]))
+
+    def joining_ticks(self, sources: Indices, targets: Indices) -> Table:
+        """A matrix, like `ticks`, for a value that becomes one term of a sum at the target.
+
+        Where the target is pending and the source isn't, each device fills in zeros for free.
+        """
+        distances = self._distances[sources]
+        columns = [distances[:, self._fillable_to(target)].min(axis=1) for target in targets]
+        return np.floor(np.stack(columns, axis=1))
+
+    def path(self, source: int, target: int, *, joining: bool = False) -> list[Step]:
+        """The steps that `ticks`, or `joining_ticks`, adds up."""
+        end = target
+        if joining:
+            fillable = self._fillable_to(target)
+            end = int(fillable[self._distances[source, fillable].argmin()])
+        weights, kinds, masks, buffers = self._direct
+        steps = []
+        while source != end:
+            via = weights[source] + self._distances[:, end]
+            via[source] = np.inf
+            hop = (source, int(via.argmin()))
+            if self.layouts[hop[0]] != self.layouts[hop[1]]:
+                steps.append(self._step(kinds[hop], masks[hop], hop, buffers[hop], weights[hop]))
+            source = hop[1]
+        pending = self._moves.pending[self._states]
+        if filled := pending[target] & ~pending[end]:
+            steps.append(self._step(moves.ZERO_FILL, filled, (end, target), 0, 0))
+        return steps
+
+    def _step(self, kind: int, mask: int, hop: tuple[int, int], buffer: float, time: float) -> Step:
+        source, target = self.layouts[hop[0]], self.layouts[hop[1]]
+        axes = self._fabric.axes_of(mask)
+        return Step(STEP_KINDS[kind], axes, source, target, int(buffer), int(time))
+
+    def _measure(
+        self, shape: Shape, uneven: bool
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], Table]:
+        """For each state: whether it is valid, whether it is even, and its shard's elements."""
+        counts = self._devices[self._moves.on_slot]
+        valid, even = np.ones((2, len(counts)), dtype=bool)
+        elements = np.ones(len(counts))
+        for dimension, size in enumerate(shape):
+            reach, pieces = np.ones((2, len(counts)), dtype=np.int64)
+            for slot, (own, blocks) in enumerate(self._slots):
+                if own == dimension:
+                    used = counts[:, slot] > 1
+                    valid &= ~used | (blocks % reach == 0)
+                    reach = np.where(used, blocks * counts[:, slot], reach)
+                    pieces = pieces * counts[:, slot]
+            even &= size % reach == 0
+            valid &= (size % reach == 0) | (uneven & (reach == pieces))
+            elements *= -(-size // pieces)
+        return valid, even, elements
+
+    def _place(self) -> Integers:
+        """The placement of each mesh axis in each state."""
+        slot, before = self._moves.slot[self._states], self._moves.before[self._states]
+        own = np.array([*self._slots, REPLICATED])[slot]
+        own[..., 1] *= self._devices[before]
+        bits = np.arange(len(self._fabric.active))
+        own[self._moves.pending[self._states, np.newaxis] >> bits & 1 == 1] = PENDING
+        placements = np.tile(REPLICATED, (len(self._states), len(self._fabric.mesh.sizes), 1))
+        placements[:, self._fabric.active] = own
+        return placements
+
+    @cached_property
+    def _steps(self) -> Integers:
+        """The single steps between valid states: rows of source, target, kind and axes."""
+        number = np.full(len(self._moves.pending), -1)
+        number[self._states] = np.arange(len(self._states))
+        steps = np.concatenate([number[self._moves.steps[:2]], self._moves.steps[2:]])
+        return np.asarray(steps[:, (steps[:2] >= 0).all(axis=0)])
+
+    def _permutes(self) -> Integers:
+        """Layouts that cut the same shards, on other devices, are one exchange apart."""
+        cuts = self._devices[self._moves.on_slot[self._states]]
+        keys = np.column_stack([cuts, self._moves.pending[self._states]]).tolist()
+        families: dict[tuple[int, ...], int] = {}
+        family = np.array([families.setdefault(tuple(key), len(families)) for key in keys])
+        source, target = np.nonzero((family[:, np.newaxis] == family) & self._even)
+        placements = self._placements[:, self._fabric.active]
+        differs = (placements[source] != placements[target]).any(axis=2)
+        mask = differs @ (1 << np.arange(differs.shape[1]))
+        return np.stack([source, target, np.full(len(mask), moves.PERMUTE), mask])[:, mask > 0]
+
+    @cached_property
+    def _direct(self) -> tuple[Table, Integers, Integers, Table]:
+        """The single step between each two layouts: its weight, kind, axes and buffer."""
+        source, target, kind, mask = np.concatenate([self._permutes(), self._steps], axis=1)
+        small = np.minimum(self.shard_bytes[source], self.shard_bytes[target])
+        large = np.maximum(self.shard_bytes[source], self.shard_bytes[target])
+        scatters = (kind == moves.ALL_GATHER) | (kind == moves.REDUCE_SCATTER)
+        buffer = np.where(scatters, small * self._devices[mask], large)
+        ticks = np.zeros(len(kind))
+        codes = kind * len(self._devices) + mask
+        for code in np.flatnonzero(np.bincount(codes[kind != moves.SLICE])).tolist():
+            own, axes = divmod(code, len(self._devices))
+            chosen = codes == code
+            name = cast(CollectiveKind, STEP_KINDS[own])
+            ticks[chosen] = self._fabric.ticks(name, self._fabric.axes_of(axes), buffer[chosen])
+        size = len(self.layouts)
+        weights, buffers = np.full((size, size), np.inf), np.zeros((size, size))
+        kinds, masks = np.zeros((2, size, size), dtype=np.int8)
+        hops = (source, target)
+        weights[hops], kinds[hops], masks[hops], buffers[hops] = ticks, kind, mask, buffer
+        same = self.numbers(
+            self.layouts
+        )  # a full slot runs on into the next: two states, one layout
+        weights[same[:, np.newaxis] == same] = 0
+        weights += _STEP_PENALTY
+        np.fill_diagonal(weights, 0)
+        return weights, kinds, masks, buffers
+
+    @cached_property
+    def _distances(self) -> Table:
+        """Floyd-Warshall. No step makes a sum pending, which bounds what each pivot can touch."""
+        distances = self._direct[0].copy()
+        pending = self._moves.pending[self._states]
+        starts = np.searchsorted(pending, pending, side="left").tolist()
+        ends = np.searchsorted(pending, pending, side="right").tolist()
+        for pivot, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            block = distances[start:, :end]
+            np.minimum(block, distances[start:, pivot, None] + distances[pivot, :end], out=block)
+        return distances
+
+    def _fillable_to(self, target: int) -> Indices:
+        """The target, and what one reduction would make of it."""
+        return np.array([target, *self._reductions.get(target, ())])
+
+    @cached_property
+    def _reductions(self) -> dict[int, list[int]]:
+        reduces = np.isin(self._steps[2], (moves.ALL_REDUCE, moves.REDUCE_SCATTER))
+        targets: dict[int, list[int]] = {}
+        for source, target in self._steps[:2, reduces].T.tolist():
+            targets.setdefault(source, []).append(target)
+        return targets
