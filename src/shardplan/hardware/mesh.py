@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral
@@ -45,6 +45,10 @@ class Mesh:
     def devices(self) -> int:
         """How many devices the mesh holds."""
         return math.prod(self.sizes)
+
+    def devices_along(self, axes: Iterable[int]) -> int:
+        """The size of the groups that these axes form."""
+        return math.prod(self.sizes[axis] for axis in axes)
 
     def group(self, axes: Sequence[int], per_node: int) -> Group:
         """The devices that differ only along `axes`."""
@@ -109,7 +113,7 @@ def _names_and_sizes(mesh: MeshLike) -> tuple[list[str], list[int]]:
     if isinstance(mesh, Mapping):
         return list(map(str, mesh)), list(mesh.values())
     if not isinstance(mesh, str):
-        return [], list(mesh) if isinstance(mesh, Sequence) else [mesh]
+        return [], [*mesh] if isinstance(mesh, Sequence) else [mesh]
     parts = mesh.split(",") if "=" in mesh else re.split("[xX,\N{MULTIPLICATION SIGN}]", mesh)
     pairs = [part.rpartition("=") for part in parts]
     names = [name.strip() for name, _, _ in pairs] if "=" in mesh else []

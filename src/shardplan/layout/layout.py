@@ -19,6 +19,11 @@ class Layout(tuple[Placement, ...]):
     __slots__ = ()
 
     @classmethod
+    def replicated(cls, axes: int) -> "Layout":
+        """Whole on every device."""
+        return cls([REPLICATED] * axes)
+
+    @classmethod
     def parse(cls, text: str) -> "Layout":
         """The inverse of `repr`."""
 

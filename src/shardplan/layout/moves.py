@@ -31,9 +31,8 @@ class Moves:
     on_slot: Integers  # by state and slot: the axes there
     slot: Integers  # by state and axis: its slot, or -1
     before: Integers  # by state and axis: the axes ahead of it on its slot
-    steps: (
-        Integers  # four rows: source, target, kind, axes. Permutes depend on sizes and are absent.
-    )
+    # Four rows: source, target, kind, axes. Permutes depend on sizes and are absent.
+    steps: Integers
 
 
 def count_states(slots: int, axes: int) -> int:

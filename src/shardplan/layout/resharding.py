@@ -1,6 +1,5 @@
 """The cheapest way between any two layouts of a tensor."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -35,8 +34,8 @@ class TooManyLayoutsError(ShardplanError):
 
 
 @dataclass(frozen=True)
-class Step:
-    """One move of a path. `buffer_bytes` is one device's whole buffer."""
+class Move:
+    """One step of a path. `buffer_bytes` is one device's whole buffer."""
 
     kind: StepKind
     axes: tuple[int, ...]
@@ -84,32 +83,37 @@ class Fabric:
         return tuple(sorted(slots))
 
 
+def check_layout_count(shape: Shape, slots: int, fabric: Fabric) -> None:
+    """Refuse a tensor whose paths would take too long to find."""
+    count = moves.count_states(slots, len(fabric.active))
+    if count > MAX_LAYOUTS:
+        raise TooManyLayoutsError(
+            f"a tensor of shape {shape} has {count:,} layouts on mesh {fabric.mesh}, past the"
+            f" limit of {MAX_LAYOUTS:,}; use a mesh with fewer axes"
+        )
+
+
 class Resharding:
     """All the layouts of one tensor, numbered, with the shortest path between every two."""
 
     def __init__(
         self, fabric: Fabric, shape: Shape, slots: Slots, element_bytes: int, uneven: bool
     ) -> None:
-        count = moves.count_states(len(slots), len(fabric.active))
-        if count > MAX_LAYOUTS:
-            raise TooManyLayoutsError(
-                f"a tensor of shape {shape} has {count:,} layouts on mesh {fabric.mesh}, past the"
-                f" limit of {MAX_LAYOUTS:,}; use a mesh with fewer axes"
-            )
+        check_layout_count(shape, len(slots), fabric)
         self._fabric, self._slots = fabric, slots
         self._moves = moves.moves(len(slots), len(fabric.active))
         masks = range(1 << len(fabric.active))
-        sizes = fabric.mesh.sizes
-        self._devices = np.array([math.prod(sizes[a] for a in fabric.axes_of(m)) for m in masks])
+        self._devices = np.array([fabric.mesh.devices_along(fabric.axes_of(m)) for m in masks])
         valid, even, elements = self._measure(shape, uneven)
         self._states = np.flatnonzero(valid)
         self._even = even[self._states]
-        self.shard_bytes: Table = elements[self._states] * element_bytes
+        self.shard_elements: Table = elements[self._states]
+        self.shard_bytes = self.shard_elements * element_bytes
         self._placements = self._place()
         self.layouts = [Layout(map(tuple, rows)) for rows in self._placements.tolist()]
         self._numbers = {layout: index for index, layout in reversed([*enumerate(self.layouts)])}
 
-    def __contains__(self, layout: Layout) -> bool:
+    def __contains__(self, layout: object) -> bool:
         return layout in self._numbers
 
     def numbers(self, layouts: Iterable[Layout]) -> Indices:
@@ -127,9 +131,9 @@ class Resharding:
         """
         distances = self._distances[sources]
         columns = [distances[:, self._fillable_to(target)].min(axis=1) for target in targets]
-        return np.floor(np.stack(columns, axis=1))
+        return np.asarray(np.floor(np.stack(columns, axis=1)))
 
-    def path(self, source: int, target: int, *, joining: bool = False) -> list[Step]:
+    def path(self, source: int, target: int, *, joining: bool = False) -> list[Move]:
         """The steps that `ticks`, or `joining_ticks`, adds up."""
         end = target
         if joining:
@@ -149,10 +153,10 @@ class Resharding:
             steps.append(self._step(moves.ZERO_FILL, filled, (end, target), 0, 0))
         return steps
 
-    def _step(self, kind: int, mask: int, hop: tuple[int, int], buffer: float, time: float) -> Step:
+    def _step(self, kind: int, mask: int, hop: tuple[int, int], buffer: float, time: float) -> Move:
         source, target = self.layouts[hop[0]], self.layouts[hop[1]]
         axes = self._fabric.axes_of(mask)
-        return Step(STEP_KINDS[kind], axes, source, target, int(buffer), int(time))
+        return Move(STEP_KINDS[kind], axes, source, target, int(buffer), int(time))
 
     def _measure(
         self, shape: Shape, uneven: bool
@@ -206,7 +210,7 @@ class Resharding:
         return np.stack([source, target, np.full(len(mask), moves.PERMUTE), mask])[:, mask > 0]
 
     @cached_property
-    def _direct(self) -> tuple[Table, Integers, Integers, Table]:
+    def _direct(self) -> tuple[Table, NDArray[np.int8], NDArray[np.int8], Table]:
         """The single step between each two layouts: its weight, kind, axes and buffer."""
         source, target, kind, mask = np.concatenate([self._permutes(), self._steps], axis=1)
         small = np.minimum(self.shard_bytes[source], self.shard_bytes[target])
@@ -225,9 +229,8 @@ class Resharding:
         kinds, masks = np.zeros((2, size, size), dtype=np.int8)
         hops = (source, target)
         weights[hops], kinds[hops], masks[hops], buffers[hops] = ticks, kind, mask, buffer
-        same = self.numbers(
-            self.layouts
-        )  # a full slot runs on into the next: two states, one layout
+        # A full slot runs on into the next, so two states can be one layout.
+        same = self.numbers(self.layouts)
         weights[same[:, np.newaxis] == same] = 0
         weights += _STEP_PENALTY
         np.fill_diagonal(weights, 0)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from ortools.sat.python import cp_model
 
 from shardplan.solver.minplus import spread
@@ -49,7 +50,7 @@ class Core:
         self.model.add_exactly_one(variables)
         return variables
 
-    def _add_joint(self, scope: tuple[int, ...], mask: Table) -> None:
+    def _add_joint(self, scope: tuple[int, ...], mask: NDArray[np.bool_]) -> None:
         """A variable for each entry of a table over several nodes, agreeing with theirs."""
         options = [self.entries[node][:, 0] for node in scope]
         pairs = np.argwhere(mask[np.ix_(*options)])

@@ -21,7 +21,7 @@ class Sites:
 
     def entries(self, table: Table, choices: Indices) -> Table:
         """What each place reads from the table under these choices."""
-        return table[tuple(choices[self.nodes.T])]
+        return np.asarray(table[tuple(choices[self.nodes.T])])
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +118,11 @@ class Problem:
             costs=[cut(*term) for term in self.cost_terms()],
             uses=[cut(*term) for term in self.use_terms()],
         )
+
+    def widened(self, point: Point, kept: Sequence[Indices]) -> Point:
+        """A point of `restricted(kept)`, with its choices numbered as this problem's."""
+        first = np.cumsum([0, *map(len, kept)])[self.structure.kinds]
+        return replace(point, choices=np.concatenate(kept)[first + point.choices])
 
     def without_costs(self) -> "Problem":
         """Only what is forbidden remains of the costs."""

@@ -74,7 +74,7 @@ class Relaxation:
                 for value, axes in part.operands:
                     table = spread(self._values[value], [axis or -1 for axis in axes], len(axes))
                     others = [choices[part.joints[:, axis]] for axis in sorted(axes)[1:]]
-                    total = total + (table[:, *others].T if others else table)
+                    total = total + (table.T[tuple(others[::-1])] if others else table)
             choices[step[0].joints[:, 0]] = total.argmin(axis=1)
         return choices
 

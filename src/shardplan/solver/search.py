@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import replace
 
 import numpy as np
 
@@ -63,8 +62,7 @@ class Search:
     def _offer(self, point: Point | None) -> None:
         """Take a plan of the reduced problem as the best, if it is."""
         if point and point.cost < self._cost and point.peak <= self._problem.limit:
-            first = np.cumsum([0, *self._problem.sizes])[self._problem.structure.kinds]
-            self.best = replace(point, choices=np.concatenate(self._options)[first + point.choices])
+            self.best = self._original.widened(point, self._options)
 
     def _remember(self, point: Point | None) -> None:
         self._offer(point)

@@ -1,0 +1,1 @@
+"""`OperatorInfo`, `Strategy`, and one small file for each operator family."""

@@ -1,0 +1,47 @@
+"""The mean cross-entropy of logits against labels."""
+
+from dataclasses import dataclass
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.kernels import Amount
+from shardplan.operators.info import OperatorInfo
+from shardplan.operators.rule import Rule, named
+from shardplan.operators.work import STATISTIC_BYTES, Kept, Shard
+
+
+@dataclass(frozen=True, repr=False)
+class CrossEntropy(OperatorInfo):
+    """Split classes exchange each row's maximum, then its sum together with its label's logit."""
+
+    training_only: bool = False  # under inference it is left out, and the logits are the output
+
+    types = ("CrossEntropy",)
+    index_inputs = (1,)
+
+    def declare(self) -> Rule:
+        self.require_inputs("logits", "labels")
+        logits, labels = self.inputs
+        if not logits or logits[:-1] != labels:
+            raise ShardplanError(
+                f"CrossEntropy of logits {logits} needs labels of shape {logits[:-1]}, not {labels}"
+            )
+        rows = " ".join(named("d", labels))
+        return Rule.parse(
+            f"{rows} classes, {rows} -> ",
+            named("d", labels) | {"classes": logits[-1]},
+            reduced=["classes"],
+            roles={"classes": "vocabulary"},
+        )
+
+    @property
+    def output_dtypes(self) -> tuple[str, ...]:
+        return ("float32",)
+
+    def keeps(self, gradients: frozenset[int]) -> Kept:
+        return Kept(frozenset([0, 1]))
+
+    def statistic_bytes(self, shard: Shard) -> Amount:
+        return STATISTIC_BYTES * shard.size("d")
+
+    def exchanges(self, shard: Shard) -> tuple[list[Amount], list[Amount]]:
+        return [self.statistic_bytes(shard), 2 * self.statistic_bytes(shard)], []

@@ -1,0 +1,49 @@
+"""LayerNorm and RMSNorm over the last dimension."""
+
+from dataclasses import dataclass
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.kernels import Amount
+from shardplan.operators.info import OperatorInfo
+from shardplan.operators.rule import Rule, named
+from shardplan.operators.work import STATISTIC_BYTES, Kept, Shard
+
+
+@dataclass(frozen=True, repr=False)
+class Normalization(OperatorInfo):
+    """With `heads`, the last dimension is that many heads, each normalised on its own."""
+
+    heads: int = 1
+    epsilon: float = 1e-5
+
+    types = ("LayerNorm", "RMSNorm")
+
+    def declare(self) -> Rule:
+        self.require_inputs("x", "weight", "bias", optional=2)
+        x, *vectors = self.inputs
+        if self.heads < 1 or x[self.require_axis(-1)] % self.heads:
+            raise ShardplanError(f"{self.type} can't cut width {x[-1]} into {self.heads} heads")
+        width = x[-1] // self.heads
+        if any(vector != (width,) for vector in vectors):
+            raise ShardplanError(
+                f"{self.type} of {x} needs a weight and bias of shape {(width,)}, not"
+                f" {' and '.join(map(str, vectors))}"
+            )
+        sizes = named("d", x[:-1])
+        if self.heads == 1:
+            operand, sizes = f"{' '.join(sizes)} width", sizes | {"width": width}
+        else:
+            operand = f"{' '.join(sizes)} (heads width)"
+            sizes |= {"heads": self.heads, "width": width}
+        text = f"{operand}{', width' * len(vectors)} -> {operand}"
+        return Rule.parse(text, sizes, reduced=["width"], whole=["width"] * (self.heads > 1))
+
+    def keeps(self, gradients: frozenset[int]) -> Kept:
+        return Kept(frozenset(range(min(2, len(self.inputs)))))
+
+    def statistic_bytes(self, shard: Shard) -> Amount:
+        moments = 2 if self.type == "LayerNorm" else 1
+        return moments * STATISTIC_BYTES * shard.size("d", "heads")
+
+    def exchanges(self, shard: Shard) -> tuple[list[Amount], list[Amount]]:
+        return [self.statistic_bytes(shard)], [self.statistic_bytes(shard)]

@@ -1,0 +1,187 @@
+"""The base of every operator: a family declares its factors and work, and the rest is derived."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.dtypes import element_bytes
+from shardplan.hardware.kernels import Amount, Kernel, kernel_seconds
+from shardplan.hardware.mesh import Mesh, MeshLike, parse_mesh
+from shardplan.hardware.units import TICKS_PER_SECOND
+from shardplan.layout.arrangements import arrangements
+from shardplan.layout.layout import Layout, Shape
+from shardplan.layout.resharding import Fabric
+from shardplan.operators.rule import Rule
+from shardplan.operators.splits import Splits, every_factor_split, factor_splits_for
+from shardplan.operators.strategy import Strategy, on_device_matrix, strategy_on
+from shardplan.operators.work import Kept, Shard, Usage
+
+FAMILIES: dict[str, type["OperatorInfo"]] = {}
+
+
+@dataclass(frozen=True, repr=False)
+class OperatorInfo(ABC):
+    """One operator with its shapes. `shardplan.operator_info` builds it.
+
+    A subclass lists its `types`, adds its attributes as fields, and writes `declare`.
+    """
+
+    type: str
+    inputs: tuple[Shape, ...]
+    dtypes: tuple[str, ...]
+
+    types: ClassVar[Sequence[str]] = ()
+    index_inputs: ClassVar[Sequence[int]] = ()  # the inputs that hold integers
+    view: ClassVar[bool] = False  # its output is its input's memory, seen another way
+    elementwise: ClassVar[bool] = False  # a chain of these is one kernel
+
+    def __init_subclass__(cls) -> None:
+        FAMILIES.update(dict.fromkeys(cls.__dict__.get("types", ()), cls))
+
+    @abstractmethod
+    def declare(self) -> Rule:
+        """Check the inputs and state the factors. The output shapes follow from them."""
+
+    @property
+    def linear(self) -> bool:
+        """Whether it can take pending sums as all its inputs and leave one."""
+        return self.view
+
+    @property
+    def output_dtypes(self) -> tuple[str, ...]:
+        """The element type of each output."""
+        return self.dtypes[:1] * len(self.rule.outputs)
+
+    def keeps(self, gradients: frozenset[int]) -> Kept:
+        """What the backward pass reads to make these inputs' gradients."""
+        return Kept()
+
+    def passes_gradients_on(self, gradients: frozenset[int]) -> bool:
+        """Whether these inputs' gradients are the output's own, with nothing to compute."""
+        return self.view
+
+    def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
+        """By default one pass over the operands."""
+        return [] if self.view else [Kernel(shard.total_bytes())]
+
+    def backward(self, shard: Shard, usage: Usage) -> list[Kernel]:
+        """By default one pass over the gradients and what was kept."""
+        outputs = sum(shard.output_bytes, start=0.0) * (1 + usage.kept.output)
+        inputs = shard.total_bytes(usage.gradients) + shard.total_bytes(usage.kept.inputs)
+        return [] if self.view else [Kernel(outputs + inputs)]
+
+    def exchanges(self, shard: Shard) -> tuple[list[Amount], list[Amount]]:
+        """The bytes of each all-reduce over split reduced factors: forward, then backward."""
+        return [], []
+
+    def statistic_bytes(self, shard: Shard) -> Amount:
+        """What is kept for the backward pass besides operands."""
+        return 0.0
+
+    def useful_flops(self, usage: Usage) -> float:
+        """The arithmetic in matrix products, forward and backward, that utilisation counts."""
+        kernels = self.kernels(self.whole, usage)
+        return sum(float(np.sum(kernel.product.flops)) for kernel in kernels if kernel.product)
+
+    def require_inputs(self, *names: str, optional: int = 0) -> None:
+        """Refuse any other number of inputs."""
+        if not len(names) - optional <= len(self.inputs) <= len(names):
+            count = f"{len(names) - optional} to {len(names)}" if optional else len(names)
+            raise ShardplanError(
+                f"{self.type} takes {count} input{'s' * (len(names) > 1)} ({', '.join(names)}),"
+                f" not {len(self.inputs)}"
+            )
+
+    def require_axis(self, axis: int) -> int:
+        """An axis of the first input, counted from the front."""
+        rank = len(self.inputs[0])
+        if not -rank <= axis < rank:
+            raise ShardplanError(f"shape {self.inputs[0]} has no axis {axis}; it has {rank}")
+        return axis % rank
+
+    @cached_property
+    def rule(self) -> Rule:
+        """The factors, printed like `m k, k n -> m n`."""
+        return self.declare()
+
+    @cached_property
+    def outputs(self) -> tuple[Shape, ...]:
+        """The output shapes."""
+        return tuple(map(self.rule.shape, self.rule.outputs))
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        """The attributes that differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in fields(self)[3:])
+        return {field.name: value for field, value in values if value != field.default}
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
+        attributes = "".join(f", {name}={value}" for name, value in self.attributes.items())
+        return f"{self.type}({inputs} -> {outputs}, {self.output_dtypes[0]}{attributes})"
+
+    def shard(self, strategies: Sequence[Layout], mesh_sizes: Sequence[int]) -> Shard:
+        """One device's part under each strategy."""
+        widths = [element_bytes(dtype) for dtype in (*self.dtypes, *self.output_dtypes)]
+        splits = [strategy.splits(len(self.rule.factors), mesh_sizes) for strategy in strategies]
+        return Shard(self.rule, widths, splits)
+
+    @cached_property
+    def whole(self) -> Shard:
+        """The unsplit operator."""
+        return self.shard([Layout()], ())
+
+    @cached_property
+    def has_statistics(self) -> bool:
+        """Whether it keeps anything besides operands."""
+        return bool(np.any(self.statistic_bytes(self.whole)))
+
+    def kernels(self, shard: Shard, usage: Usage) -> list[Kernel]:
+        """Everything that it launches in a step."""
+        return self.forward(shard, usage) + (self.backward(shard, usage) if usage.gradients else [])
+
+    def strategies(self, cluster: Cluster, mesh: MeshLike | None = None) -> list[Strategy]:
+        """Every valid set of splits, each on its own device matrix or on `mesh`, cheapest first."""
+        if mesh is not None:
+            fabric = Fabric(cluster, parse_mesh(mesh, cluster.devices))
+            layouts = arrangements(self.rule.sizes, self.rule.slots, fabric.mesh.sizes)
+            return sorted((self._priced(fabric, each) for each in layouts), key=_cheapest_first)
+        found = (self._alone(cluster, s) for s in every_factor_split(self.rule, cluster.devices))
+        by_splits: dict[Splits, Strategy] = {}
+        for strategy in sorted(found, key=_cheapest_first):
+            by_splits.setdefault(strategy.splits, strategy)
+        return list(by_splits.values())
+
+    def strategy(self, cluster: Cluster, splits: Sequence[Sequence[int]]) -> Strategy:
+        """The strategy with these splits, a list for each input, or an error that says why not."""
+        options = factor_splits_for(self.rule, splits, cluster.devices)
+        return min((self._alone(cluster, each) for each in options), key=_cheapest_first)
+
+    def _alone(self, cluster: Cluster, factor_splits: Sequence[int]) -> Strategy:
+        matrix, layout = on_device_matrix(self.rule, factor_splits, cluster.devices)
+        return self._priced(Fabric(cluster, Mesh.unnamed(matrix)), layout)
+
+    def _priced(self, fabric: Fabric, layout: Layout) -> Strategy:
+        shard = self.shard([layout], fabric.mesh.sizes)
+        kernels = self.forward(shard, Usage())
+        compute = sum(np.sum(kernel_seconds(fabric.cluster.device, each)) for each in kernels)
+        reduced, summed = (self.rule.axes_on(kind, layout) for kind in ("reduced", "summed"))
+        inside = sum(fabric.ticks("all_reduce", reduced, b) for b in self.exchanges(shard)[0])
+        all_reduce, reduce_scatter = (
+            float(np.sum(inside + sum(fabric.ticks(kind, summed, b) for b in shard.output_bytes)))
+            / TICKS_PER_SECOND
+            for kind in ("all_reduce", "reduce_scatter")
+        )
+        seconds = (float(compute), all_reduce, reduce_scatter)
+        return strategy_on(self.rule, layout, fabric.mesh.sizes, *seconds)
+
+
+def _cheapest_first(strategy: Strategy) -> tuple[float, list[int]]:
+    """Among equals, the one that splits the outer dimensions."""
+    return round(strategy.seconds, 12), [-count for counts in strategy.splits for count in counts]

@@ -1,0 +1,127 @@
+"""Build an operator from its name, shapes and attributes."""
+
+import importlib
+import math
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
+from functools import cache, lru_cache
+from numbers import Integral
+from typing import Any
+
+import msgspec
+
+from shardplan.errors import ShardplanError, suggest, unknown
+from shardplan.hardware.dtypes import canonical_dtype, is_float
+from shardplan.layout.layout import Shape
+from shardplan.operators import families
+from shardplan.operators.info import FAMILIES, OperatorInfo
+
+MAX_RANK = 8
+# Byte counts must stay exact in float64, with room to add them up.
+MAX_ELEMENTS = 2**48
+
+
+@cache
+def operator_types() -> dict[str, str]:
+    """Every operator's name, by its lower case. A family needs only its file to be found."""
+    for module in pkgutil.iter_modules(families.__path__):
+        importlib.import_module(f"{families.__name__}.{module.name}")
+    return {name.lower(): name for name in sorted(FAMILIES)}
+
+
+def checked_shape(shape: Sequence[int]) -> Shape:
+    """A shape as a tuple of positive integers."""
+    sizes_are_whole = isinstance(shape, Sequence) and all(
+        isinstance(size, Integral) and not isinstance(size, bool) and size > 0 for size in shape
+    )
+    if not sizes_are_whole:
+        raise ShardplanError(f"shape {shape!r} is not a list of positive sizes, like [8192, 4096]")
+    sizes = tuple(map(int, shape))
+    if len(sizes) > MAX_RANK or math.prod(sizes) > MAX_ELEMENTS:
+        raise ShardplanError(
+            f"shape {sizes} is past the limit of {MAX_RANK} dimensions or {MAX_ELEMENTS:,} elements"
+        )
+    return sizes
+
+
+def operator_info(
+    type: str,
+    /,
+    inputs: Sequence[Sequence[int]],
+    outputs: Sequence[Sequence[int]] | None = None,
+    dtype: str | Sequence[str] = "bfloat16",
+    **attributes: Any,
+) -> OperatorInfo:
+    """An operator with these input shapes. `outputs` is checked when given, and inferred when not.
+
+    `dtype` is one type for all the inputs that hold values, or a type for each input.
+    """
+    shapes = tuple(map(checked_shape, inputs))
+    if isinstance(dtype, list | tuple):
+        dtypes = list(map(canonical_dtype, dtype))
+        if len(dtypes) != len(shapes):
+            raise ShardplanError(
+                f"{len(dtypes)} dtypes for {len(shapes)} inputs; give one, or one each"
+            )
+    else:
+        indices = FAMILIES[_canonical_type(type)].index_inputs
+        dtypes = [canonical_dtype("int64" if i in indices else dtype) for i in range(len(shapes))]
+    info = build(type, shapes, tuple(dtypes), attributes)
+    if outputs is not None and (stated := tuple(map(checked_shape, outputs))) != info.outputs:
+        raise ShardplanError(
+            f"{info.type} of {' and '.join(map(str, shapes))} gives {list(info.outputs)}, not the"
+            f" stated {list(stated)}; correct the outputs, or leave them out"
+        )
+    return info
+
+
+def build(
+    type: str, shapes: tuple[Shape, ...], dtypes: tuple[str, ...], attributes: Mapping[str, Any]
+) -> OperatorInfo:
+    """An operator from checked shapes and types. Equal requests get one object."""
+    try:
+        encoded = msgspec.json.encode(attributes, enc_hook=_plain_value)
+    except (TypeError, OverflowError):
+        raise ShardplanError(
+            f"{type}'s attributes {dict(attributes)} are not plain values"
+        ) from None
+    return _build(_canonical_type(type), shapes, dtypes, encoded)
+
+
+def _plain_value(value: Any) -> Any:
+    """numpy's numbers and arrays, and a framework's dtypes."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _canonical_type(type: str) -> str:
+    if str(type).lower() not in operator_types():
+        raise unknown("operator", type, operator_types().values())
+    return operator_types()[str(type).lower()]
+
+
+@lru_cache(maxsize=4096)
+def _build(
+    type: str, shapes: tuple[Shape, ...], dtypes: tuple[str, ...], encoded: bytes
+) -> OperatorInfo:
+    family = FAMILIES[type]
+    known = {field.name: field for field in fields(family)[3:]}
+    values = {}
+    for name, value in msgspec.json.decode(encoded).items():
+        if name.lower() not in known:
+            raise ShardplanError(f"{type} has no attribute {name!r}; {suggest(name, known)}")
+        try:
+            values[name.lower()] = msgspec.convert(value, known[name.lower()].type)
+        except msgspec.ValidationError as error:
+            raise ShardplanError(f"{type}'s {name} is {value!r}. {error}") from None
+    if missing := [n for n, field in known.items() if field.default is MISSING and n not in values]:
+        raise ShardplanError(f"{type} needs the attribute {missing[0]!r}")
+    info = family(type, shapes, dtypes, **values)
+    for shape in info.outputs:
+        checked_shape(shape)
+    for index in family.index_inputs:
+        if is_float(dtypes[index]):
+            raise ShardplanError(
+                f"{type}'s input {index} holds indices; make it int64, not {dtypes[index]}"
+            )
+    return info

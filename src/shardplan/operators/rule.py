@@ -1,0 +1,167 @@
+"""An operator's factors, and which dimensions of its operands they make up."""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from shardplan.layout.arrangements import Slot
+from shardplan.layout.layout import PENDING, REPLICATED, Layout, Placement, Shape
+
+FactorKind = Literal["free", "summed", "reduced", "whole"]
+# For each dimension, the numbers of the factors whose product it is, outermost first.
+Operand = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One loop of an operator.
+
+    Splitting a summed factor leaves a pending sum. A reduced one is put together inside the
+    operator, by the exchanges that it declares.
+    """
+
+    name: str
+    size: int
+    kind: FactorKind
+    role: str | None = None
+    last_resort: bool = False  # split only where the factor before it has no room
+
+
+@dataclass(frozen=True, repr=False)
+class Rule:
+    """Prints like `m k, k n -> m n`. A strategy is a `Layout` whose dimensions are the factors."""
+
+    factors: tuple[Factor, ...]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+
+    @classmethod
+    def parse(
+        cls,
+        text: str,
+        sizes: Mapping[str, int],
+        *,
+        whole: Collection[str] = (),
+        reduced: Collection[str] = (),
+        last_resort: Collection[str] = (),
+        roles: Mapping[str, str] | None = None,
+    ) -> "Rule":
+        """`(a b)` is one dimension of two factors, and `1` is a dimension of none.
+
+        A factor that no output has is summed, unless listed as whole or reduced. `sizes` gives
+        the factors' order in a device matrix.
+        """
+        numbers = {name: number for number, name in enumerate(sizes)}
+
+        def operand(part: str) -> Operand:
+            dimensions = (word.strip("()").split() for word in re.findall(r"\(.*?\)|\S+", part))
+            return tuple(tuple(numbers[n] for n in names if n != "1") for names in dimensions)
+
+        inputs, outputs = (tuple(map(operand, side.split(","))) for side in text.split("->"))
+        survivors = {factor for output in outputs for factors in output for factor in factors}
+
+        def kind(name: str) -> FactorKind:
+            if name in whole:
+                return "whole"
+            return (
+                "reduced" if name in reduced else "free" if numbers[name] in survivors else "summed"
+            )
+
+        factors = (
+            Factor(name, size, kind(name), (roles or {}).get(name), name in last_resort)
+            for name, size in sizes.items()
+        )
+        return cls(tuple(factors), inputs, outputs)
+
+    def __repr__(self) -> str:
+        def dimension(factors: tuple[int, ...]) -> str:
+            names = " ".join(self.factors[factor].name for factor in factors) or "1"
+            return f"({names})" if len(factors) > 1 else names
+
+        sides = (self.inputs, self.outputs)
+        return " -> ".join(", ".join(" ".join(map(dimension, o)) for o in side) for side in sides)
+
+    @cached_property
+    def sizes(self) -> Shape:
+        """Each factor's size."""
+        return tuple(factor.size for factor in self.factors)
+
+    @cached_property
+    def places(self) -> tuple[dict[int, Placement], ...]:
+        """For each input, then each output: where in it each of its factors starts."""
+        return tuple(
+            {
+                factor: (dimension, math.prod(self.sizes[outer] for outer in factors[:position]))
+                for dimension, factors in enumerate(operand)
+                for position, factor in enumerate(factors)
+            }
+            for operand in (*self.inputs, *self.outputs)
+        )
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """The start of each factor that can be split."""
+        return tuple(
+            Slot(number, 1, factor.last_resort)
+            for number, factor in enumerate(self.factors)
+            if factor.kind != "whole" and factor.size > 1
+        )
+
+    def shape(self, operand: Operand) -> Shape:
+        """An operand's whole shape."""
+        return tuple(math.prod(self.sizes[factor] for factor in factors) for factors in operand)
+
+    def axes_on(self, kind: FactorKind, strategy: Layout) -> tuple[int, ...]:
+        """The mesh axes that split factors of this kind."""
+        factors = (factor for factor, _ in strategy)
+        return tuple(a for a, f in enumerate(factors) if f >= 0 and self.factors[f].kind == kind)
+
+    def input_layouts(self, index: int, strategies: Sequence[Layout]) -> list[Layout]:
+        """How each strategy needs an input to lie."""
+        return self._layouts(index, strategies, (), PENDING)
+
+    def gradient_layouts(self, index: int, strategies: Sequence[Layout]) -> list[Layout]:
+        """An input's gradient is pending on every axis that splits a factor the input lacks."""
+        return self._layouts(index, strategies, range(len(self.factors)), REPLICATED)
+
+    def output_layouts(self, index: int, strategies: Sequence[Layout]) -> list[Layout]:
+        """How each strategy leaves an output."""
+        summed = [number for number, factor in enumerate(self.factors) if factor.kind == "summed"]
+        return self._layouts(len(self.inputs) + index, strategies, summed, PENDING)
+
+    def _layouts(
+        self, operand: int, strategies: Sequence[Layout], summed: Iterable[int], passed: Placement
+    ) -> list[Layout]:
+        places, pending = self.places[operand], set(summed)
+        translation = {REPLICATED: REPLICATED, PENDING: passed}
+        for factor, blocks in set().union(*strategies) - set(translation):
+            if factor in places:
+                translation[factor, blocks] = (places[factor][0], places[factor][1] * blocks)
+            else:
+                translation[factor, blocks] = PENDING if factor in pending else REPLICATED
+        return [Layout(map(translation.__getitem__, strategy)) for strategy in strategies]
+
+
+def named(prefix: str, shape: Shape) -> dict[str, int]:
+    """A factor for each dimension: `d0`, `d1`, ..."""
+    return {f"{prefix}{index}": size for index, size in enumerate(shape)}
+
+
+def broadcast(shapes: Sequence[Shape], prefix: str) -> tuple[dict[str, int], list[str]] | None:
+    """The factors of numpy's broadcast, and each shape in those factors; None if they clash."""
+    rank = max(map(len, shapes))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    if any(len({1, *sizes}) > 2 for sizes in zip(*padded, strict=True)):
+        return None
+    factors = named(prefix, tuple(map(max, zip(*padded, strict=True))))
+    words = [
+        " ".join(
+            name if size == factors[name] else "1"
+            for name, size in zip(list(factors)[rank - len(shape) :], shape, strict=True)
+        )
+        for shape in shapes
+    ]
+    return factors, words

@@ -1,0 +1,62 @@
+"""What an operator is told when it states its work, and what it says in return."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardplan.hardware.kernels import Amount
+from shardplan.operators.rule import Rule
+
+# Statistics that an operator reduces or keeps (means, maxima, log-sums) are float32.
+STATISTIC_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The values that a backward pass reads."""
+
+    inputs: frozenset[int] = frozenset()
+    output: bool = False
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How a graph uses an operator."""
+
+    gradients: frozenset[int] = frozenset()  # the inputs that need one
+    kept: Kept = Kept()
+    fused_inputs: frozenset[int] = frozenset()  # made in the same kernel, never in memory
+    fused_output: bool = False
+    fused_backward: bool = False  # a later operator of the chain launches the backward kernel
+
+
+class Shard:
+    """The part of an operator that one device runs, under each of many strategies."""
+
+    def __init__(
+        self, rule: Rule, element_bytes: Sequence[int], factor_splits: Sequence[Sequence[int]]
+    ) -> None:
+        splits = np.array(factor_splits, dtype=float).reshape(len(factor_splits), len(rule.sizes))
+        self._sizes = list(np.ceil(np.array(rule.sizes) / splits).T)
+        self._rule, self._ones = rule, np.ones(len(splits))
+        sizes = map(self.product, rule.places)
+        operands = [size * width for size, width in zip(sizes, element_bytes, strict=True)]
+        self.input_bytes: list[Amount] = operands[: len(rule.inputs)]
+        self.output_bytes: list[Amount] = operands[len(rule.inputs) :]
+
+    def size(self, *prefixes: str) -> Amount:
+        """The product of the local sizes of the factors whose names start like these."""
+        factors = enumerate(self._rule.factors)
+        return self.product(number for number, own in factors if own.name.startswith(prefixes))
+
+    def product(self, factors: Iterable[int]) -> Amount:
+        """The product of the local sizes of the factors with these numbers."""
+        return math.prod((self._sizes[factor] for factor in factors), start=self._ones)
+
+    def total_bytes(self, inputs: frozenset[int] | None = None) -> Amount:
+        """The bytes of these inputs; by default of every input and output."""
+        if inputs is None:
+            return sum((*self.input_bytes, *self.output_bytes), start=0.0)
+        return sum((self.input_bytes[index] for index in inputs), start=0.0)
