@@ -1,0 +1,1 @@
+"""Tensors, operators and edges: building, checking and analysing a graph."""

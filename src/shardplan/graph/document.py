@@ -1,0 +1,117 @@
+"""A graph as the plain data of a graph file, and back."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from shardplan.errors import ShardplanError, unknown
+from shardplan.files import naming
+from shardplan.graph.graph import Graph, check_operator_count
+
+
+class _Tensor(msgspec.Struct):
+    shape: list[Any]
+    dtype: str = "bfloat16"
+    parameter: bool = False
+    requires_grad: bool | None = None
+
+
+class _Node(msgspec.Struct):
+    name: str
+    op: str
+    inputs: list[str]
+
+
+class _Document(msgspec.Struct):
+    tensors: dict[str, dict[str, Any]]
+    nodes: list[dict[str, Any]]
+    outputs: list[str] = []
+    name: str | None = None
+    tokens: int | None = None
+
+
+def _lower_keys(entry: dict[str, Any], form: type[msgspec.Struct] | None = None) -> dict[str, Any]:
+    lowered = {key.lower(): value for key, value in entry.items()}
+    if len(lowered) < len(entry):
+        raise ShardplanError(f"a key among {', '.join(entry)} is given twice; remove one")
+    for key in lowered if form else ():
+        if form and key not in form.__struct_fields__:
+            raise unknown("key", key, form.__struct_fields__)
+    return lowered
+
+
+def from_document(content: dict[str, Any], name: str = "graph") -> Graph:
+    """Nodes may come in any order; where theirs works, it is kept."""
+    document = msgspec.convert(_lower_keys(content, _Document), _Document)
+    check_operator_count(len(document.nodes))
+    graph = Graph(document.name or name, document.tokens)
+    for tensor_name, entry in document.tensors.items():
+        with naming(tensor_name):
+            tensor = msgspec.convert(_lower_keys(entry, _Tensor), _Tensor)
+        add = graph.parameter if tensor.parameter else graph.input
+        trained = tensor.parameter if tensor.requires_grad is None else tensor.requires_grad
+        add(tensor_name, tensor.shape, tensor.dtype, requires_grad=trained)
+    entries, nodes = [], []
+    for index, entry in enumerate(document.nodes):
+        with naming(f"node {entry.get('name', index)}"):
+            entries.append(_lower_keys(entry))
+            nodes.append(msgspec.convert(entries[-1], _Node))
+    for index in _in_running_order(nodes, document):
+        node = nodes[index]
+        attributes = {k: v for k, v in entries[index].items() if k not in _Node.__struct_fields__}
+        graph.op(node.op, *node.inputs, name=node.name, **attributes)
+    graph.output(*document.outputs)
+    return graph
+
+
+def _in_running_order(nodes: list[_Node], document: _Document) -> Iterator[int]:
+    """Depth first, without recursion, so that a long chain can't overflow the stack."""
+    numbers = {node.name: index for index, node in reversed([*enumerate(nodes)])}
+
+    def producers(index: int) -> Iterator[int]:
+        for name in nodes[index].inputs:
+            producer = numbers.get(name, numbers.get(name.rpartition(":")[0]))
+            if producer is not None and name not in document.tensors:
+                yield producer
+
+    done: set[int] = set()
+    for root in range(len(nodes)):
+        waiting = {} if root in done else {root: producers(root)}
+        while waiting:
+            index, needed = waiting.popitem()
+            producer = next((each for each in needed if each not in done), None)
+            if producer is None:
+                done.add(index)
+                yield index
+                continue
+            waiting[index] = needed
+            if producer in waiting:
+                cycle = [nodes[each].name for each in waiting][list(waiting).index(producer) :]
+                shown = cycle if len(cycle) <= 8 else [*cycle[:4], "...", *cycle[-3:]]
+                raise ShardplanError(
+                    f"a cycle: {' reads '.join([*shown, cycle[0]])}; remove one of those inputs"
+                )
+            waiting[producer] = producers(producer)
+
+
+def to_document(graph: Graph, retype: Callable[[str], str] = str) -> dict[str, Any]:
+    """`retype` may replace the element types that the graph states."""
+    results = {name for node in graph.nodes for name in node.results}
+    tensors = {}
+    for name, tensor in graph.tensors.items():
+        if name not in results:
+            entry: dict[str, Any] = {"shape": list(tensor.shape), "dtype": retype(tensor.dtype)}
+            if tensor.parameter:
+                entry["parameter"] = True
+            if tensor.requires_grad != tensor.parameter:
+                entry["requires_grad"] = tensor.requires_grad
+            tensors[name] = entry
+    nodes = [
+        {"name": node.name, "op": node.info.type, "inputs": list(node.inputs)}
+        | {k: list(v) if isinstance(v, tuple) else v for k, v in node.info.attributes.items()}
+        | ({"to": retype(node.info.output_dtypes[0])} if node.info.type == "Cast" else {})
+        for node in graph.nodes
+    ]
+    about = {"name": graph.name, "tokens": graph.tokens}
+    return about | {"tensors": tensors, "nodes": nodes, "outputs": graph.outputs}

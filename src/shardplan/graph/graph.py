@@ -1,0 +1,141 @@
+"""A graph of tensors and operators, and the builder that checks it as it grows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardplan.errors import ShardplanError, suggest
+from shardplan.files import naming
+from shardplan.hardware.dtypes import canonical_dtype, is_float
+from shardplan.layout.layout import Shape
+from shardplan.operators.info import OperatorInfo
+from shardplan.operators.registry import build, checked_shape
+
+MAX_OPERATORS = 500_000
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input, a parameter or a result. Only the first two can be marked `requires_grad`."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    parameter: bool = False
+    requires_grad: bool = False
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operator of a graph, with the names of the tensors that it reads and makes."""
+
+    name: str
+    info: OperatorInfo
+    inputs: tuple[str, ...]
+    results: tuple[str, ...]
+
+
+def check_operator_count(count: int) -> None:
+    """Refuse a graph that is too large to plan."""
+    if count > MAX_OPERATORS:
+        raise ShardplanError(
+            f"{count:,} operators is past the limit of {MAX_OPERATORS:,}; plan a part of the model"
+        )
+
+
+class Graph:
+    """A model's forward pass over the global batch. Operators run in the order they are added.
+
+    `tokens` is how many a step processes, for the tokens per second in a plan.
+    """
+
+    def __init__(self, name: str = "graph", tokens: int | None = None) -> None:
+        self.name, self.tokens = name, tokens
+        self.tensors: dict[str, Tensor] = {}
+        self.nodes: list[Node] = []
+        self._outputs: list[str] = []
+
+    def __repr__(self) -> str:
+        return f"Graph({self.name!r}, {len(self.nodes):,} operators, {len(self.tensors):,} tensors)"
+
+    def input(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: str = "bfloat16",
+        *,
+        requires_grad: bool = False,
+    ) -> Tensor:
+        """Add a tensor that the caller supplies at each step."""
+        return self._add_source(name, shape, dtype, False, requires_grad)
+
+    def parameter(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: str = "bfloat16",
+        *,
+        requires_grad: bool = True,
+    ) -> Tensor:
+        """Add a weight. To tie two weights, pass one parameter to both operators."""
+        return self._add_source(name, shape, dtype, True, requires_grad)
+
+    def op(
+        self, type: str, /, *inputs: Tensor | str, name: str | None = None, **attributes: Any
+    ) -> Any:
+        """Add an operator. Returns its result `Tensor`, or a tuple of them if it has several."""
+        name = f"{type}_{len(self.nodes)}".lower() if name is None else name
+        check_operator_count(len(self.nodes) + 1)
+        self._check_new(name)
+        with naming(name):
+            operands = list(map(self._find, inputs))
+            shapes = tuple([operand.shape for operand in operands])
+            info = build(type, shapes, tuple([operand.dtype for operand in operands]), attributes)
+        names = (name, *(f"{name}:{index}" for index in range(1, len(info.outputs))))
+        for later in names[1:]:
+            self._check_new(later)
+        results = tuple(map(Tensor, names, info.outputs, info.output_dtypes))
+        self.tensors.update(zip(names, results, strict=True))
+        self.nodes.append(Node(name, info, tuple([operand.name for operand in operands]), names))
+        return results[0] if len(results) == 1 else results
+
+    def output(self, *tensors: Tensor | str) -> None:
+        """Mark outputs. If none is marked, the outputs are the results that nothing reads."""
+        with naming("outputs"):
+            self._outputs += [self._find(tensor).name for tensor in tensors]
+
+    @property
+    def outputs(self) -> list[str]:
+        """The names of the outputs."""
+        if self._outputs:
+            return list(dict.fromkeys(self._outputs))
+        read = {name for node in self.nodes for name in node.inputs}
+        return [name for node in self.nodes for name in node.results if name not in read]
+
+    def _add_source(
+        self, name: str, shape: Sequence[int], dtype: str, parameter: bool, requires_grad: bool
+    ) -> Tensor:
+        self._check_new(name)
+        with naming(name):
+            dtype = canonical_dtype(dtype)
+            trained = bool(requires_grad) and is_float(dtype)
+            self.tensors[name] = Tensor(name, checked_shape(shape), dtype, parameter, trained)
+        return self.tensors[name]
+
+    def _check_new(self, name: str) -> None:
+        if not isinstance(name, str) or not name or not name.isprintable():
+            raise ShardplanError(f"{name!r} can't be a name; use printable text")
+        if name in self.tensors:
+            raise ShardplanError(
+                f"duplicate name {name!r}; tensors and operators share one set of names, so"
+                " rename one of the two"
+            )
+
+    def _find(self, tensor: Tensor | str) -> Tensor:
+        name = tensor.name if isinstance(tensor, Tensor) else str(tensor)
+        found = self.tensors.get(name) or self.tensors.get(name.removesuffix(":0"))
+        if found is None:
+            raise ShardplanError(f"no tensor is named {name!r}; {suggest(name, self.tensors)}")
+        if isinstance(tensor, Tensor) and tensor != found:
+            raise ShardplanError(f"{name!r} is another graph's tensor; pass this graph's own")
+        return found

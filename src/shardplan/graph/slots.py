@@ -1,0 +1,146 @@
+"""Where each operator's factors may be split, and what those places mean.
+
+A fused projection can split its heads only if it knows that a later operator will cut its output
+in three. So cuts spread along the graph, and roles (batch, heads, ...) spread the same way.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TypeVar
+
+from shardplan.graph.graph import Graph, Node
+from shardplan.hardware.dtypes import is_float
+from shardplan.layout.arrangements import Slot
+
+T = TypeVar("T")
+# An operator's number, one of its factors, and a number of blocks in that factor.
+_Place = tuple[int, int, int]
+
+# The roles that tensor parallelism splits.
+INNER_ROLES = ("heads", "features", "vocabulary")
+
+
+class SlotMap:
+    """The slots of every operator in a graph, with a role for each where one is known."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._operands: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        for number, node in enumerate(graph.nodes):
+            for operand, name in enumerate((*node.inputs, *node.results)):
+                self._operands[name].append((number, operand))
+        self._cuts: dict[int, list[Slot]] = defaultdict(list)
+        self._spread_cuts()
+        self._roles: dict[_Place, str] = {}
+        self._role_visits: set[tuple[str, int, int]] = set()
+        self._spread_roles()
+
+    def slots(self, number: int) -> tuple[Slot, ...]:
+        """An operator's own slots, and the cuts that have reached it."""
+        own = self._graph.nodes[number].info.rule.slots
+        if number not in self._cuts:
+            return own
+        return tuple(sorted([*own, *self._cuts[number]], key=lambda s: (s.dimension, s.blocks)))
+
+    def roles(self, number: int) -> tuple[str | None, ...]:
+        """The role of each of those slots."""
+        return tuple([self._roles.get((number, s.dimension, s.blocks)) for s in self.slots(number)])
+
+    def _places(self, tensor: str, dimension: int, blocks: int) -> Iterator[_Place]:
+        """Where a place in a tensor falls in each operator that touches it."""
+        for number, operand in self._operands[tensor]:
+            rule = self._graph.nodes[number].info.rule
+            for factor, (own, start) in rule.places[operand].items():
+                if (
+                    own == dimension
+                    and blocks % start == 0
+                    and rule.factors[factor].kind != "whole"
+                ):
+                    inside, size = blocks // start, rule.sizes[factor]
+                    if inside < size and size % inside == 0:
+                        yield number, factor, inside
+
+    def _flood(
+        self, seed: _Place, label: T, labels: dict[_Place, T], visits: set[tuple[str, int, int]]
+    ) -> None:
+        waiting = [seed]
+        while waiting:
+            place = number, factor, inside = waiting.pop()
+            if place in labels:
+                continue
+            labels[place] = label
+            node = self._graph.nodes[number]
+            for name, places in zip(
+                (*node.inputs, *node.results), node.info.rule.places, strict=True
+            ):
+                if factor in places:
+                    visit = (name, places[factor][0], places[factor][1] * inside)
+                    if visit not in visits:
+                        visits.add(visit)
+                        waiting.extend(self._places(*visit))
+
+    def _spread_cuts(self) -> None:
+        last_resorts: dict[_Place, bool] = {}
+        visits: set[tuple[str, int, int]] = set()
+        for number, node in enumerate(self._graph.nodes):
+            for factor, last_resort in _inner_factors(node):
+                self._flood((number, factor, 1), last_resort, last_resorts, visits)
+        for (number, factor, blocks), last_resort in last_resorts.items():
+            if blocks > 1:
+                self._cuts[number].append(Slot(factor, blocks, last_resort))
+
+    def _name(self, place: _Place, role: str) -> None:
+        self._flood(place, role, self._roles, self._role_visits)
+
+    def _spread_roles(self) -> None:
+        graph = self._graph
+        results = {name for node in graph.nodes for name in node.results}
+        sources = (t for t in graph.tensors.values() if not t.parameter and t.name not in results)
+        inputs = [tensor for tensor in sources if tensor.shape and self._operands[tensor.name]]
+        for first in inputs[:1]:
+            names = ["batch", "sequence"][: len(first.shape) - is_float(first.dtype)]
+            roles = dict(enumerate(names or ["batch"]))
+            if is_float(first.dtype):
+                roles.setdefault(len(first.shape) - 1, "hidden")
+            for dimension, role in roles.items():
+                for place in self._places(first.name, dimension, 1):
+                    self._name(place, role)
+        for number, node in enumerate(graph.nodes):
+            for slot in node.info.rule.slots:
+                if declared := node.info.rule.factors[slot.dimension].role:
+                    self._name((number, slot.dimension, 1), declared)
+        for number in range(len(graph.nodes)):
+            self._name_new_features(number)
+
+    def _name_new_features(self, number: int) -> None:
+        """A product with a weight either enters a block, making features, or leaves one."""
+        rule = self._graph.nodes[number].info.rule
+        slots = dict(zip(self.slots(number), self.roles(number), strict=True))
+        summed = [role for s, role in slots.items() if rule.factors[s.dimension].kind == "summed"]
+        for slot in rule.slots if summed else ():
+            own = [each for each in slots if each.dimension == slot.dimension]
+            readers = [slot.dimension in places for places in rule.places[: len(rule.inputs)]]
+            is_new = sum(readers) == 1 and not any(slots[each] for each in own)
+            if is_new and not self._has_batch(number, readers.index(True), slots):
+                best = next((each for each in own[1:] if not each.last_resort), own[0])
+                role = "hidden" if set(summed) & set(INNER_ROLES) else "features"
+                self._name((number, best.dimension, best.blocks), role)
+
+    def _has_batch(self, number: int, operand: int, slots: dict[Slot, str | None]) -> bool:
+        places = self._graph.nodes[number].info.rule.places[operand]
+        return any(
+            role in ("batch", "sequence") and s.dimension in places for s, role in slots.items()
+        )
+
+
+def _inner_factors(node: Node) -> Iterator[tuple[int, bool]]:
+    """The factors that start inside a dimension, and whether splitting there is a last resort.
+
+    It is for the innermost factor of a view's last dimension, which is usually a head's width.
+    """
+    rule = node.info.rule
+    for slot in rule.slots:
+        for operand, places in zip((*rule.inputs, *rule.outputs), rule.places, strict=True):
+            if places.get(slot.dimension, (0, 1))[1] > 1:
+                innermost = node.info.view and operand[-1][-1:] == (slot.dimension,)
+                yield slot.dimension, slot.last_resort or innermost

@@ -1,0 +1,64 @@
+"""Which tensors need gradients, which operators fuse, and what each keeps for its backward pass."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
+
+from shardplan.graph.graph import Graph
+from shardplan.hardware.dtypes import is_float
+from shardplan.operators.work import Kept, Usage
+
+
+def with_gradients(graph: Graph, trained: Collection[str]) -> set[str]:
+    """The tensors that lie between something trained and an output."""
+    depends = set(trained)
+    for node in graph.nodes:
+        if not depends.isdisjoint(node.inputs):
+            depends.update(name for name in node.results if is_float(graph.tensors[name].dtype))
+    needed = depends.intersection(graph.outputs)
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.results):
+            needed.update(depends.intersection(node.inputs))
+    return needed
+
+
+def fused_tensors(graph: Graph, pinned: Mapping[str, Hashable]) -> set[str]:
+    """The results that pass from one elementwise operator to the next inside one kernel.
+
+    A kernel has one layout, so a chain is cut between operators that are `pinned` differently.
+    """
+    readings = Counter(name for node in graph.nodes for name in node.inputs)
+    readings.update(graph.outputs)
+    chain_pins: dict[str, Hashable] = {}
+    fused = set()
+    for node in graph.nodes:
+        if node.info.elementwise:
+            pin = pinned.get(node.name)
+            for name, shape in zip(node.inputs, node.info.inputs, strict=True):
+                joins = name in chain_pins and readings[name] == 1 and shape == node.info.outputs[0]
+                if joins and (pin is None or chain_pins[name] in (None, pin)):
+                    fused.add(name)
+                    pin = pin or chain_pins[name]
+            chain_pins[node.name] = pin
+    return fused
+
+
+def usages(graph: Graph, gradients: Collection[str], fused: Collection[str]) -> list[Usage]:
+    """A fused value is never kept: the chain keeps its own inputs and makes the value again."""
+    made_again: set[str] = set()
+    launched: set[str] = set()
+    found = []
+    for node in reversed(graph.nodes):
+        backward = any(name in gradients for name in node.results)
+        numbered = list(enumerate(node.inputs))
+        needs = frozenset(index for index, name in numbered if backward and name in gradients)
+        inside = frozenset(index for index, name in numbered if name in fused)
+        kept = node.info.keeps(needs) if needs else Kept()
+        if node.name in made_again or (kept.output and node.name in fused):
+            kept = Kept(frozenset(range(len(node.inputs))))
+        made_again.update(node.inputs[index] for index in kept.inputs & inside)
+        if needs and (node.name in launched or not node.info.passes_gradients_on(needs)):
+            launched.update(node.inputs[index] for index in inside)
+        kept = replace(kept, inputs=kept.inputs - inside)
+        found.append(Usage(needs, kept, inside, node.name in fused, node.name in launched))
+    return found[::-1]
