@@ -1,0 +1,1 @@
+"""One file for each outside form that a model comes in."""

@@ -1,0 +1,76 @@
+"""What the graphs of decoder-only language models have in common."""
+
+from abc import abstractmethod
+from typing import Annotated, Any
+
+import msgspec
+
+from shardplan.errors import ShardplanError, unknown
+from shardplan.graph.graph import Graph, Tensor
+
+MAX_LAYERS = 10_000
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+
+_ACTIVATIONS = {
+    "silu": "SiLU",
+    "swish": "SiLU",
+    "relu": "ReLU",
+    "tanh": "Tanh",
+    "sigmoid": "Sigmoid",
+}
+_ACTIVATIONS |= dict.fromkeys(("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "GeLU")
+_ACTIVATIONS |= {"quick_gelu": "FastGeLU"}
+
+
+class DecoderConfig(msgspec.Struct):
+    """The keys of a config that decide its graph. Those left out take transformers' defaults."""
+
+    @property
+    @abstractmethod
+    def positions(self) -> int:
+        """The longest sequence that the model was made for."""
+
+    @abstractmethod
+    def build(self, graph: Graph, input_ids: Tensor) -> Tensor:
+        """Add everything up to the logits."""
+
+
+def layer_numbers(count: int) -> range:
+    """Refuses more layers than the limit."""
+    if count > MAX_LAYERS:
+        raise ShardplanError(f"{count:,} layers is past the limit of {MAX_LAYERS:,}; plan fewer")
+    return range(count)
+
+
+def activation(name: str) -> str:
+    """The operator for one of transformers' activation names."""
+    if name.lower() not in _ACTIVATIONS:
+        raise unknown("activation", name, _ACTIVATIONS)
+    return _ACTIVATIONS[name.lower()]
+
+
+def linear(
+    graph: Graph, name: str, x: Tensor, width: int, *, bias: bool = False, transposed: bool = True
+) -> Any:
+    """`nn.Linear`, or with `transposed` off GPT-2's `Conv1D`, whose weight is (in, out)."""
+    shape = (width, x.shape[-1]) if transposed else (x.shape[-1], width)
+    weight = graph.parameter(f"{name}.weight", shape)
+    x = graph.op("MatMul", x, weight, name=name, transpose_b=transposed)
+    if not bias:
+        return x
+    return graph.op(
+        "BiasAdd", x, graph.parameter(f"{name}.bias", (width,)), name=f"{name}.add_bias"
+    )
+
+
+def embedding(graph: Graph, name: str, ids: Tensor, rows: int, width: int) -> Any:
+    """`nn.Embedding`."""
+    return graph.op("Embedding", graph.parameter(f"{name}.weight", (rows, width)), ids, name=name)
+
+
+def output_head(graph: Graph, x: Tensor, table: str, *, tied: bool) -> Any:
+    """The logits. A tied head reads the embedding's own table."""
+    if tied:
+        return graph.op("MatMul", x, table, name="lm_head", transpose_b=True)
+    return linear(graph, "lm_head", x, graph.tensors[table].shape[0])

@@ -1,0 +1,1 @@
+"""Prices a graph into tables, searches candidates, and returns a `Plan`."""

@@ -1,0 +1,94 @@
+"""`shardplan.plan`: check a request, search, and hand back the plan."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from shardplan.errors import ShardplanError
+from shardplan.graph.document import from_document, to_document
+from shardplan.graph.graph import Graph
+from shardplan.graph.inference import without_training_loss
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.dtypes import is_float
+from shardplan.hardware.mesh import MeshLike, parse_mesh
+from shardplan.planner.outcome import make_plan
+from shardplan.planner.pins import Pins, written_pins
+from shardplan.planner.plan import Plan
+from shardplan.planner.precision import Precision, find_optimizer, find_precision
+from shardplan.planner.request import (
+    Request,
+    checked_time_limit,
+    checked_zero,
+    memory_limit,
+    parse_gap,
+)
+from shardplan.planner.search import MeshSearch
+from shardplan.planner.step import Step
+
+
+def plan(
+    graph: Graph,
+    cluster: Cluster,
+    *,
+    mesh: MeshLike | None = None,
+    memory: str | int | None = None,
+    pins: Mapping[str, Sequence[Any]] | None = None,
+    gap: str | float = "1%",
+    time_limit: float | None = None,
+    inference: bool = False,
+    optimizer: str = "adamw",
+    precision: str | None = None,
+    weights: str | None = None,
+    compute: str | None = None,
+    gradients: str | None = None,
+    optimizer_state: str | None = None,
+    freeze: str | Sequence[str] = (),
+    zero: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Plan:
+    """The quickest layout of a graph that fits in each device's memory, with a bound on the best.
+
+    The arguments are those of `shardplan plan`. `progress` is called with the number of meshes
+    done and their total. Once there is a plan, Ctrl-C or `time_limit` returns the best so far.
+    """
+    started = time.monotonic()
+    if not isinstance(graph, Graph):
+        raise ShardplanError(f"{graph!r} is not a Graph; make one with shardplan.load or Graph()")
+    if not isinstance(cluster, Cluster):
+        raise ShardplanError(f"{cluster!r} is not a Cluster; make one with Cluster.preset")
+    if not graph.nodes:
+        raise ShardplanError(f"{graph.name} has no operators; add at least one")
+    optimizer = find_optimizer(optimizer)
+    request = Request(
+        mesh=None if mesh is None else parse_mesh(mesh, cluster.devices),
+        memory_limit_bytes=memory_limit(memory, cluster),
+        pins=written_pins(pins or {}),
+        gap=parse_gap(gap),
+        time_limit_seconds=checked_time_limit(time_limit),
+        optimizer=None if inference else optimizer,
+        precision=find_precision(
+            precision, Precision(weights, compute, gradients, optimizer_state)
+        ),
+        freeze=(freeze,) if isinstance(freeze, str) else tuple(map(str, freeze or ())),
+        zero=checked_zero(zero),
+    )
+    graph = _as_run(graph, request)
+    step = Step(graph, request, Pins.on(graph, request.pins, cluster.devices, request.mesh))
+    seconds = request.time_limit_seconds
+    search = MeshSearch(step, cluster, math.inf if seconds is None else started + seconds)
+    try:
+        search.run(progress or (lambda done, total: None))
+    except KeyboardInterrupt:
+        if search.best is None:
+            raise
+    return make_plan(search, step, cluster)
+
+
+def _as_run(graph: Graph, request: Request) -> Graph:
+    """In the requested compute type, and without its loss under inference."""
+    if request.optimizer is None:
+        graph = without_training_loss(graph)
+    if (dtype := request.precision.compute) is None:
+        return graph
+    return from_document(to_document(graph, lambda own: dtype if is_float(own) else own))

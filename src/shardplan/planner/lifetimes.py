@@ -1,0 +1,145 @@
+"""When each stop of a tensor holds memory.
+
+Operator `i` of `n` runs at moment `i`, outputs are taken at `n`, and the backward pass runs
+operator `i` at `2n - i`. A buffer is charged to one stop at a time. While an earlier stop still
+holds it, a later one is charged only if reaching it made a copy.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from shardplan.planner.routes import Port, Route, Stop
+
+MemoryKind = Literal["weights", "gradients", "optimizer", "activations", "temporaries"]
+Content = Literal["value", "gradient", "state"]
+
+
+class Holding(NamedTuple):
+    """Memory at a stop. With `copied_from`, none if that stop's buffer serves as it is."""
+
+    stop: Stop
+    content: Content
+    kind: MemoryKind
+    copied_from: Stop | None = None
+
+
+class Reading(NamedTuple):
+    """One read of a tensor. A view's result may go on using the buffer until `reach`."""
+
+    port: Port
+    node: int
+    moment: int
+    reach: int
+
+
+# A holding, the reading that it belongs to if any, and its half-open interval.
+Span = tuple[Holding, Reading | None, int, int]
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The moments of a step."""
+
+    turn: int  # when the outputs are taken
+    training: bool
+
+    @property
+    def moments(self) -> int:
+        """How many there are."""
+        return 2 * self.turn + 1 if self.training else self.turn + 1
+
+    def backward(self, moment: int) -> int:
+        """When the operator of this moment runs backward."""
+        return 2 * self.turn - moment
+
+    def needed_until(self, reading: Reading) -> int:
+        """The end of a reader's own need."""
+        return (self.backward(reading.moment) if reading.port.kept else reading.moment) + 1
+
+
+@dataclass(frozen=True)
+class Birth:
+    """How a result comes to be."""
+
+    moment: int
+    kept: bool  # by its own producer
+    covered_until: int  # for a view: until when its buffer is charged to the tensor it views
+    passes_gradient_on: bool
+
+
+def value_spans(
+    route: Route, birth: Birth | None, readings: Sequence[Reading], clock: Clock
+) -> tuple[list[Span], int]:
+    """Where a tensor's values are held, and until when its last stop before the readers is."""
+    spans: list[Span] = []
+    needed = max(map(clock.needed_until, readings), default=0)
+    reach = max((reading.reach for reading in readings), default=0)
+
+    def hold(stop: Stop, reading: Reading | None, start: int, end: int, reach: int) -> None:
+        kind: MemoryKind = "activations" if start <= clock.turn < end - 1 else "temporaries"
+        if stop != "source":
+            copy = Holding(stop, "value", kind, route.before(stop))
+            spans.append((copy, reading, start, min(max(end, reach), covered)))
+        spans.append((Holding(stop, "value", kind), reading, max(start, covered), end))
+
+    covered, after = (birth.covered_until, birth.moment + 1) if birth else (0, 0)
+    if route.storage:
+        spans.append((Holding("source", "value", "weights"), None, 0, covered := clock.moments))
+    else:
+        end = needed
+        if birth and birth.kept:
+            end = clock.backward(birth.moment) + 1
+        elif birth:
+            end = readings[0].moment if readings and len(route.stops) == 1 else after
+        hold("source", None, birth.moment if birth else 0, end, 0)
+        covered = max(covered, end)
+    if "held" in route.stops:
+        hold("held", None, after, needed, reach)
+        covered = max(covered, needed)
+    keepers = [reading.moment for reading in readings if reading.port.kept]
+    if "shared" in route.stops:
+        moments = [reading.moment for reading in readings]
+        forward_end = max(max(moments) + 1, min(reach, covered))
+        hold("shared", None, min(min(moments), max(after, covered)), forward_end, 0)
+        if keepers:
+            start = max(forward_end, clock.backward(max(keepers)))
+            hold("shared", None, start, clock.backward(min(keepers)) + 1, 0)
+        covered = max(covered, forward_end)
+    for reading in () if route.held_whole else readings:
+        hold(reading.port, reading, reading.moment, reading.moment + 1, reading.reach)
+        if reading.port.kept:
+            again = clock.backward(reading.moment)
+            hold(reading.port, reading, again, again + 1, 0)
+    return spans, covered
+
+
+def gradient_spans(
+    route: Route, birth: Birth | None, readings: Sequence[Reading], clock: Clock
+) -> Iterator[Span]:
+    """Where a tensor's gradient is held. A parameter's, and its state, last the whole step."""
+    arrivals = {each: clock.backward(each.moment) for each in readings if each.port.gradient}
+    if not arrivals:
+        return
+    first, last = min(arrivals.values()), max(arrivals.values())
+
+    def passing(stop: Stop) -> Holding:
+        """A parameter's gradient is added in place where the layouts agree."""
+        return Holding(
+            stop, "gradient", "temporaries", route.before(stop) if route.storage else None
+        )
+
+    for reading, moment in arrivals.items():
+        yield passing(reading.port), reading, moment, moment + 1
+    if "shared" in route.stops:
+        yield passing("shared"), None, first if route.storage else first + 1, last + 1
+    if route.storage:
+        yield Holding("source", "gradient", "gradients"), None, 0, clock.moments
+        yield Holding("source", "state", "optimizer"), None, 0, clock.moments
+    else:
+        end = (
+            clock.backward(birth.moment) + (not birth.passes_gradient_on)
+            if birth
+            else clock.moments
+        )
+        yield Holding("source", "gradient", "temporaries"), None, last + 1, end

@@ -1,0 +1,170 @@
+"""The options of every operator and every stop on one mesh."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardplan.hardware.dtypes import element_bytes
+from shardplan.layout.arrangements import arrangements, plain_slots
+from shardplan.layout.layout import Layout
+from shardplan.layout.resharding import Fabric, Indices, Move, Resharding, Table, check_layout_count
+from shardplan.planner.routes import Operator, Route, Stop, Trip
+from shardplan.planner.step import NodeKey, Step
+from shardplan.planner.storage import Stored, storage_options
+
+
+class OperatorOptions:
+    """An operator's strategies, and the layouts of its operands under each."""
+
+    def __init__(self, operator: Operator, mesh_sizes: tuple[int, ...]) -> None:
+        rule = operator.info.rule
+        found = arrangements(rule.sizes, operator.slots, mesh_sizes, pending=operator.takes_pending)
+        self.strategies = found
+        self.inputs = [rule.input_layouts(index, found) for index in range(len(rule.inputs))]
+        self.outputs = [rule.output_layouts(index, found) for index in range(len(rule.outputs))]
+        self.gradients = {i: rule.gradient_layouts(i, found) for i in operator.usage.gradients}
+        self.shard = operator.info.shard(found, mesh_sizes)
+
+
+@dataclass(frozen=True)
+class StopOptions:
+    """For each option of a stop: how the value lies there, and how its gradient does."""
+
+    values: list[Layout]
+    gradients: list[Layout]
+
+
+class RouteOptions:
+    """The options of each stop of a route, numbered in the tensor's resharding tables."""
+
+    def __init__(self, route: Route, operators: list[OperatorOptions], fabric: Fabric) -> None:
+        self.route, self._fabric = route, fabric
+        self.stops: dict[Stop, StopOptions] = {}
+        self._numbers: dict[tuple[Stop, bool], Indices] = {}
+        for port in route.readers:
+            own = operators[port.operator]
+            self.stops[port] = StopOptions(
+                own.inputs[port.position], own.gradients.get(port.position, [])
+            )
+        readers = list(self.stops.values())
+        ends = [layout for reader in readers for layout in reader.values]
+        if route.producer:
+            made = operators[route.producer.operator].outputs[route.producer.position]
+            self.stops["source"] = StopOptions(made, [layout.finished() for layout in made])
+            ends += made
+        self._ends = list(dict.fromkeys(ends))
+        self.stored: list[Stored] = []
+        if route.storage:
+            sizes = fabric.mesh.sizes
+            self.stored = storage_options(
+                route.shape, self._ends, self.values, sizes, route.gradient
+            )
+            weights, _, states = map(list, zip(*self.stored, strict=True))
+            self.stops["source"] = StopOptions(weights, states)
+        elif not route.producer:
+            whole = Layout.replicated(len(fabric.mesh.sizes))
+            arrivals = [whole] if route.held_whole else [*self._resting, *self._any_layout()]
+            arrivals = list(dict.fromkeys(arrivals))
+            self.stops["source"] = StopOptions(arrivals, arrivals)
+        if "held" in route.stops:
+            self.stops["held"] = StopOptions(self._resting, self._resting)
+        if "shared" in route.stops:
+            pairs = dict.fromkeys(zip(self._resting, self._resting, strict=True))
+            for reader in readers:
+                pairs.update(dict.fromkeys(zip(reader.values, reader.gradients, strict=False)))
+            self.stops["shared"] = StopOptions(*map(list, zip(*pairs, strict=True)))
+
+    @cached_property
+    def _resting(self) -> list[Layout]:
+        """The layouts that an end of the route uses, with no pending sum, smallest first."""
+        layouts = list(dict.fromkeys(layout.finished() for layout in self._ends))
+        sizes = self.values.shard_bytes[self.values.numbers(layouts)]
+        return [layouts[index] for index in sizes.argsort(kind="stable").tolist()]
+
+    def _any_layout(self) -> tuple[Layout, ...]:
+        shape = self.route.shape
+        return arrangements(shape, plain_slots(shape), self._fabric.mesh.sizes)
+
+    def _paths(self, dtype: str) -> Resharding:
+        uneven = self.route.storage is not None
+        return self._fabric.resharding(self.route.shape, self._ends, element_bytes(dtype), uneven)
+
+    @cached_property
+    def values(self) -> Resharding:
+        """The paths of the tensor's values. A parameter is cast to the narrower type first."""
+        stored = self.route.storage.weights if self.route.storage else self.route.dtype
+        return self._paths(min(self.route.dtype, stored, key=element_bytes))
+
+    @cached_property
+    def gradients(self) -> Resharding:
+        """The paths of its gradient."""
+        storage = self.route.storage
+        return self._paths((storage and storage.gradients) or self.route.dtype)
+
+    def numbers(self, stop: Stop, *, gradient: bool = False) -> Indices:
+        """A stop's layouts in those tables. A tensor's tables all number its layouts alike."""
+        if (stop, gradient) not in self._numbers:
+            own = self.stops[stop]
+            self._numbers[stop, gradient] = self.values.numbers(
+                own.gradients if gradient else own.values
+            )
+        return self._numbers[stop, gradient]
+
+    def gradient_buffers(self, stop: Stop) -> Indices:
+        """The layout of the buffer that holds a stop's gradient, pending or not."""
+        if stop == "source" and self.stored:
+            return self.values.numbers(option.gradient for option in self.stored)
+        return self.values.numbers(layout.finished() for layout in self.stops[stop].gradients)
+
+    def trip(self, trip: Trip, earlier: Stop, later: Stop) -> "Journey":
+        """Where a trip starts and ends under each pair of options: earlier by later."""
+        if trip == "update":
+            assert self.route.storage
+            states, weights = self.numbers(earlier, gradient=True), self.numbers(earlier)
+            return Journey(
+                self._paths(self.route.storage.weights), states[:, None], weights[:, None]
+            )
+        if trip == "gradient":
+            sources, targets = (self.numbers(stop, gradient=True) for stop in (later, earlier))
+            return Journey(self.gradients, sources[None], targets[:, None], earlier == "shared")
+        return Journey(self.values, self.numbers(earlier)[:, None], self.numbers(later)[None])
+
+
+@dataclass(frozen=True)
+class Journey:
+    """Sources and targets in one tensor's paths, as arrays that broadcast to a leg's table."""
+
+    paths: Resharding
+    sources: Indices
+    targets: Indices
+    joining: bool = False
+
+    def ticks(self) -> Table:
+        """The time under each pair of options."""
+        if self.joining:
+            return self.paths.joining_ticks(self.sources.ravel(), self.targets.ravel()).T
+        return self.paths.ticks(self.sources, self.targets)
+
+    def steps(self, earlier: int, later: int) -> list[Move]:
+        """The steps under one pair."""
+        source, target = (
+            int(each[earlier % len(each), later % each.shape[1]])
+            for each in (self.sources, self.targets)
+        )
+        return self.paths.path(source, target, joining=self.joining)
+
+
+class Options:
+    """Everything that a step can choose on one mesh, before any mask."""
+
+    def __init__(self, step: Step, fabric: Fabric) -> None:
+        self.step, self.fabric = step, fabric
+        for route in step.routes:  # refuse before listing anything
+            check_layout_count(route.shape, len(plain_slots(route.shape)), fabric)
+        self.operators = [OperatorOptions(each, fabric.mesh.sizes) for each in step.operators]
+        self.routes = [RouteOptions(route, self.operators, fabric) for route in step.routes]
+
+    def count(self, key: NodeKey) -> int:
+        """How many options a kind of node has."""
+        if isinstance(key, int):
+            return len(self.operators[key].strategies)
+        return len(self.routes[key.route].stops[key.part].values)

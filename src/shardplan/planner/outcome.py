@@ -1,0 +1,124 @@
+"""Turn a finished search into a `Plan`, or into the error that says why there is none."""
+
+import math
+
+from shardplan.errors import NoPlanFitsError, ShardplanError
+from shardplan.graph.document import to_document
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.kernels import peak_flops_per_second
+from shardplan.hardware.units import TICKS_PER_SECOND, show_bytes
+from shardplan.planner.pins import show_pins
+from shardplan.planner.plan import (
+    FORMAT,
+    OPTIMAL_GAP,
+    BaselineRecord,
+    Context,
+    Plan,
+    Searched,
+    StageLayouts,
+)
+from shardplan.planner.readout import Readout
+from shardplan.planner.recipes import BASELINES
+from shardplan.planner.search import MeshSearch, Scored
+from shardplan.planner.step import Step
+
+
+def make_plan(search: MeshSearch, step: Step, cluster: Cluster) -> Plan:
+    """The search's best."""
+    if search.best is None:
+        raise _why_no_plan(search, step, cluster)
+    graph, readout, seconds = step.graph, Readout(search.best), search.ticks / TICKS_PER_SECOND
+    stops = {name: readout.stops(name) for name in graph.tensors}
+    collectives = readout.collectives()
+    parameters = {t.name: math.prod(t.shape) for t in graph.tensors.values() if t.parameter}
+    layouts = StageLayouts(
+        operators=readout.operator_layouts(),
+        tensors={
+            name: {stop: str(each) for stop, each in own.items()} for name, own in stops.items()
+        },
+    )
+    searched = Searched(
+        len(search.bounds), len(search.searched), len(search.too_large), not search.finished
+    )
+    storages = list(dict.fromkeys(route.storage for route in step.routes if route.storage))
+    return Plan(
+        format=FORMAT,
+        status="optimal" if search.ticks <= search.bound * (1 + OPTIMAL_GAP) else "feasible",
+        step_seconds=seconds,
+        lower_bound_seconds=search.bound / TICKS_PER_SECOND,
+        peak_memory_bytes=search.best.point.peak,
+        memory_limit_bytes=step.request.memory_limit_bytes,
+        parameter_count=sum(parameters.values()),
+        trained_parameter_count=sum(
+            size for name, size in parameters.items() if name in step.gradients
+        ),
+        tokens_per_second=graph.tokens / seconds if graph.tokens and seconds else None,
+        utilization=_ideal_seconds(step, cluster) / seconds if seconds else 0.0,
+        seconds_by_kind=readout.seconds_by_kind(collectives),
+        memory_bytes_by_kind=readout.memory_bytes_by_kind(),
+        mesh=list(search.best.mesh.sizes),
+        mesh_axes=list(search.best.mesh.names),
+        micro_batches=1,
+        stages=1,
+        baselines={name: _baseline(search.baselines.get(name)) for name in BASELINES},
+        fallbacks=[],
+        operators=readout.operators(),
+        tensors={name: readout.tensor(name, own["source"]) for name, own in stops.items()},
+        collectives=collectives,
+        _context=Context(step.request, cluster, to_document(graph), storages, searched, [layouts]),
+    )
+
+
+def _ideal_seconds(step: Step, cluster: Cluster) -> float:
+    """The matrix products at every device's nominal rate."""
+    by_kind = [
+        each.info.useful_flops(each.usage)
+        / peak_flops_per_second(cluster.device, each.info.dtypes[0])
+        for each in step.operators
+    ]
+    return sum(by_kind[kind] for kind in step.operator_kinds) / cluster.devices
+
+
+def _baseline(scored: Scored | None) -> BaselineRecord:
+    if scored is None:
+        return BaselineRecord(
+            step_seconds=None, fits=False, peak_memory_bytes=None, tensor_parallel=None
+        )
+    return BaselineRecord(
+        step_seconds=scored.ticks / TICKS_PER_SECOND,
+        fits=scored.fits,
+        peak_memory_bytes=scored.peak_bytes,
+        tensor_parallel=scored.tensor_parallel,
+    )
+
+
+def _why_no_plan(search: MeshSearch, step: Step, cluster: Cluster) -> ShardplanError:
+    request = step.request
+    constraints = [f"the pins {show_pins(request.pins)}"] * bool(request.pins)
+    constraints += [f"ZeRO stage {request.zero}"] * (request.zero is not None)
+    if search.leanest is None:
+        meshes = (
+            f"mesh {request.mesh} can't"
+            if request.mesh
+            else f"no mesh of {cluster.devices} devices can"
+        )
+        return ShardplanError(
+            f"{meshes} satisfy {' and '.join(constraints) or 'this graph'}; each count must be a"
+            " product of axis sizes, with no axis used twice, so change a pin or give another mesh"
+        )
+    least = search.leanest.point.peak
+    kinds = Readout(search.leanest).memory_bytes_by_kind()
+    parts = sorted((item for item in kinds.items() if item[1]), key=lambda item: -item[1])
+    remedies = ["raise the limit", "add devices"]
+    remedies += ["shrink the batch or the sequence"] * (
+        parts[0][0] in ("activations", "temporaries")
+    )
+    remedies += [f"relax {each}" for each in constraints]
+    verdict = "no plan fits" if search.bound == math.inf else "found no plan that fits"
+    return NoPlanFitsError(
+        f"{verdict} in {show_bytes(request.memory_limit_bytes)} per device; the least memory that"
+        f" would do is {show_bytes(least, round_up=True)} ({least:,} bytes), taken by"
+        f" {', '.join(f'{kind} {show_bytes(size)}' for kind, size in parts)};"
+        f" {', or '.join(remedies)}",
+        least,
+    )

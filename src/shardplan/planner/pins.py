@@ -1,0 +1,165 @@
+"""Pins: reading them, finding what they name, and testing layouts against them."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from numbers import Integral
+from typing import Any
+
+from shardplan.errors import ShardplanError, suggest, unknown
+from shardplan.files import naming
+from shardplan.graph.graph import Graph, Tensor
+from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
+from shardplan.layout.layout import Layout
+from shardplan.operators.rule import Rule, named
+from shardplan.operators.splits import factor_splits_for
+
+# For each dimension, a count, or axis names joined by `+`, outermost first.
+TensorPin = tuple[int | str, ...]
+OperatorPin = tuple[TensorPin, ...]
+# As a user writes it, and as a plan file holds it.
+WrittenPins = dict[str, list[Any]]
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    """The name itself if there is one, else the names that it matches as a glob."""
+    return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+
+
+def written_pins(pins: Mapping[str, Any]) -> WrittenPins:
+    """Pins as nested lists of counts and axis names."""
+
+    def entry(value: Any, name: str) -> int | str:
+        if isinstance(value, bool) or not isinstance(value, Integral | str):
+            raise ShardplanError(
+                f"pin {name}={pins[name]} is not a list of counts, like [2,1], or a list of them"
+                " for each input, like [[2,4],[4,1]]"
+            )
+        return value if isinstance(value, str) else int(value)
+
+    def written(name: str, pin: Any) -> list[Any]:
+        if not isinstance(pin, list | tuple):
+            entry(None, name)
+        if pin and all(isinstance(part, list | tuple) for part in pin):
+            return [[entry(value, name) for value in part] for part in pin]
+        return [entry(value, name) for value in pin]
+
+    if not isinstance(pins, Mapping):
+        raise ShardplanError(f"pins is {pins!r}; give a mapping, like {{'up': [[2, 1], [4, 1]]}}")
+    return {str(name): written(name, pin) for name, pin in pins.items()}
+
+
+def show_pins(pins: WrittenPins) -> str:
+    """As they are typed on the command line."""
+    shown = [name + "=" + re.sub("[ ']", "", str(pin)) for name, pin in pins.items()]
+    return ", ".join(shown[:6]) + (f" and {len(shown) - 6} more" if len(shown) > 6 else "")
+
+
+def holds(pin: TensorPin, layout: Layout, mesh: Mesh) -> bool:
+    """Whether a layout is what a pin asks for."""
+    for wanted, axes in zip(pin, layout.axes(len(pin)), strict=True):
+        if isinstance(wanted, int):
+            if wanted != mesh.devices_along(axes):
+                return False
+        elif (asked := _axes(wanted, mesh)) is None or axes != [
+            a for a in asked if mesh.sizes[a] > 1
+        ]:
+            return False
+    return True
+
+
+def _axes(entry: str, mesh: Mesh) -> list[int] | None:
+    numbers = {name.lower(): axis for axis, name in enumerate(mesh.names)}
+    names = [name.strip().lower() for name in entry.split("+")]
+    return [numbers[name] for name in names] if numbers.keys() >= set(names) else None
+
+
+@dataclass
+class Pins:
+    """The pins on each operator and tensor of a graph."""
+
+    operators: dict[str, OperatorPin] = field(default_factory=dict)
+    tensors: dict[str, TensorPin] = field(default_factory=dict)
+
+    @classmethod
+    def on(cls, graph: Graph, written: WrittenPins, devices: int, mesh: Mesh | None) -> "Pins":
+        """A glob skips other ranks. An exact name beats a glob, and a later glob an earlier."""
+        pins = cls()
+        rules = {node.name: node.info.rule for node in graph.nodes}
+        for pattern, pin in sorted(written.items(), key=lambda item: item[0] in graph.tensors):
+            if pin and isinstance(pin[0], list):
+                ranks = {name: list(map(len, rule.inputs)) for name, rule in rules.items()}
+                for name in _targets(pattern, "operator", ranks, list(map(len, pin))):
+                    with naming(name):
+                        _check(rules[name], pin, devices, mesh)
+                    pins.operators[name] = tuple(map(tuple, pin))
+            else:
+                ranks = {name: [len(tensor.shape)] for name, tensor in graph.tensors.items()}
+                for name in _targets(pattern, "tensor", ranks, [len(pin)]):
+                    with naming(name):
+                        _check_tensor(graph.tensors[name], pin, devices, mesh)
+                    pins.tensors[name] = tuple(pin)
+        return pins
+
+    def on_results(self, graph: Graph) -> dict[str, TensorPin]:
+        """What the pins say of each result, to tell which chains can't be one kernel."""
+        found = dict(self.tensors)
+        for node in graph.nodes:
+            if pin := self.operators.get(node.name):
+                shapes = node.info.inputs
+                found[node.name] = pin[max(range(len(pin)), key=lambda i: math.prod(shapes[i]))]
+        return found
+
+
+def _targets(
+    pattern: str, what: str, ranks: Mapping[str, list[int]], wanted: list[int]
+) -> Sequence[str]:
+    names = matching(pattern, ranks)
+    if not names:
+        form = (
+            "a list for each input pins an operator"
+            if what == "operator"
+            else "one list pins a tensor"
+        )
+        raise ShardplanError(
+            f"pin {pattern!r} matches no {what} ({form}); {suggest(pattern, ranks)}"
+        )
+    return [name for name in names if ranks[name] == wanted] or names
+
+
+def _check(rule: Rule, pin: list[list[int | str]], devices: int, mesh: Mesh | None) -> None:
+    """Refuse a pin that no mesh could satisfy. A named axis has a size only on a given mesh."""
+    known = mesh or Mesh.unnamed([1] * MAX_SEARCHED_AXES)
+
+    def count(entry: int | str) -> int:
+        if isinstance(entry, int):
+            return entry
+        if (axes := _axes(entry, known)) is None:
+            raise unknown("mesh axis", entry, known.names)
+        return known.devices_along(axes)
+
+    counts = [list(map(count, entries)) for entries in pin]
+    if mesh is None and any(isinstance(entry, str) for entries in pin for entry in entries):
+        counts = [[1] * len(entries) for entries in pin]
+    factor_splits_for(rule, counts, devices)
+
+
+def _check_tensor(tensor: Tensor, pin: list[int | str], devices: int, mesh: Mesh | None) -> None:
+    shape = tensor.shape
+    if len(pin) != len(shape):
+        raise ShardplanError(
+            f"pin {pin} doesn't match shape {shape}; give a count for each dimension, like"
+            f" {[1] * len(shape)}"
+        )
+    if tensor.parameter:  # stored with padding, so any count of devices will do
+        counts = [entry for entry in pin if isinstance(entry, int)]
+        if min(counts, default=1) > 0 and devices % math.prod(counts):
+            raise ShardplanError(
+                f"pin {pin} makes {math.prod(counts)} shards, which doesn't divide {devices}"
+                " devices; use counts that do"
+            )
+        shape = tuple(devices if size > 1 else 1 for size in shape)
+    sizes = named("d", shape)
+    _check(Rule.parse(f"{' '.join(sizes)} -> {' '.join(sizes)}", sizes), [pin], devices, mesh)

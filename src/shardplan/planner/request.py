@@ -1,0 +1,68 @@
+"""What a user asked for, checked and in the form that a plan file keeps."""
+
+import math
+import re
+import warnings
+from dataclasses import dataclass
+from numbers import Real
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.mesh import Mesh
+from shardplan.hardware.units import parse_bytes, show_bytes
+from shardplan.planner.pins import WrittenPins
+from shardplan.planner.precision import Precision
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything but the graph and the cluster."""
+
+    mesh: Mesh | None
+    memory_limit_bytes: int
+    pins: WrittenPins
+    gap: float
+    time_limit_seconds: float | None
+    optimizer: str | None  # None for inference
+    precision: Precision
+    freeze: tuple[str, ...]
+    zero: int | None
+
+
+def memory_limit(memory: str | int | None, cluster: Cluster) -> int:
+    """By default the device's memory, less its reserve."""
+    device = cluster.device
+    if memory is None:
+        return device.memory_bytes - device.reserve_bytes
+    limit = parse_bytes(memory, "memory")
+    if not 0 < limit < 2**62:
+        raise ShardplanError(f"memory {memory!r} is out of range; give a size such as 70GiB")
+    if limit > device.memory_bytes:
+        warnings.warn(
+            f"the limit of {show_bytes(limit)} is more than the {show_bytes(device.memory_bytes)}"
+            f" of one {device.name}; this plan is a what-if",
+            stacklevel=3,
+        )
+    return limit
+
+
+def parse_gap(gap: str | float) -> float:
+    """`1%`, or the fraction 0.01."""
+    match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e-\d+)?)\s*(%?)\s*", str(gap).lower())
+    if not match or float(match[1]) >= (1e6 if match[2] else 1):
+        raise ShardplanError(f"gap {gap!r} is unclear; write a percentage, like 1%, or 0.01")
+    return float(match[1]) / (100 if match[2] else 1)
+
+
+def checked_time_limit(seconds: float | None) -> float | None:
+    """None for no limit."""
+    if seconds is not None and not (isinstance(seconds, Real) and float(seconds) >= 0):
+        raise ShardplanError(f"time limit {seconds!r} is not a number of seconds, 0 or more")
+    return None if seconds is None or seconds == math.inf else float(seconds)
+
+
+def checked_zero(stage: int | None) -> int | None:
+    """None leaves each parameter's sharding to the search."""
+    if stage not in (None, 0, 1, 2, 3):
+        raise ShardplanError(f"ZeRO stage {stage!r} doesn't exist; use 0, 1, 2 or 3")
+    return None if stage is None else int(stage)

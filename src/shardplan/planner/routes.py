@@ -1,0 +1,123 @@
+"""The stops that a tensor makes between where it comes from and those that read it.
+
+    source -> held -> shared -> each reader
+
+`held` is the copy that waits for the backward pass, and exists if a reader keeps the tensor.
+`shared` is the copy that several readers start from, and where their gradients are added.
+Gradients come back by `shared`, and skip `held`. Each stop is one choice for the solver.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from shardplan.layout.arrangements import Slot
+from shardplan.layout.layout import Shape
+from shardplan.operators.info import OperatorInfo
+from shardplan.operators.work import Usage
+from shardplan.planner.pins import OperatorPin, TensorPin
+from shardplan.planner.precision import Storage
+
+# An input with no gradient and more readers than this, such as a mask that every layer reads, is
+# held whole. Each reader slices it for free, so it doesn't tie their choices together.
+MAX_READERS_OF_A_SPLIT_INPUT = 8
+
+
+class Operator(NamedTuple):
+    """All that decides an operator's options and prices. Repeated layers have equal ones."""
+
+    info: OperatorInfo
+    usage: Usage
+    slots: tuple[Slot, ...]
+    roles: tuple[str | None, ...]
+    takes_pending: bool = False
+    pin: OperatorPin | None = None
+    result_pins: tuple[TensorPin | None, ...] = (None,)
+    parameter_elements: int = 0  # of all the parameters that it reads
+    ends_graph: bool = False  # it stands for the caller, who takes an output, and does no work
+
+
+class Port(NamedTuple):
+    """An input or output of a kind of operator."""
+
+    operator: int
+    position: int
+    gradient: bool = False
+    kept: bool = False
+
+
+Stop = Literal["source", "held", "shared"] | Port
+Trip = Literal["forward", "again", "gradient", "update"]
+
+
+class Leg(NamedTuple):
+    """Two stops, and the trips between them.
+
+    `again` repeats `forward` in the backward pass. `gradient` runs from the later stop to the
+    earlier. `update` spreads a parameter's new values from its state's layout to its own.
+    """
+
+    earlier: Stop
+    later: Stop
+    trips: tuple[Trip, ...]
+
+
+@dataclass(frozen=True)
+class Route:
+    """All that decides a tensor's options and prices."""
+
+    shape: Shape
+    dtype: str
+    producer: Port | None
+    storage: Storage | None  # for a parameter
+    readers: tuple[Port, ...]
+    fused: bool
+    pin: TensorPin | None  # for a parameter or an input
+
+    @cached_property
+    def gradient(self) -> bool:
+        """Whether any gradient comes back."""
+        return any(reader.gradient for reader in self.readers)
+
+    @cached_property
+    def kept(self) -> bool:
+        """Whether any reader's backward pass needs it."""
+        return any(reader.kept for reader in self.readers)
+
+    @cached_property
+    def held_whole(self) -> bool:
+        """Whether it is an input with too many readers to be worth splitting."""
+        free = not (self.producer or self.storage or self.gradient or self.pin)
+        return free and len(self.readers) > MAX_READERS_OF_A_SPLIT_INPUT
+
+    @cached_property
+    def stops(self) -> tuple[Stop, ...]:
+        """The stops before the readers. An input or a parameter is held at its source."""
+        stops: list[Stop] = ["source"]
+        if self.kept and self.producer:
+            stops.append("held")
+        if len(self.readers) > 1 and not self.held_whole:
+            stops.append("shared")
+        return tuple(stops)
+
+    def legs_to(self, later: Stop) -> list[Leg]:
+        """The legs that end at a stop."""
+        if later == "source" or self.held_whole:
+            return []
+        reader = later if isinstance(later, Port) else None
+        earlier = self.before(later)
+        trips: list[Trip] = ["forward"]
+        if later != "held" and (reader.kept if reader else self.kept):
+            trips.append("again")
+        if later == "held" or not (reader.gradient if reader else self.gradient):
+            return [Leg(earlier, later, tuple(trips))]
+        if earlier == "held":
+            return [Leg(earlier, later, tuple(trips)), Leg("source", later, ("gradient",))]
+        trips.append("gradient")
+        if earlier == "source" and self.storage:
+            trips.append("update")
+        return [Leg(earlier, later, tuple(trips))]
+
+    def before(self, stop: Stop) -> Stop:
+        """Where a stop gets its values from."""
+        return self.stops[-1 if isinstance(stop, Port) else self.stops.index(stop) - 1]

@@ -1,0 +1,189 @@
+"""The outer search: try each candidate mesh, and drop those that their bound rules out."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.mesh import Mesh, factorisations
+from shardplan.layout.resharding import Fabric, TooManyLayoutsError
+from shardplan.planner.masks import kept_options, masked
+from shardplan.planner.options import Options
+from shardplan.planner.pricing import Pricing, least_ticks
+from shardplan.planner.recipes import BASELINES, recipes
+from shardplan.planner.step import Step
+from shardplan.solver.least_memory import least_memory
+from shardplan.solver.problem import Indices, Point, Problem
+from shardplan.solver.relaxation import Prices
+from shardplan.solver.search import Search
+
+# A mesh with more axes must be quicker by this share to replace a simpler one.
+_NEAR_TIE = 0.001
+
+
+@dataclass(frozen=True)
+class Found:
+    """A plan: choices among the options of one mesh's full problem."""
+
+    pricing: Pricing
+    point: Point
+
+    @property
+    def mesh(self) -> Mesh:
+        """The mesh that it is for."""
+        return self.pricing.options.fabric.mesh
+
+
+@dataclass(frozen=True)
+class Scored:
+    """What is remembered of a baseline."""
+
+    ticks: float
+    peak_bytes: int
+    fits: bool
+    mesh: Mesh
+    tensor_parallel: int
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    pricing: Pricing
+    kept: list[Indices]
+    problem: Problem
+
+    def found(self, point: Point) -> Found:
+        return Found(self.pricing, self.pricing.problem.widened(point, self.kept))
+
+
+class MeshSearch:
+    """Its fields are valid at every instant, so an interrupted search still has an answer."""
+
+    def __init__(self, step: Step, cluster: Cluster, deadline: float) -> None:
+        self._step, self._cluster, self._deadline = step, cluster, deadline
+        self._gap = step.request.gap
+        meshes = [step.request.mesh] if step.request.mesh else factorisations(cluster.devices)
+        floors = [least_ticks(each, cluster.device, cluster.devices) for each in step.operators]
+        self.bounds: dict[Mesh, float] = dict.fromkeys(
+            meshes, sum(floors[k] for k in step.operator_kinds)
+        )
+        self.best: Found | None = None
+        self.leanest: Found | None = None  # while nothing fits
+        self.baselines: dict[str, Scored] = {}
+        self.searched: list[Mesh] = []
+        self.too_large: list[Mesh] = []
+        self.finished = False
+        self._priced_recipes: set[tuple[str, int]] = set()
+        self._prices: Prices = {}
+        self._open: dict[Mesh, tuple[_Candidate, Search]] = {}
+
+    @property
+    def ticks(self) -> float:
+        """The best step time so far."""
+        return self.best.point.cost if self.best else math.inf
+
+    @property
+    def bound(self) -> float:
+        """What no plan on any candidate can beat."""
+        return min(self.ticks, *self.bounds.values())
+
+    def run(self, progress: Callable[[int, int], None]) -> None:
+        """Price memory on every candidate, then spend OR-Tools on those still in doubt."""
+        waiting = list(self.bounds)
+        while waiting and not self._out_of_time():
+            progress(len(self.bounds) - len(waiting), len(self.bounds))
+            mesh = min(waiting, key=self._promise)
+            self._try(mesh)
+            waiting.remove(mesh)
+        for mesh in sorted(self._open, key=self.bounds.__getitem__):
+            progress(len(self.bounds) - 1, len(self.bounds))
+            if mesh in self._open and not self._out_of_time():
+                self._advance(mesh, lambda search: search.close(self.ticks))
+        self.finished = not waiting and not (self._open and self._out_of_time())
+
+    def _out_of_time(self) -> bool:
+        return self.best is not None and time.monotonic() >= self._deadline
+
+    def _promise(self, mesh: Mesh) -> tuple[int, float]:
+        """Fewest axes first, then the meshes that refine the best of the coarser ones."""
+        sizes = mesh.sizes
+        merged = (
+            Mesh.unnamed([*sizes[:axis], sizes[axis] * sizes[axis + 1], *sizes[axis + 2 :]])
+            for axis in range(len(sizes) - 1)
+        )
+        return len(sizes), min((self.bounds.get(each, 0) for each in merged), default=0)
+
+    def _try(self, mesh: Mesh) -> None:
+        try:
+            options = Options(self._step, Fabric(self._cluster, mesh))
+        except TooManyLayoutsError:
+            if self._step.request.mesh:
+                raise
+            self.too_large.append(mesh)
+            self.bounds[mesh] = math.inf
+            return
+        if (kept := kept_options(options)) is None:
+            self.bounds[mesh] = math.inf
+            return
+        pricing = Pricing(options)
+        self._price_baselines(pricing)
+        candidate = _Candidate(pricing, kept, masked(pricing, kept, self._step.request.zero))
+        self._open[mesh] = candidate, Search(candidate.problem, self._gap, self._deadline)
+        self._advance(mesh, lambda search: search.price(self.ticks, self._prices))
+        self.searched.append(mesh)
+        if self.best is None:
+            leanest_peak = self.leanest.point.peak if self.leanest else math.inf
+            point = least_memory(candidate.problem, enough=0, useless=leanest_peak).point
+            if point and point.peak < leanest_peak:
+                self.leanest = candidate.found(point)
+
+    def _advance(self, mesh: Mesh, work: Callable[[Search], None]) -> None:
+        candidate, search = self._open[mesh]
+        try:
+            work(search)
+        finally:  # also after Ctrl-C
+            self.bounds[mesh] = max(self.bounds[mesh], search.bound)
+            if search.best and self._improves(search, mesh):
+                self.best, self._prices = candidate.found(search.best), search.prices
+        self._open = {m: each for m, each in self._open.items() if not each[1].settled(self.ticks)}
+
+    def _improves(self, search: Search, mesh: Mesh) -> bool:
+        assert search.best
+        if self.best is None or search.best.cost >= self.ticks:
+            return self.best is None
+        simpler = len(self.best.mesh.sizes) < len(mesh.sizes)
+        near_tie = self.ticks <= search.best.cost * (1 + _NEAR_TIE)
+        return not (simpler and near_tie and self.ticks <= search.bound * (1 + self._gap))
+
+    def _price_baselines(self, pricing: Pricing) -> None:
+        """Each degree of each recipe is priced once, on the first mesh that can express it."""
+        mesh, request = pricing.options.fabric.mesh, self._step.request
+        for name, baseline in BASELINES.items():
+            for recipe in recipes(baseline, mesh) if request.zero in (None, baseline.zero) else ():
+                degree = mesh.devices_along(recipe.tensor_axes)
+                if (name, degree) in self._priced_recipes:
+                    continue
+                if kept := kept_options(pricing.options, recipe):
+                    candidate = _Candidate(pricing, kept, masked(pricing, kept, baseline.zero))
+                    if self._score(name, degree, candidate):
+                        self._priced_recipes.add((name, degree))
+
+    def _score(self, name: str, degree: int, candidate: _Candidate) -> bool:
+        """A baseline's quickest plan that fits, or else its quickest. False if it has none."""
+        unlimited = Search(replace(candidate.problem, limit=math.inf), self._gap)
+        unlimited.price()
+        if (point := unlimited.best) is None:
+            return False
+        known = self.baselines.get(name)
+        rival = known.ticks if known and known.fits else math.inf
+        if point.peak > candidate.problem.limit and point.cost < rival:
+            limited = Search(candidate.problem, self._gap)
+            limited.price(rival)
+            point = limited.best or point
+        fits = point.peak <= candidate.problem.limit
+        if known is None or (not fits, point.cost) < (not known.fits, known.ticks):
+            mesh = candidate.pricing.options.fabric.mesh
+            self.baselines[name] = Scored(point.cost, point.peak, fits, mesh, degree)
+        if fits and point.cost < self.ticks:
+            self.best = candidate.found(point)
+        return True

@@ -1,0 +1,60 @@
+"""The ways to store a parameter. ZeRO 1 to 3 and FSDP are among them, and are not modes."""
+
+import itertools
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+from shardplan.layout.arrangements import arrangements, plain_slots
+from shardplan.layout.layout import REPLICATED, Layout, Shape
+
+
+class Stored(NamedTuple):
+    """Where a parameter's weights, gradient and optimiser state lie."""
+
+    weights: Layout
+    gradient: Layout
+    state: Layout
+
+    def zero_stage(self, axis: int) -> int:
+        """How many of the state, the gradient and the weights an axis splits."""
+        return sum(layout[axis] != REPLICATED for layout in self)
+
+
+def storage_options(
+    shape: Shape,
+    read_as: Sequence[Layout],
+    valid: Container[Layout],
+    mesh_sizes: tuple[int, ...],
+    trained: bool,
+) -> list[Stored]:
+    """Weights lie as a reader takes them, or in mesh order, or split further from either.
+
+    State may be split further still, with the gradient following the state or the weights.
+    """
+    dimensions = [slot.dimension for slot in plain_slots(shape)]
+    plain = arrangements(shape, plain_slots(shape), mesh_sizes, uneven=True)
+    further: dict[Layout, list[Layout]] = {}
+
+    def split_further(layout: Layout) -> list[Layout]:
+        if layout not in further:
+            further[layout] = []
+            for axes in _subsets([a for a in layout.axes_with(REPLICATED) if mesh_sizes[a] > 1]):
+                ways = (layout.split_further(axes, each, mesh_sizes) for each in dimensions)
+                possible = [way for way in ways if way in valid]
+                if possible:
+                    least = min(possible, key=lambda way: way.shard_elements(shape, mesh_sizes))
+                    further[layout].append(least)
+        return further[layout]
+
+    bases = dict.fromkeys([*read_as, *plain])
+    options = []
+    for weights in dict.fromkeys([*bases, *(each for b in bases for each in split_further(b))]):
+        options.append(Stored(weights, weights, weights))
+        for state in split_further(weights) if trained else ():
+            options += [Stored(weights, state, state), Stored(weights, weights, state)]
+    return sorted(options, key=lambda option: -option.weights.count(REPLICATED))
+
+
+def _subsets(axes: list[int]) -> Iterator[tuple[int, ...]]:
+    for count in range(1, len(axes) + 1):
+        yield from itertools.combinations(axes, count)
