@@ -1,5 +1,6 @@
 """`shardplan.load`: a graph from whatever names a model."""
 
+import os
 from pathlib import Path
 
 from shardplan import files
@@ -19,13 +20,21 @@ def load(model: files.PathLike, *, batch: int | None = None, seq: int | None = N
     return load_with_default(model, batch, seq, default_batch=1)
 
 
+def model_file(model: files.PathLike) -> Path:
+    """The file that holds a model, if it is not a built-in one."""
+    if not isinstance(model, str | os.PathLike):
+        raise ShardplanError(f"a model is a name or a path, not a {type(model).__name__}")
+    with files.naming(model):
+        return Path(model) / "config.json" if Path(model).is_dir() else Path(model)
+
+
 def load_with_default(
     model: files.PathLike, batch: int | None, seq: int | None, default_batch: int
 ) -> Graph:
     """`load`, for a caller that knows a better batch than 1."""
     sequences = default_batch if batch is None else batch
+    path = model_file(model)
     with files.naming(model):
-        path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
         exists = path.exists()
     if not exists and (name := built_in_name(str(model))):
         return from_config(BUILT_IN[name], name, sequences, seq)

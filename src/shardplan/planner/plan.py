@@ -125,6 +125,11 @@ class Plan(msgspec.Struct, frozen=True, rename={"_context": "private"}):
             f" {show_bytes(self.peak_memory_bytes)} a device, mesh {'x'.join(map(str, self.mesh))})"
         )
 
+    def __str__(self) -> str:
+        from shardplan.report.summary import summary  # a plan shows itself; report sits above it
+
+        return summary(self)
+
     @property
     def gap(self) -> float:
         """How much slower than the best plan in the searched space this one can be, as a share."""

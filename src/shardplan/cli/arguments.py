@@ -1,0 +1,64 @@
+"""Words of a command line as the values that the library takes."""
+
+import ast
+import os
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.presets import find_preset
+
+ClusterOption = Annotated[
+    str, typer.Option(metavar="DEVICE:COUNT|FILE", help="A preset, like h100:64, or a TOML file.")
+]
+PerNodeOption = Annotated[int | None, typer.Option(metavar="N", help="Devices in one node.")]
+NetworkOption = Annotated[
+    str | None, typer.Option(metavar="RATE", help="Between nodes, per device, like 400Gb/s.")
+]
+
+_CONSTANTS = {"true": "True", "false": "False", "null": "None", "none": "None"}
+
+
+def parse_cluster(text: str, per_node: int | None, network: str | None) -> Cluster:
+    """`h100:64`, or a TOML file."""
+    if match := re.fullmatch(r"([^:/\\]+):\s*(-?\d{1,18})\s*", text):
+        return Cluster.preset(match[1], int(match[2]), per_node=per_node, network=network)
+    device = text.partition(":")[0]
+    if text.lower().endswith(".toml") or os.sep in text or os.access(text, os.F_OK):
+        return Cluster.load(text, per_node=per_node, network=network)
+    find_preset(device)
+    raise ShardplanError(f"cluster {text!r} has no device count; write it like {device}:8")
+
+
+def parse_shape(text: str) -> list[int]:
+    """`8192x4096`, or `scalar`."""
+    bare = text.strip("()[], ").lower()
+    sizes = [] if bare in ("", "scalar") else re.split(r"\s*[x,\N{MULTIPLICATION SIGN}]\s*", bare)
+    if not all(re.fullmatch(r"\d{1,18}", size) for size in sizes):
+        raise ShardplanError(f"shape {text!r} is unclear; write it like 8192x4096, or scalar")
+    return list(map(int, sizes))
+
+
+def parse_assignments(texts: Sequence[str] | None, option: str, example: str) -> dict[str, Any]:
+    """`NAME=VALUE` words. A value is a number, a word, or a list of those in either bracket."""
+    values: dict[str, Any] = {}
+    for text in texts or ():
+        name, _, written = (part.strip() for part in text.rpartition("="))
+        try:
+            value = ast.literal_eval(_with_words_quoted(written if name else ""))
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            raise ShardplanError(f"{option} {text!r} is unclear; write it like {example}") from None
+        if values.setdefault(name, value) != value:
+            raise ShardplanError(f"{option} gives {name} two values; remove one")
+    return values
+
+
+def _with_words_quoted(text: str) -> str:
+    def quoted(word: re.Match[str]) -> str:
+        return _CONSTANTS.get(word[1].lower(), repr(word[1]))
+
+    return re.sub(r"""["']?(?<![\w.])([^\W\d][\w.]*(?:\s*\+\s*\w+)*)["']?""", quoted, text)

@@ -1,0 +1,35 @@
+"""The `shardplan` command, and how it ends."""
+
+import sys
+import warnings
+
+import typer
+
+from shardplan.cli.plan import plan
+from shardplan.cli.strategies import strategies
+from shardplan.errors import NoPlanFitsError, ShardplanError
+
+BAD_INPUT, NO_PLAN_FITS = 2, 3
+
+app = typer.Typer(
+    help="Decide how to split a neural network over many accelerators.",
+    epilog="Exit status: 0 done, 2 bad input, 3 no plan fits.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(plan)
+app.command()(strategies)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run one command, and exit."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
+        try:
+            app(arguments, prog_name="shardplan")
+        except ShardplanError as error:
+            typer.echo(f"error: {error}", err=True)
+            sys.exit(NO_PLAN_FITS if isinstance(error, NoPlanFitsError) else BAD_INPUT)

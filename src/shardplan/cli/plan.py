@@ -1,0 +1,96 @@
+"""`shardplan plan`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardplan import files
+from shardplan.cli import arguments
+from shardplan.cli.progress import progress_bar
+from shardplan.errors import ShardplanError
+from shardplan.importers.load import load_with_default, model_file
+from shardplan.planner import entry
+from shardplan.planner.precision import OPTIMIZER_STATES, PRECISIONS
+
+_MODEL = "A built-in name, like llama3-8b, a config.json or its folder, or a graph file."
+_BATCH = "Sequences in a step, over all devices. Default: one per device."
+_SEQ = "Tokens in a sequence. Default: 2048, or the model's longest if that is less."
+_MESH = "Like 32x8 or dp=32,tp=8, slowest links first. Default: searched."
+_MEMORY = "Limit per device, like 70GiB. Default: the device's, less its reserve."
+_PIN = (
+    "Fix an operator's splits, 'up=[[2,4],[4,1]]', or a tensor's, 'w=[2,1]'. An axis name may"
+    " stand for a count, and NAME may be a glob. Repeatable."
+)
+_PRECISION = f"{', '.join(PRECISIONS)}. Default: the model's own types; for a config, bf16-mixed."
+
+
+def _option(metavar: str, explanation: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=explanation)
+
+
+def plan(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)],
+    cluster: arguments.ClusterOption,
+    per_node: arguments.PerNodeOption = None,
+    network: arguments.NetworkOption = None,
+    batch: Annotated[int | None, _option("N", _BATCH)] = None,
+    seq: Annotated[int | None, _option("N", _SEQ)] = None,
+    mesh: Annotated[str | None, _option("SIZES", _MESH)] = None,
+    memory: Annotated[str | None, _option("SIZE", _MEMORY)] = None,
+    pin: Annotated[list[str] | None, _option("NAME=SPLITS", _PIN)] = None,
+    zero: Annotated[int | None, _option("STAGE", "Hold parameters to ZeRO 0, 1, 2 or 3.")] = None,
+    gap: Annotated[str, _option("SHARE", "Stop once proven this close to the best.")] = "1%",
+    time_limit: Annotated[float | None, _option("SECONDS", "Then return the best so far.")] = None,
+    inference: Annotated[
+        bool, _option("", "One forward pass; no KV cache.", "--inference")
+    ] = False,
+    optimizer: Annotated[str, _option("NAME", f"{', '.join(OPTIMIZER_STATES)}.")] = "adamw",
+    precision: Annotated[str | None, _option("NAME", _PRECISION)] = None,
+    weights: Annotated[str | None, _option("TYPE", "Override the weights' type.")] = None,
+    compute: Annotated[str | None, _option("TYPE", "Override the activations' type.")] = None,
+    gradients: Annotated[str | None, _option("TYPE", "Override the gradients' type.")] = None,
+    optimizer_state: Annotated[str | None, _option("TYPE", "Override the state's type.")] = None,
+    freeze: Annotated[list[str] | None, _option("GLOB", "Don't train these. Repeatable.")] = None,
+    output: Annotated[Path | None, _option("FILE", "Save the plan.")] = None,
+    json: Annotated[
+        bool, _option("", "Print the plan as JSON, and nothing else.", "--json")
+    ] = False,
+) -> None:
+    """Find the quickest layout of a model that fits in memory."""
+    hardware = arguments.parse_cluster(cluster, per_node, network)
+    pins = arguments.parse_assignments(pin, "--pin", "'up=[[2,4],[4,1]]' or 'w=[2,1]'")
+    if output is not None:
+        _check_output(output, [model_file(model), Path(cluster)])
+    with progress_bar("Meshes") as progress:
+        found = entry.plan(
+            load_with_default(model, batch, seq, default_batch=hardware.devices),
+            hardware,
+            mesh=mesh,
+            memory=memory,
+            pins=pins,
+            gap=gap,
+            time_limit=time_limit,
+            inference=inference,
+            optimizer=optimizer,
+            precision=precision,
+            weights=weights,
+            compute=compute,
+            gradients=gradients,
+            optimizer_state=optimizer_state,
+            freeze=freeze or (),
+            zero=zero,
+            progress=progress,
+        )
+    if output is not None:
+        found.save(output)
+    typer.echo(found.to_json().encode() if json else f"{found}\n", nl=False)
+
+
+def _check_output(output: Path, inputs: list[Path]) -> None:
+    """Refuse now what would fail, or do harm, after the search."""
+    with files.naming(output):
+        if output.is_dir() or not output.parent.is_dir():
+            raise ShardplanError("--output needs a file's name, in a folder that exists")
+        if output.exists() and any(each.exists() and each.samefile(output) for each in inputs):
+            raise ShardplanError("--output would replace an input; give another name")

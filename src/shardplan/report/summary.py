@@ -1,0 +1,172 @@
+"""A plan on one screen: the answer, what was asked, the baselines, then the layout."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from shardplan.hardware.dtypes import is_float
+from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
+from shardplan.hardware.units import GIB, show_bytes, show_seconds
+from shardplan.planner.pins import show_pins
+from shardplan.planner.plan import BaselineRecord, Plan
+from shardplan.report.folding import fold
+from shardplan.report.text import compact, counted, labelled, listed, table
+from shardplan.report.words import PRODUCTS, in_words
+
+_MAX_PRODUCT_ROWS = 16
+
+
+def summary(plan: Plan) -> str:
+    """What `shardplan plan` and `print(plan)` show."""
+    answer = [
+        labelled("Step time", *_time(plan)),
+        labelled("Speed", _speed(plan)),
+        labelled("Memory", *_memory(plan)),
+        labelled("Mesh", str(Mesh(tuple(plan.mesh), tuple(plan.mesh_axes)))),
+        labelled("Plan", *in_words(plan)),
+    ]
+    request = [
+        labelled("Model", *_model(plan)),
+        labelled("Cluster", repr(plan._context.cluster)),
+        labelled("Precision", _precision(plan)),
+        labelled("Searched", _searched(plan)),
+    ]
+    blocks = ["\n".join(answer), "\n".join(request), _baselines(plan), _products(plan)]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _time(plan: Plan) -> Iterator[str]:
+    gap = f"gap {plan.gap:.2%}" + ", optimal" * (plan.status == "optimal")
+    yield (
+        f"{show_seconds(plan.step_seconds)}; no plan searched can beat"
+        f" {show_seconds(plan.lower_bound_seconds)} ({gap})"
+    )
+    seconds = dict(plan.seconds_by_kind)
+    hidden = seconds.pop("hidden_communication")
+    parts = [f"{_spelled(kind)} {show_seconds(each)}" for kind, each in seconds.items() if each]
+    yield ", ".join(parts) + (f"; {show_seconds(hidden)} of traffic hidden" if hidden else "")
+
+
+def _spelled(kind: str) -> str:
+    return kind.replace("optimizer", "optimiser")
+
+
+def _speed(plan: Plan) -> str:
+    utilisation = f"{plan.utilization:.1%} utilisation of the devices' peak FLOP/s"
+    if plan.tokens_per_second is None:
+        return utilisation
+    return f"{plan.tokens_per_second:,.0f} tokens/s, {utilisation}"
+
+
+def _memory(plan: Plan) -> Iterator[str]:
+    device, limit = plan._context.cluster.device, plan.memory_limit_bytes
+    text = f"{show_bytes(plan.peak_memory_bytes)} per device at the peak, of {show_bytes(limit)}"
+    if limit == device.memory_bytes - device.reserve_bytes:
+        text += f" ({device.memory_bytes / GIB:.4g} GiB less a"
+        text += f" {device.reserve_bytes / GIB:.3g} GiB reserve)"
+    elif limit > device.memory_bytes:
+        text += f" (a what-if: the device has {show_bytes(device.memory_bytes)})"
+    yield text
+    kinds = {_spelled(kind): size for kind, size in plan.memory_bytes_by_kind.items() if size}
+    if plan.peak_memory_bytes >= GIB:
+        yield "GiB: " + ", ".join(f"{kind} {size / GIB:,.2f}" for kind, size in kinds.items())
+    else:
+        yield ", ".join(f"{kind} {show_bytes(size)}" for kind, size in kinds.items())
+
+
+def _model(plan: Plan) -> Iterator[str]:
+    graph, optimizer = plan._context.graph, plan._context.request.optimizer
+    text = f"{graph['name']}, {counted(plan.parameter_count, 'parameter')}"
+    if optimizer and plan.trained_parameter_count < plan.parameter_count:
+        text += f" ({plan.trained_parameter_count:,} trained)"
+    if ids := graph["tensors"].get("input_ids") if graph["tokens"] else None:
+        text += f", {' x '.join(f'{size:,}' for size in ids['shape'])} tokens"
+    if optimizer is None:
+        yield text
+        yield "Inference: one forward pass, which counts no KV cache."
+    elif plan.trained_parameter_count:
+        yield f"{text}, one {optimizer} step"
+    else:
+        yield f"{text}; no parameter is trained"
+
+
+def _precision(plan: Plan) -> str:
+    uses: dict[str, dict[str, None]] = defaultdict(dict)
+    storages = plan._context.storages
+    for storage in storages:
+        uses[storage.weights]["weights"] = None
+    for name in plan.operators:
+        if plan.tensors[name]["shape"] and is_float(dtype := plan.tensors[name]["dtype"]):
+            uses[dtype]["compute"] = None
+    for storage in storages:
+        if storage.gradients and storage.optimizer_state:
+            uses[storage.gradients]["gradients"] = None
+            if storage.master:
+                uses[storage.optimizer_state]["master weights"] = None
+            if storage.states > storage.master:
+                uses[storage.optimizer_state]["optimiser state"] = None
+    return "; ".join(f"{dtype} {listed(own)}" for dtype, own in uses.items()) or "the graph's own"
+
+
+def _searched(plan: Plan) -> str:
+    request, searched = plan._context.request, plan._context.searched
+    meshes = f"{counted(searched.meshes, 'mesh', 'meshes')} of up to {MAX_SEARCHED_AXES} axes"
+    text = f"even splits and parameter sharding on {'the given mesh' if request.mesh else meshes}"
+    if searched.too_large:
+        text += f", less {searched.too_large} with too many layouts"
+    if request.pins:
+        text += f", under the pins {show_pins(request.pins)}"
+    if request.zero is not None:
+        text += f", at ZeRO stage {request.zero}"
+    text += "; no pipeline stages, micro-batches or recomputation"
+    if searched.stopped_early:
+        text += f". Stopped early, with {searched.solved} of {searched.meshes} meshes tried"
+    return text
+
+
+def _baselines(plan: Plan) -> str:
+    def row(name: str, baseline: BaselineRecord) -> list[str]:
+        seconds, peak_bytes = baseline["step_seconds"], baseline["peak_memory_bytes"]
+        if seconds is None or peak_bytes is None:
+            return [name, "-", "-", "-", "not tried" if stopped else "can't apply"]
+        degree = baseline["tensor_parallel"] or 1
+        return [
+            name + f", {degree} ways" * (degree > 1),
+            show_seconds(seconds),
+            f"{seconds / plan.step_seconds - 1:+.2%}" if plan.step_seconds else "-",
+            show_bytes(peak_bytes),
+            "yes" if baseline["fits"] else "no",
+        ]
+
+    stopped = plan._context.searched.stopped_early
+    numbers = ("Step time", "Against plan", "Memory")
+    rows = [row(*each) for each in plan.baselines.items()]
+    return table(["Baseline", *numbers, "Fits"], rows, numbers)
+
+
+def _products(plan: Plan) -> str:
+    """The MatMuls, with repeated layers folded. Of too many rows, the slowest are shown."""
+    graph = plan._context.graph
+    axes = [axis for axis, size in enumerate(plan.mesh) if size > 1]
+
+    def describe(name: str, inputs: list[str]) -> tuple[str, ...]:
+        weights = (each for each in inputs if graph["tensors"].get(each, {}).get("parameter"))
+        stored = [
+            compact(
+                ["+".join(plan.mesh_axes[a] for a in own) or 1 for own in plan.tensors[w]["axes"]]
+            )
+            for w in weights
+        ]
+        operator = plan.operators[name]
+        roles = [operator["roles"][axis] or "-" for axis in axes]
+        return compact(operator["splits"]), *roles, " ".join(stored) or "-"
+
+    nodes = (node for node in graph["nodes"] if node["op"] in PRODUCTS)
+    groups = fold({node["name"]: describe(node["name"], node["inputs"]) for node in nodes})
+    seconds = [sum(plan.operators[name]["seconds"] for name in names) for _, names, _ in groups]
+    shown = sorted(sorted(range(len(groups)), key=lambda i: -seconds[i])[:_MAX_PRODUCT_ROWS])
+    rows = [[groups[i][0], *groups[i][2], show_seconds(seconds[i])] for i in shown]
+    headers = ["MatMul", "Splits", *(plan.mesh_axes[axis] for axis in axes), "Stored", "Compute"]
+    text = table(headers, rows, ["Compute"]) if rows else ""
+    if left := sum(len(names) for _, names, _ in groups) - sum(len(groups[i][1]) for i in shown):
+        text += f"\n... and {left:,} more, which the plan's JSON lists"
+    return text

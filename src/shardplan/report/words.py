@@ -1,0 +1,93 @@
+"""What a plan does, in sentences."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from shardplan.graph.slots import INNER_ROLES
+from shardplan.hardware.units import show_seconds
+from shardplan.layout.layout import Layout
+from shardplan.planner.plan import OperatorRecord, Plan
+from shardplan.report.text import counted, listed
+
+PRODUCTS = ("MatMul", "BatchMatMul")
+
+_ROLE_WORDS = {
+    "batch": "the batch (data parallel)",
+    "sequence": "the sequence",
+    "hidden": "the hidden size",
+    "m": "rows",
+    "k": "the contraction",
+    "n": "columns",
+    None: "nothing (repeated work)",
+}
+# A role with less of the time than this goes unmentioned.
+_WORTH_SAYING = 0.005
+
+
+def in_words(plan: Plan) -> list[str]:
+    """A sentence for each axis, one for the parameters and one for the traffic."""
+    if math.prod(plan.mesh) == 1:
+        return ["One device runs everything, so nothing is split or sent."]
+    products = [each for each in plan.operators.values() if each["type"] in PRODUCTS]
+    axes: dict[str, list[int]] = {}
+    for axis in (axis for axis, size in enumerate(plan.mesh) if size > 1):
+        axes.setdefault(_what_it_splits(products or plan.operators.values(), axis), []).append(axis)
+    sentences = [
+        f"{listed(f'{plan.mesh_axes[axis]}={plan.mesh[axis]}' for axis in alike)}"
+        f" split{'s' * (len(alike) == 1)} {what}."
+        for what, alike in axes.items()
+    ]
+    return [*sentences, *_storage(plan), _traffic(plan)]
+
+
+def _what_it_splits(operators: Iterable[OperatorRecord], axis: int) -> str:
+    """Roles, with each one's share of the operators' time."""
+    seconds: dict[str, float] = defaultdict(float)
+    for operator in operators:
+        role = operator["roles"][axis]
+        words = _ROLE_WORDS.get(role, str(role))
+        inner = "heads, features or vocabulary (tensor parallel)"
+        seconds[inner if role in INNER_ROLES else words] += operator["seconds"]
+    total = sum(seconds.values()) or 1
+    ranked = sorted(seconds, key=lambda words: -seconds[words])
+    shown = [words for words in ranked if seconds[words] >= _WORTH_SAYING * total]
+    if len(shown) <= 1:
+        return ranked[0]
+    first, *others = (f"{words} in {seconds[words] / total:.0%}" for words in shown)
+    return listed([f"{first} of the work", *others])
+
+
+def _storage(plan: Plan) -> Iterator[str]:
+    stops = plan._context.stages[0]["tensors"]
+    tensors = plan._context.graph["tensors"]
+    parameters = {name: tuple(t["shape"]) for name, t in tensors.items() if t.get("parameter")}
+    kinds = {"source": "weights", "gradient": "gradients", "state": "optimiser state"}
+    shares = []
+    for stop, kind in kinds.items():
+        own = Counter(
+            (shape, stops[n][stop]) for n, shape in parameters.items() if stop in stops[n]
+        )
+        if own and (stop != "state" or plan.memory_bytes_by_kind["optimizer"]):
+            whole = sum(count * math.prod(shape) for (shape, _), count in own.items())
+            held = sum(
+                count * Layout.parse(layout).shard_elements(shape, plan.mesh)
+                for (shape, layout), count in own.items()
+            )
+            ways = round(whole / held, 1 if whole < 10 * held else None)
+            shares.append(f"{'all' if ways == 1 else f'1/{ways:g} of'} the {kind}")
+    if shares:
+        yield f"Each device stores {listed(shares)}."
+
+
+def _traffic(plan: Plan) -> str:
+    runs: Counter[str] = Counter()
+    seconds: dict[str, float] = defaultdict(float)
+    for each in plan.collectives:
+        runs[each["kind"]] += each["count"]
+        seconds[each["kind"]] += each["count"] * each["seconds"]
+    parts = [
+        f"{counted(runs[kind], kind.replace('_', '-'))} ({show_seconds(seconds[kind])})"
+        for kind in sorted(runs, key=lambda kind: -seconds[kind])
+    ]
+    return f"A step runs {listed(parts)}." if parts else "Nothing is sent."
