@@ -1,5 +1,6 @@
 """The layouts that experts write by hand, stated in roles."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -40,14 +41,24 @@ class Recipe:
         """Whether the recipe would split an operator each of these ways."""
         tensor_roles = self._tensor_roles(operator, mesh)
         placements = set().union(*strategies)
+        degree, heads = mesh.devices_along(self.tensor_axes), _heads(operator)
+        repeats = degree // heads if heads and degree % heads == 0 else 1  # where heads run out
         choices = []
         for axis, size in enumerate(mesh.sizes):
             wanted = tensor_roles if axis in self.tensor_axes else {"batch"}
             if size > 1 and not wanted.isdisjoint(operator.roles):
-                choices.append({each for each in placements if role_of(operator, each) in wanted})
+                idle = {REPLICATED} if repeats > 1 and axis in self.tensor_axes else set()
+                choices.append({p for p in placements if role_of(operator, p) in wanted} | idle)
             else:
                 choices.append(placements if operator.ends_graph else {REPLICATED})
-        return [all(map(set.__contains__, choices, strategy)) for strategy in strategies]
+        return [
+            all(map(set.__contains__, choices, strategy))
+            and (repeats == 1 or self._repeats(strategy, mesh) == repeats)
+            for strategy in strategies
+        ]
+
+    def _repeats(self, strategy: Layout, mesh: Mesh) -> int:
+        return mesh.devices_along(set(self.tensor_axes) & set(strategy.axes_with(REPLICATED)))
 
     def _tensor_roles(self, operator: Operator, mesh: Mesh) -> set[str]:
         """Inside a block, heads or features. Between blocks, the tokens or nothing."""
@@ -62,6 +73,14 @@ class Recipe:
         if inner or not self.baseline.sequence_parallel:
             return inner
         return {"sequence" if "sequence" in operator.roles else "batch"}
+
+
+def _heads(operator: Operator) -> int:
+    """How many ways an operator's heads can split; 0 if it has none."""
+    factors = {
+        s.dimension for s, r in zip(operator.slots, operator.roles, strict=True) if r == "heads"
+    }
+    return math.prod(operator.info.rule.sizes[each] for each in factors) if factors else 0
 
 
 def recipes(baseline: Baseline, mesh: Mesh) -> Iterator[Recipe]:
