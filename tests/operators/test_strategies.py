@@ -16,7 +16,7 @@ from tests.operators.tensor_maps import ranks_along, shard_of
 from tests.operators.valid_splits import candidates, valid_splits
 from tests.shards import owned
 
-EIGHT = sp.Cluster.preset("h100", 8)
+TWO, EIGHT = sp.Cluster.preset("h100", 2), sp.Cluster.preset("h100", 8)
 
 
 def assert_cheapest_first(strategies):
@@ -64,9 +64,16 @@ def test_a_reshape_offers_every_plain_split_that_moves_nothing(before, after):
 
     pairs = itertools.product(cuts(before), cuts(after))
     free = {(source, target) for (source, held), (target, wanted) in pairs if held == wanted}
-    listed = operator("Reshape", before, shape=after).strategies(sp.Cluster.preset("h100", 2), 2)
-    assert {(each.splits, each.output_splits) for each in listed} >= free
-    assert bool(free) == (len(listed) > 1)
+    for mesh in (None, 2):
+        listed = operator("Reshape", before, shape=after).strategies(TWO, mesh)
+        assert {(each.splits, each.output_splits) for each in listed} >= free
+        assert bool(free) == (len(listed) > 1)
+
+
+def test_a_projection_reshaped_to_heads_splits_the_heads_before_their_width():
+    info = operator("Reshape", (8, 512), shape=(8, 4, 128))
+    for count, expected in {2: (1, 2, 1), 4: (1, 4, 1), 8: (1, 4, 2)}.items():
+        assert info.strategy(EIGHT, [(1, count)]).output_splits == (expected,)
 
 
 def described(shape, layout, mesh):

@@ -183,5 +183,6 @@ class OperatorInfo(ABC):
 
 
 def _cheapest_first(strategy: Strategy) -> tuple[float, list[int]]:
-    """Among equals, the one that splits the outer dimensions."""
-    return round(strategy.seconds, 12), [-count for counts in strategy.splits for count in counts]
+    """Among equals, the one that splits the outer dimensions: heads, before a head's width."""
+    splits = (*strategy.splits, *strategy.output_splits)
+    return round(strategy.seconds, 12), [-count for counts in splits for count in counts]
