@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
 
@@ -87,7 +87,9 @@ def _with_known_keys(table: dict[str, Any], form: type[msgspec.Struct]) -> dict[
             raise ShardplanError(f"{key} is given twice; remove one")
         if key in _TABLES and isinstance(value, dict):
             value = _with_known_keys(value, _TABLES[key])
-        cleaned[key] = value.lower() if key == "topology" and isinstance(value, str) else value
+        if key == "topology" and (value := str(value).lower()) not in get_args(Topology):
+            raise unknown("topology", value, get_args(Topology))
+        cleaned[key] = value
     return cleaned
 
 

@@ -17,17 +17,21 @@ _BYTE_UNITS = {f"{prefix}b": scale for prefix, scale in _PREFIXES.items()}
 _FLOP_UNITS = {
     f"{prefix}{unit}": scale for prefix, scale in _PREFIXES.items() for unit in ("flop/s", "flops")
 }
-_TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "ns": 1e-9}
-_QUANTITY = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*(\S*)\s*")
+_TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_TIME_UNITS |= dict.fromkeys(("\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"), 1e-6)
+# Commas count only before a decimal point, as `show_bytes` writes them: 1,500 could mean 1.5.
+# Digits are limited so that no unit can make a number overflow.
+_NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,9}\.\d+|\d{1,30}(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,2})?"
+_QUANTITY = re.compile(rf"\s*({_NUMBER})(?![\d,.])\s*(\S*)\s*")
 
 
 def _number_and_unit(text: object, what: str, example: str) -> tuple[float, str]:
     match = _QUANTITY.fullmatch(str(text))
-    if not match or not math.isfinite(float(match[1])):
+    if not match:
         raise ShardplanError(f"{what} {text!r} is not a number with a unit, such as {example}")
     if not match[2]:
         raise ShardplanError(f"{what} {text!r} has no unit; write one, as in {example}")
-    return float(match[1]), match[2]
+    return float(match[1].replace(",", "")), match[2]
 
 
 def _parse(text: object, units: Mapping[str, float], what: str, example: str) -> float:
@@ -77,7 +81,9 @@ def show_bytes(size_bytes: float, *, round_up: bool = False) -> str:
 
 
 def show_seconds(seconds: float) -> str:
-    """Four significant digits."""
+    """Four significant digits, or whole seconds where those are more."""
+    if seconds >= 1000:
+        return f"{seconds:.0f} s"
     for unit, scale in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
         if seconds >= scale:
             return f"{seconds / scale:#.4g}".rstrip(".") + f" {unit}"
