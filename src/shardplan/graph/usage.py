@@ -57,7 +57,7 @@ def usages(graph: Graph, gradients: Collection[str], fused: Collection[str]) -> 
         if node.name in made_again or (kept.output and node.name in fused):
             kept = Kept(frozenset(range(len(node.inputs))))
         made_again.update(node.inputs[index] for index in kept.inputs & inside)
-        if needs and (node.name in launched or not node.info.passes_gradients_on(needs)):
+        if node.name in launched or (needs and not node.info.passes_gradients_on(needs)):
             launched.update(node.inputs[index] for index in inside)
         kept = replace(kept, inputs=kept.inputs - inside)
         found.append(Usage(needs, kept, inside, node.name in fused, node.name in launched))

@@ -77,10 +77,11 @@ def value_spans(
     reach = max((reading.reach for reading in readings), default=0)
 
     def hold(stop: Stop, reading: Reading | None, start: int, end: int, reach: int) -> None:
-        kind: MemoryKind = "activations" if start <= clock.turn < end - 1 else "temporaries"
+        last = max(end, min(reach, covered)) - 1
+        kind: MemoryKind = "activations" if start <= clock.turn < last else "temporaries"
         if stop != "source":
             copy = Holding(stop, "value", kind, route.before(stop))
-            spans.append((copy, reading, start, min(max(end, reach), covered)))
+            spans.append((copy, reading, start, min(last + 1, covered)))
         spans.append((Holding(stop, "value", kind), reading, max(start, covered), end))
 
     covered, after = (birth.covered_until, birth.moment + 1) if birth else (0, 0)
@@ -103,8 +104,7 @@ def value_spans(
         forward_end = max(max(moments) + 1, min(reach, covered))
         hold("shared", None, min(min(moments), max(after, covered)), forward_end, 0)
         if keepers:
-            start = max(forward_end, clock.backward(max(keepers)))
-            hold("shared", None, start, clock.backward(min(keepers)) + 1, 0)
+            hold("shared", None, clock.backward(max(keepers)), clock.backward(min(keepers)) + 1, 0)
         covered = max(covered, forward_end)
     for reading in () if route.held_whole else readings:
         hold(reading.port, reading, reading.moment, reading.moment + 1, reading.reach)

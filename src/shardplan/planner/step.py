@@ -109,10 +109,14 @@ class Step:
             )
             self.operator_kinds.append(_number(numbers, operator))
         for name in graph.outputs:
-            info = build("Identity", (graph.tensors[name].shape,), (graph.tensors[name].dtype,), {})
+            tensor = graph.tensors[name]
+            info = build("Identity", (tensor.shape,), (tensor.dtype,), {})
             usage = Usage(frozenset([0] if name in self.gradients else []))
             roles = (None,) * len(info.rule.slots)
-            caller = Operator(info, usage, info.rule.slots, roles, ends_graph=True)
+            elements = math.prod(tensor.shape) if tensor.parameter else 0
+            caller = Operator(
+                info, usage, info.rule.slots, roles, parameter_elements=elements, ends_graph=True
+            )
             self._nodes.append(Node(name, info, (name,), ()))
             self.operator_kinds.append(_number(numbers, caller))
         self.operators = list(numbers)
