@@ -1,0 +1,114 @@
+"""A plan's time, memory and collectives, against a plain walk over its operators and tensors."""
+
+import json
+import math
+import random
+from collections import Counter
+
+import pytest
+
+import shardplan as sp
+from shardplan.hardware.kernels import Kernel, kernel_seconds
+from tests.planner.random_graphs import random_graph, random_request
+from tests.planner.walk import Walk
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 4096,
+    "hidden_size": 1024,
+    "intermediate_size": 2816,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+}
+GPT2 = {"model_type": "gpt2", "vocab_size": 4099, "n_embd": 768, "n_layer": 2, "n_head": 12}
+
+
+def assert_walks_alike(plan):
+    walk = Walk(plan)
+    assert plan.step_seconds == sum(walk.ticks.values()) / 1e9
+    for kind, ticks in walk.ticks.items():
+        assert plan.seconds_by_kind[kind] == ticks / 1e9
+    worst = max(walk.memory, key=lambda by_kind: sum(by_kind.values()))
+    assert plan.memory_bytes_by_kind == worst
+    assert plan.peak_memory_bytes == sum(worst.values()) <= plan.memory_limit_bytes
+    listed = Counter()
+    for each in plan.collectives:
+        key = (each["phase"], each["tensor"], each["kind"], tuple(each["axes"]), each["bytes"])
+        listed[key] += each["count"]
+    assert listed == walk.collectives
+
+
+def check_loose_and_tight(graph, cluster, share, **request):
+    """The quickest plan, then one in a share of its memory, or in the least that would do."""
+    loose = sp.plan(graph, cluster, **request)
+    assert_walks_alike(loose)
+    request["gap"] = "100%"  # a slower plan walks as well
+    try:
+        tight = sp.plan(graph, cluster, memory=int(share * loose.peak_memory_bytes), **request)
+    except sp.NoPlanFitsError as error:
+        tight = sp.plan(graph, cluster, memory=error.least_memory_bytes, **request)
+    assert_walks_alike(tight)
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_random_graphs(seed):
+    rng = random.Random(seed)
+    graph = random_graph(rng)
+    cluster, request = random_request(rng, graph)
+    check_loose_and_tight(graph, cluster, rng.uniform(0.6, 0.95), **request)
+
+
+@pytest.mark.parametrize(
+    ("config", "mesh", "options"),
+    [
+        (LLAMA, (8,), {}),
+        (LLAMA, (2, 4), {"zero": 3, "precision": "bf16-autocast"}),
+        (LLAMA, (4,), {"inference": True}),
+        (LLAMA | {"tie_word_embeddings": True}, (4,), {"freeze": "*.0.*", "optimizer": "sgd"}),
+        (GPT2, (2, 3), {"pins": {"transformer.h.0.attn": [[2, 1, 3]] * 3}}),
+        (GPT2, (4,), {"zero": 2, "optimizer": "momentum", "gradients": "float32"}),
+    ],
+)
+def test_language_models(tmp_path, config, mesh, options):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    graph = sp.load(tmp_path, batch=4, seq=512)
+    cluster = sp.Cluster.preset("h100", math.prod(mesh), per_node=4)
+    check_loose_and_tight(graph, cluster, 0.9, mesh=mesh, **options)
+
+
+def test_an_input_with_many_readers_is_held_whole():
+    graph = sp.Graph()
+    x, mask = graph.input("x", (4096, 4096), requires_grad=True), graph.input("mask", (4096, 4096))
+    for _ in range(9):
+        x = graph.op("Softmax", graph.op("Mul", x, mask))
+    plan = sp.plan(graph, sp.Cluster.preset("h100", 4), mesh=(4,))
+    assert plan.tensors["mask"]["axes"] == [[], []]
+    assert_walks_alike(plan)
+
+
+def test_a_parameter_can_be_an_output():
+    graph = sp.Graph()
+    x, w = graph.input("x", (4096, 1024)), graph.parameter("w", (1024, 1024))
+    graph.output(graph.op("MatMul", x, w), w, graph.parameter("unread", (1024,)))
+    assert_walks_alike(sp.plan(graph, sp.Cluster.preset("h100", 4), mesh=(4,), zero=3))
+
+
+def test_a_chain_is_one_kernel_each_way_and_keeps_only_its_inputs():
+    graph, cluster, size = sp.Graph(), sp.Cluster.preset("h100", 1), 2 * 4096 * 4096
+    gate, up = (graph.input(name, (4096, 4096), requires_grad=True) for name in ("gate", "up"))
+    graph.op("Mul", graph.op("SiLU", gate), up)
+    plan = sp.plan(graph, cluster)
+    forward, backward = Kernel((2 + 1) * size), Kernel((1 + 2 + 2) * size)
+    seconds = kernel_seconds(cluster.device, forward) + kernel_seconds(cluster.device, backward)
+    assert 0 <= plan.step_seconds - seconds < 2e-9  # each operator's part is rounded up
+    assert plan.memory_bytes_by_kind["activations"] == 2 * size
+
+
+def test_a_gathered_copy_that_waits_behind_a_view_is_an_activation():
+    graph = sp.Graph()
+    x, w = graph.input("x", (4096, 1024), requires_grad=True), graph.parameter("w", (512, 1024))
+    graph.op("MatMul", x, graph.op("Transpose", w, name="turned"), name="product")
+    pins = {"w": [4, 1], "turned": [[1, 1]], "product": [[4, 1], [1, 1]]}
+    plan = sp.plan(graph, sp.Cluster.preset("h100", 4), mesh=(4,), pins=pins)
+    assert plan.memory_bytes_by_kind["activations"] == 2 * (4096 * 1024 // 4 + 512 * 1024)

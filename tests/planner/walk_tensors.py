@@ -1,0 +1,207 @@
+"""One tensor on a walk: the buffers that it fills and the collectives that move it."""
+
+import math
+from dataclasses import dataclass
+
+from shardplan.hardware.dtypes import element_bytes, is_float
+from shardplan.hardware.kernels import Kernel
+from shardplan.layout.layout import Layout
+
+OPTIMIZER_TENSORS = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0}
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Alive from `first` to `last`, both included. `made_from` is the buffer of the stop before."""
+
+    layout: Layout
+    bytes: int
+    first: int
+    last: int
+    made_from: "Buffer | None" = None
+    is_copy: bool = True
+    kind: str | None = None
+
+    def use(self, moment):
+        self.last = max(self.last, moment)
+
+    def alive(self, moment):
+        return self.first <= moment <= self.last
+
+    def lies_in_another(self, moment):
+        whole = None if self.is_copy else self.made_from
+        return whole is not None and (whole.alive(moment) or whole.lies_in_another(moment))
+
+
+class Value:
+    """An input or a result."""
+
+    padded = False
+
+    def __init__(self, walk, tensor, layouts, readers):
+        self.walk, self.name, self.shape, self.readers = walk, tensor.name, tensor.shape, readers
+        self.layouts = {stop: Layout.parse(text) for stop, text in layouts.items()}
+        self.width = self.sent_width = self.gradient_width = element_bytes(tensor.dtype)
+        self.source = self.waiting = self.gradient = None
+        self.shared = {}  # by phase
+        self.last_read = 0
+        self.gradients_back = 0
+        self.first_leg_ticks = 0
+
+    def elements(self, layout):
+        return layout.shard_elements(self.shape, self.walk.mesh_sizes)
+
+    def allocate(self, layout, width, moment, **others):
+        buffer = Buffer(layout, self.elements(layout) * width, moment, moment, **others)
+        self.walk.buffers.append(buffer)
+        return buffer
+
+    def send(self, phase, source, target, width, *, first_leg=False, joining=False):
+        """Run the collectives between two layouts. Returns whether there were any."""
+        possible = self.walk.possible_layouts[self.name]
+        paths = self.walk.fabric.resharding(self.shape, possible, width, self.padded)
+        moves = paths.path(*paths.numbers([source, target]), joining=joining)
+        moves = [move for move in moves if move.kind not in ("slice", "zero_fill")]
+        for move in moves:
+            self.walk.collectives[phase, self.name, move.kind, move.axes, move.buffer_bytes] += 1
+            self.spend(move.ticks, first_leg)
+        return bool(moves)
+
+    def spend(self, ticks, first_leg):
+        self.walk.ticks["communication"] += ticks
+
+    def casts(self, buffer):
+        return False
+
+    def move(self, phase, buffer, layout, moment):
+        first_leg = buffer is self.source
+        sent = self.send(phase, buffer.layout, layout, self.sent_width, first_leg=first_leg)
+        is_copy = sent or self.casts(buffer)
+        return self.allocate(layout, self.width, moment, made_from=buffer, is_copy=is_copy)
+
+    def arrive(self):
+        """An input that nothing reads is never alive."""
+        self.source = self.waiting = self.allocate(self.layouts["source"], self.width, 0)
+        self.source.last = -1
+
+    def produce(self, moment, viewed=None):
+        self.source = self.waiting = self.allocate(
+            self.layouts["source"], self.width, moment, made_from=viewed, is_copy=viewed is None
+        )
+        if "held" in self.layouts:
+            self.waiting = self.move("forward", self.source, self.layouts["held"], moment + 1)
+
+    def read(self, phase, layout, moment):
+        start, self.last_read = self.waiting, moment
+        if self.name not in self.walk.producers or "held" in self.layouts:
+            start.use(moment)
+        elif "shared" not in self.layouts:
+            start.use(moment - 1)  # the reader takes it over
+        if "shared" in self.layouts:
+            if phase not in self.shared:
+                self.shared[phase] = self.move(phase, start, self.layouts["shared"], moment)
+            start = self.shared[phase]
+            start.use(moment)
+        return self.move(phase, start, layout, moment)
+
+    def return_gradient(self, layout, moment):
+        self.hold_gradient(layout, moment, "shared_gradient" in self.layouts)
+        self.gradients_back += 1
+        terms = sum(needs_gradient for _, needs_gradient in self.readers)
+        if pile := self.layouts.get("shared_gradient"):
+            self.send("backward", layout, pile, self.gradient_width, joining=True)
+            self.gradient = self.gradient or self.open_sum(pile, moment)
+            self.gradient.use(moment)
+            layout = pile
+        if self.gradients_back == terms:
+            if terms > 1:
+                moved = (terms + 1) * self.elements(layout) * self.gradient_width
+                self.walk.run("compute", [Kernel(moved)])
+            self.finish_gradient(layout, moment)
+
+    def hold_gradient(self, layout, moment, joins_sum):
+        self.allocate(layout, self.gradient_width, moment)
+
+    def open_sum(self, layout, moment):
+        buffer = self.allocate(layout, self.gradient_width, moment)
+        buffer.first += 1  # the first term is the sum so far
+        return buffer
+
+    def finish_gradient(self, layout, moment):
+        home = self.source.layout.finished()
+        self.send("backward", layout, home, self.gradient_width)
+        self.gradient = self.allocate(home, self.gradient_width, moment)
+        self.gradient.first += 1
+        if self.name not in self.walk.producers:
+            self.gradient.use(self.walk.end)
+
+
+class Parameter(Value):
+    """A weight, with its gradient and its optimiser state."""
+
+    padded = True
+
+    def __init__(self, walk, tensor, layouts, readers):
+        super().__init__(walk, tensor, layouts, readers)
+        precision = walk.request["precision"]
+        weights = (is_float(tensor.dtype) and precision["weights"]) or tensor.dtype
+        self.is_cast = weights != tensor.dtype
+        self.weight_width = element_bytes(weights)
+        self.sent_width = min(self.width, self.weight_width)
+        self.gradient_width = element_bytes(precision["gradients"] or weights)
+        state = precision["optimizer_state"]
+        self.state_width = element_bytes(state) if state else max(4, self.weight_width)
+
+    def resident(self, stop, width, kind):
+        buffer = self.allocate(self.layouts[stop], width, 0, kind=kind)
+        buffer.use(self.walk.end)
+        return buffer
+
+    def arrive(self):
+        self.source = self.waiting = self.resident("source", self.weight_width, "weights")
+
+    def casts(self, buffer):
+        return self.is_cast and buffer is self.source
+
+    def spend(self, ticks, first_leg):
+        if first_leg:
+            self.first_leg_ticks += ticks
+        else:
+            super().spend(ticks, first_leg)
+
+    def hold_gradient(self, layout, moment, joins_sum):
+        added_to = self.layouts["shared_gradient" if joins_sum else "gradient"]
+        if layout.finished() != added_to.finished():
+            self.allocate(layout, self.gradient_width, moment)
+
+    def open_sum(self, layout, moment):
+        in_place = layout.finished() == self.layouts["gradient"]
+        width = 0 if in_place else self.gradient_width
+        return self.allocate(layout, width, moment, kind="temporaries")
+
+    def finish_gradient(self, layout, moment):
+        """Reduce it, run the optimiser on each device's share, and spread the new weights."""
+        state, master = self.layouts["state"], self.state_width > self.weight_width
+        state_bytes = self.state_width * (
+            OPTIMIZER_TENSORS[self.walk.request["optimizer"]] + master
+        )
+        self.resident("gradient", self.gradient_width, "gradients")
+        self.resident("state", state_bytes, "optimizer")
+        self.send("backward", layout, state, self.gradient_width, first_leg=True)
+        read = self.gradient_width + state_bytes + (0 if master else self.weight_width)
+        written = state_bytes + self.weight_width
+        self.walk.run("optimizer", [Kernel(self.elements(state) * (read + written), launches=0)])
+        self.send("update", state, self.source.layout, self.weight_width, first_leg=True)
+
+    def exposed_ticks(self):
+        """What the readers' compute doesn't hide of the first leg."""
+        walk, compute = self.walk, 0
+        for operator in (reader for reader, _ in self.readers if reader):  # None is the caller
+            if len(self.readers) == 1:
+                ticks = walk.kernel_ticks(operator.info.kernels(operator.shard, operator.usage))
+            else:
+                ticks = walk.even_share_of_ticks(operator)
+            operands = (walk.graph.tensors[name] for name in operator.inputs)
+            elements = sum(math.prod(tensor.shape) for tensor in operands if tensor.parameter)
+            compute += ticks * (math.prod(self.shape) / elements)
+        return math.ceil(max(0.1 * self.first_leg_ticks, self.first_leg_ticks - compute))
