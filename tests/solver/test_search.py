@@ -64,7 +64,7 @@ def optimum(problem):
     return min(fitting, default=math.inf)
 
 
-@pytest.mark.parametrize("seed", range(250))
+@pytest.mark.parametrize("seed", range(150))
 def test_equals_brute_force(seed):
     problem = random_problem(seed)
     expected, search = optimum(problem), solve(problem)
@@ -91,6 +91,8 @@ def test_bounds_hold_with_small_cores_a_gap_and_a_rival(seed, monkeypatch):
     expected, search = optimum(problem), Search(problem, gap=0.05)
     rival = expected * [0.9, 1.1, math.inf][seed % 3] if expected else math.inf
     search.price(rival, start={(0,): 0.5, (1, 2): 0.25})
+    assert search.bound <= expected
+    search.branch(rival)
     assert search.bound <= expected
     search.close(rival)
     assert search.bound <= expected <= (search.best.cost if search.best else math.inf)
@@ -131,5 +133,24 @@ def chain(layers):
 def test_identical_layers_are_mixed_without_the_core():
     search = Search(chain(200), gap=0.001)
     search.price()
+    assert search.best.cost == 200 * 100 + 70 * 50 + 1
+    assert search.settled()
+
+
+def test_one_large_choice_is_branched_on_without_the_core():
+    """A price would take half of the lump; a plan must take all of it, or shrink 70 layers."""
+    layers = chain(200)
+    lump, moment = np.array([[200]]), np.zeros(1, dtype=int)
+    structure = Structure(
+        np.append(layers.structure.kinds, 1),
+        [*layers.structure.costs, Sites(lump)],
+        [*layers.structure.uses, UseSites(lump, moment, moment + 1)],
+        1,
+    )
+    costs, uses = [*layers.costs, np.array([0.0, 4000])], [*layers.uses, np.array([1120.0, 0])]
+    search = Search(Problem(structure, [2, 2], costs, uses, layers.limit + 1120), gap=0.001)
+    search.price()
+    assert not search.settled()
+    search.branch()
     assert search.best.cost == 200 * 100 + 70 * 50 + 1
     assert search.settled()

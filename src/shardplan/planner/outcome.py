@@ -114,10 +114,14 @@ def _why_no_plan(search: MeshSearch, step: Step, cluster: Cluster) -> ShardplanE
         parts[0][0] in ("activations", "temporaries")
     )
     remedies += [f"relax {each}" for each in constraints]
-    verdict = "no plan fits" if search.bound == math.inf else "found no plan that fits"
+    proven = search.bound == math.inf or search.least_memory_bound > request.memory_limit_bytes
+    verdict = "no plan fits" if proven else "found no plan that fits"
+    doubt = ""
+    if search.least_memory_bound < least * (1 - OPTIMAL_GAP):
+        doubt = f" of the plans found, and none needs under {show_bytes(search.least_memory_bound)}"
     return NoPlanFitsError(
         f"{verdict} in {show_bytes(request.memory_limit_bytes)} per device; the least memory that"
-        f" would do is {show_bytes(least, round_up=True)} ({least:,} bytes), taken by"
+        f" would do is {show_bytes(least, round_up=True)} ({least:,} bytes){doubt}; it goes to"
         f" {', '.join(f'{kind} {show_bytes(size)}' for kind, size in parts)};"
         f" {', or '.join(remedies)}",
         least,

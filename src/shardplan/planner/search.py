@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from shardplan.hardware.cluster import Cluster
@@ -20,6 +20,8 @@ from shardplan.solver.search import Search
 
 # A mesh with more axes must be quicker by this share to replace a simpler one.
 _NEAR_TIE = 0.001
+# Multiples of the solver's usual work. Only a request with a time limit goes past the first.
+_EFFORTS = (1, 4, 16, 64, 256)
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class MeshSearch:
         )
         self.best: Found | None = None
         self.leanest: Found | None = None  # while nothing fits
+        self.least_memory_bound = math.inf
         self.baselines: dict[str, Scored] = {}
         self.searched: list[Mesh] = []
         self.too_large: list[Mesh] = []
@@ -76,6 +79,7 @@ class MeshSearch:
         self._priced_recipes: set[tuple[str, int]] = set()
         self._prices: Prices = {}
         self._open: dict[Mesh, tuple[_Candidate, Search]] = {}
+        self._maybe_leaner: list[tuple[float, _Candidate]] = []
 
     @property
     def ticks(self) -> float:
@@ -88,18 +92,33 @@ class MeshSearch:
         return min(self.ticks, *self.bounds.values())
 
     def run(self, progress: Callable[[int, int], None]) -> None:
-        """Price memory on every candidate, then spend OR-Tools on those still in doubt."""
+        """Price memory on every candidate, then work harder on those still in doubt."""
         waiting = list(self.bounds)
         while waiting and not self._out_of_time():
             progress(len(self.bounds) - len(waiting), len(self.bounds))
             mesh = min(waiting, key=self._promise)
             self._try(mesh)
             waiting.remove(mesh)
-        for mesh in sorted(self._open, key=self.bounds.__getitem__):
-            progress(len(self.bounds) - 1, len(self.bounds))
-            if mesh in self._open and not self._out_of_time():
-                self._advance(mesh, lambda search: search.close(self.ticks))
+        progress(len(self.bounds) - 1, len(self.bounds))
+        for mesh in self._in_doubt():
+            self._advance(mesh, lambda search: search.branch(self.ticks))
+        for effort in _EFFORTS if self._deadline < math.inf else _EFFORTS[:1]:
+            self._close(effort)
+        if self.best is None:
+            self._find_least_memory()
         self.finished = not waiting and not (self._open and self._out_of_time())
+
+    def _in_doubt(self) -> Iterator[Mesh]:
+        """The meshes that are not settled, lowest bound first."""
+        meshes = sorted(self._open, key=self.bounds.__getitem__)
+        return (mesh for mesh in meshes if mesh in self._open and not self._out_of_time())
+
+    def _close(self, effort: float) -> None:
+        """A mesh that stays open holds the bound down, whatever is proved of the others."""
+        for mesh in self._in_doubt():
+            self._advance(mesh, lambda search: search.close(self.ticks, effort))
+            if mesh in self._open and self.best:
+                return
 
     def _out_of_time(self) -> bool:
         return self.best is not None and time.monotonic() >= self._deadline
@@ -132,10 +151,27 @@ class MeshSearch:
         self._advance(mesh, lambda search: search.price(self.ticks, self._prices))
         self.searched.append(mesh)
         if self.best is None:
-            leanest_peak = self.leanest.point.peak if self.leanest else math.inf
-            point = least_memory(candidate.problem, enough=0, useless=leanest_peak).point
-            if point and point.peak < leanest_peak:
-                self.leanest = candidate.found(point)
+            self._maybe_leaner.append((self._lean(candidate, branch=False), candidate))
+        self._maybe_leaner = [
+            each for each in self._maybe_leaner if not self.best and each[0] < self._leanest_peak
+        ]
+
+    @property
+    def _leanest_peak(self) -> float:
+        return self.leanest.point.peak if self.leanest else math.inf
+
+    def _lean(self, candidate: _Candidate, *, branch: bool) -> float:
+        """Look for a leaner plan on a candidate. Returns a peak that none on it gets under."""
+        found = least_memory(candidate.problem, 0, self._leanest_peak, branch=branch)
+        if found.point and found.peak < self._leanest_peak:
+            self.leanest = candidate.found(found.point)
+            if found.peak <= candidate.problem.limit:
+                self.best = self.leanest
+        return found.bound
+
+    def _find_least_memory(self) -> None:
+        bounds = [self._lean(candidate, branch=True) for _, candidate in self._maybe_leaner]
+        self.least_memory_bound = min([self._leanest_peak, *bounds])
 
     def _advance(self, mesh: Mesh, work: Callable[[Search], None]) -> None:
         candidate, search = self._open[mesh]

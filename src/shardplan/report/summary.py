@@ -7,7 +7,7 @@ from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
 from shardplan.hardware.units import GIB, show_bytes, show_seconds
 from shardplan.planner.pins import show_pins
-from shardplan.planner.plan import BaselineRecord, Plan
+from shardplan.planner.plan import OPTIMAL_GAP, BaselineRecord, Plan
 from shardplan.report.folding import fold
 from shardplan.report.text import compact, counted, labelled, listed, table
 from shardplan.report.words import PRODUCTS, in_words
@@ -120,6 +120,9 @@ def _searched(plan: Plan) -> str:
     text += "; no pipeline stages, micro-batches or recomputation"
     if searched.stopped_early:
         text += f". Stopped early, with {searched.solved} of {searched.meshes} meshes tried"
+    elif plan.gap > request.gap + OPTIMAL_GAP:
+        text += f". The solver's work ran out before a gap of {request.gap:.2%}"
+        text += "; with a time limit it works for longer" * (request.time_limit_seconds is None)
     return text
 
 

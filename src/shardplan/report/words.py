@@ -74,10 +74,17 @@ def _storage(plan: Plan) -> Iterator[str]:
                 count * Layout.parse(layout).shard_elements(shape, plan.mesh)
                 for (shape, layout), count in own.items()
             )
-            ways = round(whole / held, 1 if whole < 10 * held else None)
-            shares.append(f"{'all' if ways == 1 else f'1/{ways:g} of'} the {kind}")
+            shares.append(f"{_share(held, whole)} the {kind}")
     if shares:
         yield f"Each device stores {listed(shares)}."
+
+
+def _share(part: int, whole: int) -> str:
+    """`all`, `1/8 of` or `94% of`."""
+    ways = round(whole / part)
+    if part < 0.995 * whole and ways < 20 and not math.isclose(part * ways, whole, rel_tol=0.005):
+        return f"{part / whole:.0%} of"
+    return "all" if ways == 1 else f"1/{ways:,} of"
 
 
 def _traffic(plan: Plan) -> str:

@@ -19,7 +19,7 @@ _MAX_ROW_ROUNDS = 30
 
 @dataclass(frozen=True)
 class Outcome:
-    """The plan found, if any, and what was proved of the objective over the whole problem."""
+    """The plan found, if any, and what was proved of the cost over the whole problem."""
 
     point: Point | None
     bound: float
@@ -97,16 +97,10 @@ class Core:
         )
 
     def minimise(
-        self,
-        objective: cp_model.LinearExprT,
-        limit: cp_model.LinearExprT,
-        moments: set[int],
-        gap: float,
-        effort: float,
-        deadline: float,
+        self, limit: int, moments: set[int], gap: float, effort: float, deadline: float
     ) -> Outcome:
         """Memory is limited at `moments`, which grows by each moment that is seen to overflow."""
-        self.model.minimize(objective)
+        self.model.minimize(self.cost())
         for moment in sorted(moments):
             self.model.add(self.memory(moment) <= limit)
         bound = 0.0
@@ -119,8 +113,10 @@ class Core:
                 break
             bound = max(bound, min(self.floor, math.floor(solver.best_objective_bound)))
             point = self.problem.evaluate(self._choices(solver))
-            if point.peak <= solver.value(limit):
+            if point.peak <= limit:
                 return Outcome(point, bound, finished=status == cp_model.OPTIMAL)
+            if (effort := effort - solver.deterministic_time) <= 0:
+                break
             moments.add(moment := int(point.profile.argmax()))
             self.model.add(self.memory(moment) <= limit)
         return Outcome(None, bound, finished=False)

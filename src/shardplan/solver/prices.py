@@ -1,6 +1,6 @@
 """The next memory prices to try, by cutting planes over the plans seen so far."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -18,6 +18,15 @@ def row_use(point: Point, row: Row) -> float:
     return float(point.profile[list(row)].mean())
 
 
+def ranked(points: Sequence[Point], prices: Mapping[Row, float]) -> list[Point]:
+    """The distinct plans, cheapest first with their memory at these prices."""
+
+    def priced(point: Point) -> float:
+        return point.cost + sum(row_use(point, row) * price for row, price in prices.items())
+
+    return list({point.choices.tobytes(): point for point in sorted(points, key=priced)}.values())
+
+
 def next_prices(
     points: Sequence[Point], rows: Sequence[Row], limit: float, ceiling: float
 ) -> tuple[dict[Row, float], float]:
@@ -27,7 +36,8 @@ def next_prices(
     """
     from ortools.linear_solver import pywraplp  # slow to load, and needed only if memory binds
 
-    cost_unit, memory_unit = max(1.0, min(point.cost for point in points)), max(1.0, limit)
+    cost_unit = max(1.0, min(point.cost for point in points))
+    memory_unit = max(1.0, limit or min(point.peak for point in points))
     program = pywraplp.Solver.CreateSolver("GLOP")
     bound = program.NumVar(-program.infinity(), program.infinity(), "")
     prices = [program.NumVar(0, ceiling, "") for _ in rows]

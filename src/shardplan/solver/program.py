@@ -59,7 +59,8 @@ def program(structure: Structure, width: int, rows: tuple[Row, ...]) -> Program:
     return found
 
 
-def _weights(sites: UseSites, row: Row) -> Table:
+def row_weights(sites: UseSites, row: Row) -> Table:
+    """How much of each place's memory a row counts."""
     if row == EVERY_USE:
         return np.ones(len(sites.start))
     covered = np.searchsorted(row, sites.end) - np.searchsorted(row, sites.start)
@@ -78,7 +79,7 @@ def _givens(
         for factor, axes in zip(order.cost_factors[table], _axes(sites), strict=True):
             terms[factor].append((table, axes, None))
     for table, uses in enumerate(structure.uses if rows else ()):
-        weights = np.stack([_weights(uses, row) for row in rows], axis=1)
+        weights = np.stack([row_weights(uses, row) for row in rows], axis=1)
         if weights.any():
             places = zip(order.use_factors[table], _axes(uses), weights.tolist(), strict=True)
             for factor, axes, weight in places:

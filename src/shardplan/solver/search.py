@@ -2,11 +2,13 @@
 
 import math
 import time
+from collections.abc import Callable
 
 import numpy as np
 
+from shardplan.solver.branching import halves
 from shardplan.solver.least_memory import least_memory
-from shardplan.solver.prices import next_prices, row_use, worst_row
+from shardplan.solver.prices import next_prices, ranked, worst_row
 from shardplan.solver.problem import Indices, Point, Problem
 from shardplan.solver.program import Row
 from shardplan.solver.reductions import possible_options, undominated_options
@@ -18,6 +20,9 @@ _MAX_ROWS = 12
 # The most that all of memory may cost, in units of the cheapest plan: first, and at the last.
 _FIRST_CEILING, _LAST_CEILING = 2.0, 1e6
 _PRICES_SETTLED = 1e-6
+_MAX_BRANCH_DEPTH = 4
+# A node is branched on if its memory, at its price, is worth this share of the bound.
+_WORTH_BRANCHING = 1e-4
 # Each core's entries, and the work that CP-SAT may spend on it, in its own deterministic seconds.
 _CORES = ((1_000, 2.0), (4_000, 4.0), (16_000, 8.0), (64_000, 16.0))
 
@@ -25,8 +30,8 @@ _CORES = ((1_000, 2.0), (4_000, 4.0), (16_000, 8.0), (64_000, 16.0))
 class Search:
     """The state of one problem's solution. `best` and `bound` are valid at every instant.
 
-    `price` is quick and usually enough; `close` goes on from it. Both stop once `bound` is within
-    `gap` of `best`, or of `rival`, the cost of an answer known from elsewhere.
+    `price` is quick and usually enough; `branch` and then `close` go on from it. Each stops once
+    `bound` is within `gap` of `best`, or of `rival`, the cost of an answer known from elsewhere.
     """
 
     def __init__(self, problem: Problem, gap: float, deadline: float = math.inf) -> None:
@@ -38,6 +43,7 @@ class Search:
         self._gap, self._deadline = gap, deadline
         self._seen: list[Point] = []
         self._rows: list[Row] = []
+        self._halves: list[tuple[list[Indices], Search]] = []
         self._reduce(possible_options(problem))
 
     def settled(self, rival: float = math.inf) -> bool:
@@ -116,13 +122,9 @@ class Search:
 
     def _mix(self, rival: float) -> None:
         """Splice the plans that fit with those that don't, best at the present prices first."""
-
-        def priced(point: Point) -> float:
-            return point.cost + sum(row_use(point, row) * at for row, at in self.prices.items())
-
-        distinct = {point.choices.tobytes(): point for point in sorted(self._seen, key=priced)}
-        fitting = [point for point in distinct.values() if point.peak <= self._problem.limit]
-        tempting = [point for point in distinct.values() if point.peak > self._problem.limit]
+        points = ranked(self._seen, self.prices)
+        fitting = [point for point in points if point.peak <= self._problem.limit]
+        tempting = [point for point in points if point.peak > self._problem.limit]
         for lean in fitting[:2]:
             for fast in tempting[:3]:
                 start = lean
@@ -133,9 +135,34 @@ class Search:
                     start = splice(self._problem, *pair, below=int(start.cost)) or start
                     self._offer(start)
 
-    def close(self, rival: float = math.inf) -> None:
-        """Search ever larger cores with OR-Tools, up to a fixed amount of work."""
+    def branch(self, rival: float = math.inf, depth: int = _MAX_BRANCH_DEPTH) -> None:
+        """Price each half of a large choice, such as whether to shard an embedding, on its own."""
+        if self._done(rival) or not depth or min(rival, self._cost) == math.inf:
+            return
+        parts = halves(self._problem, self.prices, self._seen, _WORTH_BRANCHING * self.bound)
+        self._halves = [
+            (kept, Search(self._problem.restricted(kept), self._gap, self._deadline))
+            for kept in parts
+        ]
+        for _, half in self._halves:
+            half._raise_bound(self.bound)
+        self._in_halves(rival, lambda half, known: half.price(known, self.prices))
+        self._in_halves(rival, lambda half, known: half.branch(known, depth - 1))
+
+    def _in_halves(self, rival: float, work: Callable[["Search", float], None]) -> None:
+        for kept, half in sorted(self._halves, key=lambda each: each[1].bound):
+            try:
+                work(half, min(rival, self._cost))
+            finally:  # also after Ctrl-C
+                self._offer(half.best and self._problem.widened(half.best, kept))
+                self._raise_bound(min(self._cost, *(each.bound for _, each in self._halves)))
+
+    def close(self, rival: float = math.inf, effort: float = 1.0) -> None:
+        """Search ever larger cores with OR-Tools, up to `effort` times a fixed amount of work."""
         if self._done(rival):
+            return
+        if self._halves:
+            self._in_halves(rival, lambda half, known: self._close_half(half, known, effort))
             return
         from shardplan.solver.core import Core, threshold_for  # CP-SAT is slow to load
 
@@ -144,7 +171,7 @@ class Search:
         relaxation = Relaxation(self._problem, self.prices)
         regrets = relaxation.regrets()
         moments = {row[0] for row in self._rows}
-        for entries, effort in _CORES:
+        for entries, work in _CORES:
             if self._done(rival) or time.monotonic() >= self._deadline:
                 return
             # Plans that cost this much or more would not change the verdict.
@@ -153,13 +180,17 @@ class Search:
             threshold = min(threshold_for(relaxation, regrets, entries), enough - relaxation.bound)
             floor = relaxation.bound + threshold
             core = Core(relaxation, regrets, floor, threshold + relaxation.rounding)
-            outcome = core.minimise(
-                core.cost(), _whole(self._problem.limit), moments, self._gap, effort, self._deadline
-            )
+            limit = _whole(self._problem.limit)
+            outcome = core.minimise(limit, moments, self._gap, work * effort, self._deadline)
             self._offer(outcome.point)
             self._raise_bound(min(outcome.bound, self._cost))
-            if not outcome.finished and self.best:
+            if not outcome.finished and min(rival, self._cost) < math.inf:
                 return
+
+    def _close_half(self, half: "Search", rival: float, effort: float) -> None:
+        """A half that stays open holds the bound down, whatever is proved of the other."""
+        if all(each.settled(rival) or each.bound >= half.bound for _, each in self._halves):
+            half.close(rival, effort)
 
 
 def _whole(limit: float) -> int:
@@ -170,5 +201,6 @@ def solve(problem: Problem, gap: float = 0.0, deadline: float = math.inf) -> Sea
     """A finished search."""
     search = Search(problem, gap, deadline)
     search.price()
+    search.branch()
     search.close()
     return search
