@@ -94,6 +94,38 @@ def test_a_parameter_can_be_an_output():
     assert_walks_alike(sp.plan(graph, sp.Cluster.preset("h100", 4), mesh=(4,), zero=3))
 
 
+def test_a_value_waits_for_the_first_of_its_readers():
+    graph = sp.Graph()
+    early = graph.op("Softmax", graph.input("x", (1024, 1024)))
+    graph.op("Softmax", graph.input("large", (8192, 8192)))
+    graph.op("Add", early, early)
+    plan = sp.plan(graph, sp.Cluster.preset("h100", 1))
+    assert plan.peak_memory_bytes == 2 * (1024**2 + 2 * 8192**2)
+    assert_walks_alike(plan)
+
+
+def test_a_gathered_copy_outlasts_its_readers_while_a_view_needs_it():
+    graph, whole = sp.Graph(), [[1, 1]]
+    made = graph.op("Softmax", graph.input("x", (1024, 1024), requires_grad=True), name="made")
+    graph.op("GeLU", graph.op("Transpose", made, name="view"), name="reads_view")
+    graph.op("Softmax", graph.input("large", (8192, 8192), requires_grad=True))
+    graph.op("GeLU", made, name="reads_it")
+    pins = {"made": [[4, 1]], "view": whole, "reads_view": whole, "reads_it": whole}
+    assert_walks_alike(sp.plan(graph, sp.Cluster.preset("h100", 4), mesh=(4,), pins=pins, gap=0))
+
+
+def test_a_finished_gradient_joins_a_pending_sum_for_free():
+    graph = sp.Graph()
+    x = graph.input("x", (4096, 4096), requires_grad=True)
+    for name in "qk":
+        graph.op("MatMul", x, graph.parameter(f"{name}.w", (4096, 4096)), name=name)
+    graph.op("Softmax", x, name="whole")
+    pins = {"x": [1, 1], "whole": [[1, 1]]} | {name: [[1, 1], [1, 4]] for name in "qk"}
+    plan = sp.plan(graph, sp.Cluster.preset("h100", 4), mesh=(4,), pins=pins, gap=0)
+    assert [(each["kind"], each["count"]) for each in plan.collectives] == [("all_reduce", 1)]
+    assert_walks_alike(plan)
+
+
 def test_a_chain_is_one_kernel_each_way_and_keeps_only_its_inputs():
     graph, cluster, size = sp.Graph(), sp.Cluster.preset("h100", 1), 2 * 4096 * 4096
     gate, up = (graph.input(name, (4096, 4096), requires_grad=True) for name in ("gate", "up"))
