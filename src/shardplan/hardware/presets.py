@@ -6,6 +6,7 @@ nominal figure. A device with no measurements borrows the fit of the nearest one
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 
 from shardplan.errors import unknown
 from shardplan.hardware.device import Device, KernelFit, Link, LinkFit, Topology
@@ -14,8 +15,8 @@ from shardplan.hardware.units import GIB
 # Assumed: the runtime's context, communication buffers and fragmentation.
 RESERVE_SHARE = 0.05
 
-A100_KERNELS = KernelFit(4.52e-06, 0.843, 0.708, 119, 147)
-H100_KERNELS = KernelFit(3.48e-06, 0.783, 0.796, 23.2, 133)
+A100_KERNELS = KernelFit(4.52e-06, 0.843, 0.708, 119.0, 147.0)
+H100_KERNELS = KernelFit(3.48e-06, 0.783, 0.796, 23.2, 133.0)
 NVLINK_3 = LinkFit(8.89e-06, 7.75e-07, 0.82, 1.45, 1.1, 0.351)
 NVLINK_4 = LinkFit(4.87e-06, 7.27e-07, 0.877, 1.14, 1.19, 0.466)
 NVLINK_5 = LinkFit(7.74e-06, 1.15e-06, 0.837, 1.12, 1.18, 0.518)
@@ -37,14 +38,22 @@ class Preset:
 
 
 def _device(
-    name: str, tflops: float, gib: float, gb_per_second: float, fit: KernelFit = H100_KERNELS
+    name: str,
+    tflops: float,
+    gib: float,
+    gb_per_second: float,
+    fit: KernelFit = H100_KERNELS,
+    approximate: bool = False,
 ) -> Device:
     memory_bytes = round(gib * GIB)
     reserve_bytes = round(memory_bytes * RESERVE_SHARE)
-    approximate = not name.startswith(("A100", "H100", "H200", "B200"))
     return Device(
         name, tflops * 1e12, memory_bytes, reserve_bytes, gb_per_second * 1e9, fit, approximate
     )
+
+
+# Neither its kernels nor its links were measured.
+_unmeasured = partial(_device, approximate=True)
 
 
 def _link(name: str, gb_per_second: float, fit: LinkFit, topology: Topology = "switch") -> Link:
@@ -76,15 +85,15 @@ PRESETS = {
     "h100": Preset(_device("H100", 989, 80, 3350), 8, _NVLINK_4, _network(400)),
     "h200": Preset(_device("H200", 989, 141, 4800), 8, _NVLINK_4, _network(400)),
     "b200": Preset(_device("B200", 2250, 180, 7700), 8, _NVLINK_5, _network(400)),
-    "mi300x": Preset(_device("MI300X", 1307, 192, 5300, _MI300X_KERNELS),
+    "mi300x": Preset(_unmeasured("MI300X", 1307, 192, 5300, _MI300X_KERNELS),
                      8, _INFINITY_FABRIC, _network(400)),
-    "l40s": Preset(_device("L40S", 362, 48e9 / GIB, 864), 8, _PCIE, _network(100)),
-    "rtx4090": Preset(_device("RTX 4090", 165, 24, 1008), 8, _PCIE, _network(25)),
-    "tpu-v4": Preset(_device("TPU v4", 275, 32, 1200), 4096, _torus(3, 45), _network(50)),
-    "tpu-v5e": Preset(_device("TPU v5e", 197, 16, 810), 256, _torus(2, 45), _network(25)),
-    "tpu-v5p": Preset(_device("TPU v5p", 459, 96, 2800), 8960, _torus(3, 90), _network(50)),
-    "tpu-v6e": Preset(_device("TPU v6e", 920, 32, 1600), 256, _torus(2, 90), _network(25)),
-    "ascend-910b": Preset(_device("Ascend 910B", 354, 64, 1600), 8, _HCCS, _network(400)),
+    "l40s": Preset(_unmeasured("L40S", 362, 48e9 / GIB, 864), 8, _PCIE, _network(100)),
+    "rtx4090": Preset(_unmeasured("RTX 4090", 165, 24, 1008), 8, _PCIE, _network(25)),
+    "tpu-v4": Preset(_unmeasured("TPU v4", 275, 32, 1200), 4096, _torus(3, 45), _network(50)),
+    "tpu-v5e": Preset(_unmeasured("TPU v5e", 197, 16, 810), 256, _torus(2, 45), _network(25)),
+    "tpu-v5p": Preset(_unmeasured("TPU v5p", 459, 96, 2800), 8960, _torus(3, 90), _network(50)),
+    "tpu-v6e": Preset(_unmeasured("TPU v6e", 920, 32, 1600), 256, _torus(2, 90), _network(25)),
+    "ascend-910b": Preset(_unmeasured("Ascend 910B", 354, 64, 1600), 8, _HCCS, _network(400)),
 }  # fmt: skip
 _ALIASES = {"a100": "a100-80gb", "h100-80gb": "h100", "4090": "rtx4090", "910b": "ascend-910b"}
 _ALIASES |= {name.removeprefix("tpu-"): name for name in PRESETS if name.startswith("tpu-")}

@@ -144,7 +144,8 @@ class OperatorInfo(ABC):
 
     def kernels(self, shard: Shard, usage: Usage) -> list[Kernel]:
         """Everything that it launches in a step."""
-        return self.forward(shard, usage) + (self.backward(shard, usage) if usage.gradients else [])
+        runs_backward = usage.gradients or usage.kept.inputs  # if only to make a fused value again
+        return self.forward(shard, usage) + (self.backward(shard, usage) if runs_backward else [])
 
     def strategies(self, cluster: Cluster, mesh: MeshLike | None = None) -> list[Strategy]:
         """Every valid set of splits, each on its own device matrix or on `mesh`, cheapest first."""

@@ -53,10 +53,10 @@ def factor_splits_for(
             if not found:
                 shared = next(factor for factor in factors if factor in origins)
                 raise ShardplanError(
-                    f"{place} is split {count} ways, but shares the factor"
+                    f"{place} is {_how_split(count)}, but shares the factor"
                     f" {rule.factors[shared].name} with {origins[shared]}; split them alike"
                 )
-            origins = dict.fromkeys(factors, f"{place}, which is split {count} ways") | origins
+            origins = dict.fromkeys(factors, f"{place}, which is {_how_split(count)}") | origins
     needed = min(math.prod(way.values()) for way in found)
     found = [way for way in found if devices % math.prod(way.values()) == 0]
     if not found:
@@ -99,3 +99,7 @@ def _ways(
         f"{what} ({place}) can't be split {count} ways{f' on {devices} devices' * divides};"
         f" pin {either(legal)}"
     )
+
+
+def _how_split(count: int) -> str:
+    return "whole" if count == 1 else f"split {count} ways"

@@ -16,6 +16,7 @@ from shardplan.planner.plan import (
     Plan,
     Searched,
     StageLayouts,
+    spelled,
 )
 from shardplan.planner.readout import Readout
 from shardplan.planner.recipes import BASELINES
@@ -116,13 +117,12 @@ def _why_no_plan(search: MeshSearch, step: Step, cluster: Cluster) -> ShardplanE
     remedies += [f"relax {each}" for each in constraints]
     proven = search.bound == math.inf or search.least_memory_bound > request.memory_limit_bytes
     verdict = "no plan fits" if proven else "found no plan that fits"
-    doubt = ""
-    if search.least_memory_bound < least * (1 - OPTIMAL_GAP):
-        doubt = f" of the plans found, and none needs under {show_bytes(search.least_memory_bound)}"
+    floor = max(search.least_memory_bound, request.memory_limit_bytes * proven)
+    doubt = f", or at best {show_bytes(floor)}" if floor < least * (1 - OPTIMAL_GAP) else ""
     return NoPlanFitsError(
         f"{verdict} in {show_bytes(request.memory_limit_bytes)} per device; the least memory that"
         f" would do is {show_bytes(least, round_up=True)} ({least:,} bytes){doubt}; it goes to"
-        f" {', '.join(f'{kind} {show_bytes(size)}' for kind, size in parts)};"
+        f" {', '.join(f'{spelled(kind)} {show_bytes(size)}' for kind, size in parts)};"
         f" {', or '.join(remedies)}",
         least,
     )

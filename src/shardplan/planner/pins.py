@@ -1,5 +1,6 @@
 """Pins: reading them, finding what they name, and testing layouts against them."""
 
+import itertools
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -107,9 +108,10 @@ class Pins:
         """What the pins say of each result, to tell which chains can't be one kernel."""
         found = dict(self.tensors)
         for node in graph.nodes:
-            if pin := self.operators.get(node.name):
-                shapes = node.info.inputs
-                found[node.name] = pin[max(range(len(pin)), key=lambda i: math.prod(shapes[i]))]
+            if pin := self.operators.get(node.name):  # inputs broadcast, from the right
+                dimensions = itertools.zip_longest(*map(reversed, pin), fillvalue=1)
+                splits = [next((each for each in own if each != 1), 1) for own in dimensions]
+                found[node.name] = tuple(splits[::-1])
         return found
 
 

@@ -19,6 +19,11 @@ OPTIMAL_GAP = 1e-4
 Phase = Literal["forward", "backward", "update"]
 
 
+def spelled(key: str) -> str:
+    """A kind of time or memory, as prose has it."""
+    return key.replace("optimizer", "optimiser")
+
+
 class OperatorRecord(TypedDict):
     """`roles` says what each mesh axis splits."""
 

@@ -7,7 +7,7 @@ from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
 from shardplan.hardware.units import GIB, show_bytes, show_seconds
 from shardplan.planner.pins import show_pins
-from shardplan.planner.plan import OPTIMAL_GAP, BaselineRecord, Plan
+from shardplan.planner.plan import OPTIMAL_GAP, BaselineRecord, Plan, spelled
 from shardplan.report.folding import fold
 from shardplan.report.text import compact, counted, labelled, listed, table
 from shardplan.report.words import PRODUCTS, in_words
@@ -42,12 +42,8 @@ def _time(plan: Plan) -> Iterator[str]:
     )
     seconds = dict(plan.seconds_by_kind)
     hidden = seconds.pop("hidden_communication")
-    parts = [f"{_spelled(kind)} {show_seconds(each)}" for kind, each in seconds.items() if each]
+    parts = [f"{spelled(kind)} {show_seconds(each)}" for kind, each in seconds.items() if each]
     yield ", ".join(parts) + (f"; {show_seconds(hidden)} of traffic hidden" if hidden else "")
-
-
-def _spelled(kind: str) -> str:
-    return kind.replace("optimizer", "optimiser")
 
 
 def _speed(plan: Plan) -> str:
@@ -66,7 +62,7 @@ def _memory(plan: Plan) -> Iterator[str]:
     elif limit > device.memory_bytes:
         text += f" (a what-if: the device has {show_bytes(device.memory_bytes)})"
     yield text
-    kinds = {_spelled(kind): size for kind, size in plan.memory_bytes_by_kind.items() if size}
+    kinds = {spelled(kind): size for kind, size in plan.memory_bytes_by_kind.items() if size}
     if plan.peak_memory_bytes >= GIB:
         yield "GiB: " + ", ".join(f"{kind} {size / GIB:,.2f}" for kind, size in kinds.items())
     else:
