@@ -1,9 +1,12 @@
 """What all the tests share."""
 
+import importlib
 import os
 from pathlib import Path
 
 import pytest
+
+from shardplan.cli.main import main
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +14,21 @@ def data():
     """The folder of published configs and measurements, which the repository doesn't hold."""
     folder = os.environ.get("SHARDPLAN_DATA") or pytest.skip("SHARDPLAN_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def engine():
+    """Imports a framework. A missing one skips the test, but fails it where `CI` is set."""
+    return importlib.import_module if os.environ.get("CI") else pytest.importorskip
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `shardplan` with some words, and gives its exit status, output and errors."""
+
+    def run(*words):
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, words)))
+        return ending.value.code, *capsys.readouterr()
+
+    return run

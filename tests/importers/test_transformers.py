@@ -1,0 +1,63 @@
+"""Graphs of configs against the models that transformers builds from them."""
+
+import json
+
+import pytest
+
+import shardplan as sp
+from shardplan.importers.builtin import BUILT_IN
+from tests.models import LLAMA, h100, saved
+
+pytestmark = pytest.mark.engine
+
+CONFIGS = {
+    "llama": LLAMA,
+    "llama, biased and tied": LLAMA
+    | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": 16},
+    "mistral": LLAMA | {"model_type": "mistral"},
+    "qwen2": LLAMA | {"model_type": "qwen2"},
+    "qwen3": LLAMA | {"model_type": "qwen3", "attention_bias": True},
+    "gpt2": {"model_type": "gpt2", "n_layer": 2, "n_inner": 1000},
+    "gpt2, untied": {"model_type": "gpt2", "n_layer": 1, "tie_word_embeddings": False},
+}
+
+
+@pytest.fixture
+def build(engine):
+    torch, transformers = engine("torch"), engine("transformers")
+
+    def on_the_meta_device(path):
+        config = transformers.AutoConfig.for_model(**json.loads(path.read_text()))
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(
+                config, attn_implementation="eager"
+            )
+
+    return on_the_meta_device
+
+
+@pytest.mark.parametrize("name", [*CONFIGS, *BUILT_IN])
+def test_parameters_and_products_have_the_names_of_its_modules(build, tmp_path, name):
+    path = saved(tmp_path, CONFIGS.get(name) or BUILT_IN[name])
+    graph, model = sp.load(path), build(path)
+    ours = {each.name: each.shape for each in graph.tensors.values() if each.parameter}
+    assert ours == {name: tuple(each.shape) for name, each in model.named_parameters()}
+    with_modules = ("MatMul", "Embedding", "RMSNorm", "LayerNorm", "Attention")
+    named = {node.name for node in graph.nodes if node.info.type in with_modules}
+    assert named <= dict(model.named_modules()).keys()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2"])
+def test_the_arithmetic_of_linear_layers_is_what_torch_counts(build, engine, tmp_path, name):
+    torch, counting = engine("torch"), engine("torch.utils.flop_counter")
+    path = saved(tmp_path, CONFIGS[name])
+    model, graph = build(path), sp.load(path, batch=2, seq=64)
+    model.to_empty(device="cpu")
+    with counting.FlopCounterMode(display=False) as counter:
+        model(torch.zeros(2, 64, dtype=torch.long), use_cache=False).logits.sum().backward()
+    counts = counter.get_flop_counts()["Global"]
+    linear = sum(counts.get(each, 0) for each in (torch.ops.aten.mm, torch.ops.aten.addmm))
+    attention = [n.info.inputs[0] for n in graph.nodes if n.info.type == "Attention"]
+    causal = sum(3 * 2 * batch * seq * seq * width for batch, seq, width in attention)
+    plan = sp.plan(graph, h100(1))
+    assert plan.utilization * plan.step_seconds * 989e12 == pytest.approx(linear + causal)

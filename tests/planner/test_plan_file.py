@@ -1,0 +1,75 @@
+"""Saving and opening plans."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import shardplan as sp
+from tests.models import chain, h100, llama, saved
+
+KEYS = """format status step_seconds lower_bound_seconds peak_memory_bytes memory_limit_bytes
+parameter_count trained_parameter_count mesh operators tensors micro_batches stages collectives
+baselines fallbacks"""
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return sp.plan(chain(2), h100(4), mesh="dp=2,tp=2", pins={"layers.0": [["dp", 2], [2, 1]]})
+
+
+def test_the_keys_are_attributes(plan):
+    content = json.loads(plan.to_json())
+    for key in KEYS.split():
+        assert content[key] == getattr(plan, key)
+
+
+def test_a_saved_plan_opens_whole(tmp_path):
+    plan = sp.plan(llama(tmp_path), h100(4), freeze="*.mlp", precision="bf16-autocast")
+    plan.save(tmp_path / "plan.json")
+    opened = sp.Plan.load(tmp_path / "plan.json")
+    assert opened == plan and str(opened) == str(plan) and opened.to_json() == plan.to_json()
+
+
+def test_a_saved_plan_holds_the_graph_to_solve_again(plan, tmp_path):
+    private = json.loads(plan.to_json())["private"]
+    graph = sp.load(saved(tmp_path, private["graph"]))
+    assert sp.plan(graph, h100(4), mesh="dp=2,tp=2", pins=private["request"]["pins"]) == plan
+
+
+def test_format_1_opens_whole():
+    path = Path(__file__).with_name("format_1.json")
+    opened = sp.Plan.load(path)
+    assert json.loads(opened.to_json()) == json.loads(path.read_text())
+    assert "layers.0" in str(opened)
+
+
+def test_a_byte_order_mark_and_windows_line_ends_change_nothing(plan, tmp_path):
+    (tmp_path / "plan.json").write_text(plan.to_json(), encoding="utf-8-sig", newline="\r\n")
+    assert sp.Plan.load(tmp_path / "plan.json") == plan
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 99}, "format 99.*upgrade"),
+        ({"format": None}, "not a plan"),
+        ({"step_seconds": "soon"}, "damaged.*step_seconds"),
+    ],
+)
+def test_a_bad_plan_file_is_named(plan, tmp_path, change, message):
+    path = saved(tmp_path, json.loads(plan.to_json()) | change, "plan.json")
+    with pytest.raises(sp.ShardplanError, match=rf"plan\.json: .*{message}"):
+        sp.Plan.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(plan, tmp_path, monkeypatch):
+    def fill_the_disk(path, content):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    (tmp_path / "plan.json").write_text("old")
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(sp.ShardplanError, match=r"plan\.json: No space"):
+        plan.save(tmp_path / "plan.json")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]

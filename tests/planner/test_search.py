@@ -1,0 +1,147 @@
+"""The search over meshes: baselines, pins, limits and stopping early."""
+
+import math
+
+import numpy as np
+import pytest
+
+import shardplan as sp
+from tests.models import chain, h100, llama
+
+
+@pytest.mark.parametrize("devices", [4, 6, 7])
+def test_the_plan_is_never_slower_than_a_baseline_that_fits(tmp_path, devices):
+    graph = llama(tmp_path, batch=2 * devices)
+    free = sp.plan(graph, h100(devices))
+    limit = free.baselines["ZeRO-2"]["peak_memory_bytes"]
+    tight = sp.plan(graph, h100(devices), memory=limit)
+    for plan in (free, tight):
+        fitting = [each for each in plan.baselines.values() if each["fits"]]
+        assert plan.lower_bound_seconds <= plan.step_seconds <= 1.01 * plan.lower_bound_seconds
+        assert all(plan.step_seconds <= each["step_seconds"] for each in fitting)
+        assert all(each["peak_memory_bytes"] <= plan.memory_limit_bytes for each in fitting)
+        assert sum(plan.memory_bytes_by_kind.values()) == plan.peak_memory_bytes
+    assert free.baselines["data parallel"]["fits"] > tight.baselines["data parallel"]["fits"]
+
+
+@pytest.mark.parametrize(("name", "zero"), [("data parallel", 0), ("ZeRO-1", 1), ("ZeRO-3", 3)])
+def test_a_baseline_costs_what_pinning_it_costs(name, zero):
+    baseline = sp.plan(chain(3), h100(4), mesh="4").baselines[name]
+    pins = {"layers.*": [[4, 1], [1, 1]]}
+    pinned = sp.plan(chain(3), h100(4), mesh="4", pins=pins, zero=zero)
+    assert baseline["step_seconds"] == pinned.step_seconds
+
+
+def test_a_baseline_that_a_pin_contradicts_has_no_time():
+    plan = sp.plan(chain(2), h100(4), pins={"layers.0": [[1, 4], [4, 1]]})
+    assert plan.baselines["data parallel"]["step_seconds"] is None
+    assert not plan.baselines["data parallel"]["fits"]
+
+
+def test_the_least_memory_is_exact(tmp_path):
+    graph = llama(tmp_path, tie_word_embeddings=True, vocab_size=4096)
+    with pytest.raises(sp.NoPlanFitsError, match=r"^no plan fits") as error:
+        sp.plan(graph, h100(4), memory="1MiB")
+    least = error.value.least_memory_bytes
+    assert sp.plan(graph, h100(4), memory=least).peak_memory_bytes == least
+    with pytest.raises(sp.NoPlanFitsError):
+        sp.plan(graph, h100(4), memory=least - 1)
+
+
+def test_pins_take_counts_axis_names_and_globs():
+    pins = {"layers.*": [["dp", 1], [1, "tp"]], "layers.1": [[1, 8], [8, 1]], "w.2": ["dp+tp", 1]}
+    plan = sp.plan(chain(3), h100(8), mesh="dp=2,tp=4", pins=pins)
+    splits = [each["splits"] for each in plan.operators.values()]
+    assert splits == [[[2, 1], [1, 4]], [[1, 8], [8, 1]], [[2, 1], [1, 4]]]
+    assert plan.tensors["layers.0"]["axes"] == [[0], [1]]
+    assert plan.tensors["w.2"]["axes"] == [[0, 1], []]
+
+
+def test_pins_on_a_chain_whose_inputs_both_broadcast():
+    graph = sp.Graph()
+    graph.op("Add", graph.input("column", (64, 1)), graph.input("row", (1, 64)), name="sum")
+    graph.op("ReLU", "sum", name="act")
+    pins = {"sum": [[2, 1], [1, 2]], "act": [[2, 1]]}
+    plan = sp.plan(graph, h100(4), mesh="2x2", pins=pins)
+    assert {name: each["splits"] for name, each in plan.operators.items()} == pins
+
+
+def test_a_gate_with_no_gradient_is_read_again_in_the_backward_pass():
+    def seconds(gated):
+        graph = sp.Graph()
+        x, key = graph.input("x", (4096, 4096), requires_grad=True), graph.input("k", (4096, 4096))
+        graph.op("Mul", x, graph.op("Sigmoid", key) if gated else key)
+        return sp.plan(graph, h100(1)).step_seconds
+
+    assert seconds(gated=True) == pytest.approx(seconds(gated=False), abs=3e-9)
+
+
+def test_meshes_that_cannot_satisfy_a_pin_are_skipped():
+    plan = sp.plan(chain(1), h100(6), pins={"layers.0": [[2, 3], [3, 1]]})
+    assert sorted(plan.mesh) == [2, 3]
+
+
+def test_no_time_still_gives_a_plan_and_a_true_bound(tmp_path):
+    graph = llama(tmp_path)
+    hurried, full = sp.plan(graph, h100(16), time_limit=0), sp.plan(graph, h100(16), mesh="2x8")
+    assert hurried.lower_bound_seconds <= full.step_seconds
+    assert hurried.status == "feasible" and "Stopped early" in str(hurried)
+
+
+def interrupt_after(meshes):
+    def progress(done, total):
+        if done == meshes:
+            raise KeyboardInterrupt
+
+    return progress
+
+
+def test_ctrl_c_returns_the_best_plan_so_far():
+    stopped = sp.plan(chain(2), h100(8), progress=interrupt_after(1))
+    assert stopped.step_seconds == sp.plan(chain(2), h100(8), mesh="8").step_seconds
+    assert stopped.lower_bound_seconds <= sp.plan(chain(2), h100(8)).step_seconds
+    with pytest.raises(KeyboardInterrupt):
+        sp.plan(chain(2), h100(8), progress=interrupt_after(0))
+
+
+@pytest.mark.parametrize(
+    ("asked", "weights", "gradients", "state"),
+    [
+        ({}, 2, 2, 12),
+        ({"optimizer": "Adam"}, 2, 2, 12),
+        ({"optimizer": "momentum"}, 2, 2, 8),
+        ({"optimizer": "sgd"}, 2, 2, 4),
+        ({"precision": "fp32"}, 4, 4, 8),
+        ({"precision": "bf16-pure", "optimizer": "sgd"}, 2, 2, 0),
+        ({"gradients": "float32"}, 2, 4, 12),
+        ({"freeze": "w.0"}, 2, 1, 6),
+        ({"inference": True}, 2, 0, 0),
+    ],
+)
+def test_bytes_a_parameter(asked, weights, gradients, state):
+    plan = sp.plan(chain(2), h100(1), **asked)
+    held = [plan.memory_bytes_by_kind[kind] for kind in ("weights", "gradients", "optimizer")]
+    assert held == [2 * 1536**2 * each for each in (weights, gradients, state)]
+
+
+def test_speed_figures_follow_from_the_step_time():
+    graph = chain(2)
+    graph.tokens = 6144
+    plan = sp.plan(graph, h100(4))
+    products = 2 + 2 + 1  # forward, the weights' gradients, and the one input that needs its own
+    flops = products * 2 * 6144 * 1536**2
+    assert plan.utilization == pytest.approx(flops / (4 * 989e12 * plan.step_seconds))
+    assert plan.tokens_per_second == pytest.approx(6144 / plan.step_seconds)
+    parts = [each for kind, each in plan.seconds_by_kind.items() if not kind.startswith("hidden")]
+    assert math.isclose(sum(parts), plan.step_seconds)
+
+
+def test_more_memory_than_the_device_has_is_a_what_if():
+    with pytest.warns(UserWarning, match="what-if"):
+        assert sp.plan(chain(1), h100(1), memory="100GiB").memory_limit_bytes == 100 * 2**30
+
+
+def test_numpy_integers_are_integers():
+    pins = {"w.0": list(np.array([2, 1]))}
+    plan = sp.plan(chain(1), h100(np.int64(4)), mesh=tuple(np.array([2, 2])), pins=pins)
+    assert '"pins":{"w.0":[2,1]}' in plan.to_json()
