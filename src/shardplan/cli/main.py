@@ -1,5 +1,6 @@
 """The `shardplan` command, and how it ends."""
 
+import gc
 import sys
 import warnings
 
@@ -10,6 +11,9 @@ from shardplan.cli.strategies import strategies
 from shardplan.errors import NoPlanFitsError, ShardplanError
 
 BAD_INPUT, NO_PLAN_FITS = 2, 3
+# Planning makes millions of tuples that live to the end; at Python's 700, scanning them takes a
+# quarter of the time.
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 app = typer.Typer(
     help="Decide how to split a neural network over many accelerators.",
@@ -26,6 +30,7 @@ app.command()(strategies)
 
 def main(arguments: list[str] | None = None) -> None:
     """Run one command, and exit."""
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
         try:

@@ -1,13 +1,15 @@
 """A schedule with its repeats merged: what is the same in many layers is computed once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from shardplan.solver.problem import Indices, Sites, Structure, Table, UseSites
 from shardplan.solver.schedule import Schedule, schedule
 
+T = TypeVar("T", bound=Hashable)
 # A memory constraint: the mean over these moments is within the limit.
 Row = tuple[int, ...]
 # Not a constraint. It counts every use once, to steer towards plans that are lean everywhere.
@@ -51,12 +53,10 @@ class Program:
 
 def program(structure: Structure, width: int, rows: tuple[Row, ...]) -> Program:
     """The computation that minimises cost plus a price on each of these rows."""
-    programs: dict[Hashable, Program] = structure.analyses.setdefault("programs", {})
-    found = programs.pop((width, rows), None) or _merge(structure, schedule(structure, width), rows)
-    programs[width, rows] = found
-    if len(programs) > _KEPT_PROGRAMS:
-        del programs[next(iter(programs))]
-    return found
+    if ("merger", width) not in structure.analyses:
+        structure.analyses["merger", width] = _Merger(structure, schedule(structure, width))
+    merger: _Merger = structure.analyses["merger", width]
+    return merger.program(rows)
 
 
 def row_weights(sites: UseSites, row: Row) -> Table:
@@ -71,51 +71,81 @@ def _axes(sites: Sites) -> list[Axes]:
     return [tuple(row) for row in sites.nodes.argsort(axis=1).argsort(axis=1).tolist()]
 
 
-def _givens(
-    structure: Structure, order: Schedule, rows: tuple[Row, ...]
-) -> tuple[list[Given], list[int]]:
-    terms: list[list[Term]] = [[] for _ in range(order.given)]
-    for table, sites in enumerate(structure.costs):
-        for factor, axes in zip(order.cost_factors[table], _axes(sites), strict=True):
-            terms[factor].append((table, axes, None))
-    for table, uses in enumerate(structure.uses if rows else ()):
-        weights = np.stack([row_weights(uses, row) for row in rows], axis=1)
-        if weights.any():
-            places = zip(order.use_factors[table], _axes(uses), weights.tolist(), strict=True)
-            for factor, axes, weight in places:
-                if any(weight):
-                    terms[factor].append((table, axes, tuple(weight)))
-    kinds = structure.kinds.tolist()
-    numbers: dict[tuple[tuple[int, ...], tuple[Term, ...]], int] = {}
-    given_of_factor = [
-        numbers.setdefault((tuple([kinds[node] for node in scope]), tuple(each)), len(numbers))
-        for scope, each in zip(order.scopes, terms, strict=False)
-    ]
-    return [Given(*key) for key in numbers], given_of_factor
+def _numbered(items: Iterable[T]) -> tuple[list[T], list[int]]:
+    """The distinct items, and the position of each item among them."""
+    numbers: dict[T, int] = {}
+    positions = [numbers.setdefault(item, len(numbers)) for item in items]
+    return list(numbers), positions
 
 
-def _merge(structure: Structure, order: Schedule, rows: tuple[Row, ...]) -> Program:
-    givens, given_of_factor = _givens(structure, order, rows)
-    value_of_factor = list(given_of_factor)
-    values, scopes = len(givens), order.scopes
-    steps: dict[tuple[tuple[Operand, ...], ...], tuple[int, list[list[tuple[int, ...]]]]] = {}
-    for bucket in order.buckets:
-        joints = [(bucket.node, *scopes[result]) for _, result in bucket.parts]
-        key = tuple(
-            tuple([(value_of_factor[f], tuple(map(joint.index, scopes[f]))) for f in factors])
-            for joint, (factors, _) in zip(joints, bucket.parts, strict=True)
+class _Merger:
+    """Makes a schedule's programs. What doesn't depend on the rows is worked out once."""
+
+    def __init__(self, structure: Structure, order: Schedule) -> None:
+        self._uses, self._order = structure.uses, order
+        self._use_axes = list(map(_axes, structure.uses))
+        self._programs: dict[tuple[Row, ...], Program] = {}
+        terms: list[list[Term]] = [[] for _ in range(order.given)]
+        for table, sites in enumerate(structure.costs):
+            for factor, axes in zip(order.cost_factors[table], _axes(sites), strict=True):
+                terms[factor].append((table, axes, None))
+        kinds, scopes = structure.kinds.tolist(), order.scopes
+        self._unpriced, self._unpriced_of_factor = _numbered(
+            (tuple([kinds[node] for node in scope]), tuple(each))
+            for scope, each in zip(scopes, terms, strict=False)
         )
-        if key not in steps:
-            steps[key] = (values, [])
-            values += len(key)
-        first, places = steps[key]
-        places.append(joints)
-        value_of_factor.extend(range(first, first + len(key)))
-    merged = [
-        [
-            Part(operands, first + index, np.array([joints[index] for joints in places]))
-            for index, operands in enumerate(key)
-        ]
-        for key, (first, places) in steps.items()
-    ]
-    return Program(givens, given_of_factor, merged, order)
+        self._joints = [[(b.node, *scopes[result]) for _, result in b.parts] for b in order.buckets]
+        self._reads = [[f for factors, _ in b.parts for f in factors] for b in order.buckets]
+        self._forms, self._form_of_bucket = _numbered(
+            tuple(
+                tuple([tuple(map(joint.index, scopes[factor])) for factor in factors])
+                for joint, (factors, _) in zip(joints, bucket.parts, strict=True)
+            )
+            for joints, bucket in zip(self._joints, order.buckets, strict=True)
+        )
+
+    def program(self, rows: tuple[Row, ...]) -> Program:
+        self._programs[rows] = (  # the last used goes last
+            self._programs.pop(rows) if rows in self._programs else self._merge(rows)
+        )
+        if len(self._programs) > _KEPT_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        return self._programs[rows]
+
+    def _givens(self, rows: tuple[Row, ...]) -> tuple[list[Given], list[int]]:
+        priced: list[tuple[Term, ...]] = [()] * self._order.given
+        for table, uses in enumerate(self._uses if rows else ()):
+            weights = np.stack([row_weights(uses, row) for row in rows], axis=1)
+            places = np.flatnonzero(weights.any(axis=1))
+            factors, axes = self._order.use_factors[table], self._use_axes[table]
+            for place, weight in zip(places.tolist(), weights[places].tolist(), strict=True):
+                priced[factors[place]] += ((table, axes[place], tuple(weight)),)
+        distinct, given_of_factor = _numbered(zip(self._unpriced_of_factor, priced, strict=True))
+        parts = ((*self._unpriced[number], uses) for number, uses in distinct)
+        return [Given(kinds, costs + uses) for kinds, costs, uses in parts], given_of_factor
+
+    def _merge(self, rows: tuple[Row, ...]) -> Program:
+        givens, given_of_factor = self._givens(rows)
+        value_of_factor, values = list(given_of_factor), len(givens)
+        # By a bucket's form and the values that it reads: its results, and its places.
+        steps: dict[tuple[int, ...], tuple[range, list[list[tuple[int, ...]]]]] = {}
+        for form, reads, joints in zip(
+            self._form_of_bucket, self._reads, self._joints, strict=True
+        ):
+            key = (form, *map(value_of_factor.__getitem__, reads))
+            if key not in steps:
+                steps[key] = (range(values, values := values + len(joints)), [])
+            results, places = steps[key]
+            places.append(joints)
+            value_of_factor.extend(results)
+        merged = []
+        for (form, *read), (results, places) in steps.items():
+            operands = iter(read)
+            parts = zip(self._forms[form], results, zip(*places, strict=True), strict=True)
+            merged.append(
+                [
+                    Part(tuple([(next(operands), own) for own in axes]), result, np.array(nodes))
+                    for axes, result, nodes in parts
+                ]
+            )
+        return Program(givens, given_of_factor, merged, self._order)

@@ -1,0 +1,89 @@
+"""Whole-process planning time, in units of `python -c "import numpy"` from the same run.
+
+python -m tests.benchmarks.speed [ROUNDS]
+
+Exits with status 1 if a target is missed. It needs Linux or macOS, and an otherwise idle machine.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from shardplan.importers.builtin import BUILT_IN
+
+SMALL = "--cluster h100:256 --mesh 32x8 --batch 64 --seq 8192"
+# Each request, and the most units that it may take.
+TARGETS = {
+    f"llama3-8b {SMALL}": 15,
+    "llama3-405b --cluster h100:1024 --batch 32 --seq 8192": 150,
+    "llama3-8b --cluster h100:64": None,
+}
+LAYERS = (32, 320, 3200)
+MAX_GAP, MAX_BYTES = 0.01, 10**9
+
+
+def run(*words):
+    """Seconds, peak resident bytes and output of one Python process."""
+    with tempfile.TemporaryFile() as output:
+        started = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *words], stdout=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        if status:
+            sys.exit(f"{' '.join(words)} failed")
+        output.seek(0)
+        return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), output.read()
+
+
+def unit_seconds():
+    return median(run("-c", "import numpy")[0] for _ in range(5))
+
+
+def measure(words, rounds):
+    """Medians of units and seconds, each run between two measurements of the unit."""
+    units, times, before = [], [], unit_seconds()
+    for _ in range(rounds):
+        seconds, peak_bytes, output = run("-m", "shardplan", "plan", *words, "--json")
+        after = unit_seconds()
+        units.append(2 * seconds / (before + after))
+        times.append(seconds)
+        before = after
+    plan = json.loads(output)
+    gap = plan["step_seconds"] / plan["lower_bound_seconds"] - 1
+    return median(units), median(times), peak_bytes, gap
+
+
+def row(label, figures, most_units, most_bytes=MAX_BYTES):
+    units, seconds, peak_bytes, gap = figures
+    met = units <= (most_units or units) and peak_bytes < most_bytes and gap <= MAX_GAP
+    target = f"{most_units:,.0f}" if most_units else "-"
+    cells = [label, target, f"{units:.1f}", f"{seconds:.2f}", f"{peak_bytes / 1e6:,.0f}"]
+    print("|", " | ".join([*cells, f"{gap:.2%}" + " MISSED" * (not met)]), "|", flush=True)
+    return met
+
+
+def deeper(rounds):
+    """Llama-8B with more layers, and memory in proportion, so that the limit binds alike."""
+    allowed = None
+    for layers in LAYERS:
+        with tempfile.TemporaryDirectory() as folder:
+            config = BUILT_IN["llama3-8b"] | {"num_hidden_layers": layers}
+            Path(folder, "config.json").write_text(json.dumps(config))
+            cluster = Path(folder, "cluster.toml")
+            memory = f'[device]\nmemory = "{layers * 0.4} GiB"'
+            cluster.write_text(f'preset = "h100"\ndevices = 256\n{memory}')
+            figures = measure([folder, *SMALL.split(), "--cluster", str(cluster)], rounds)
+        yield row(f"The first, with {layers:,} layers and 0.4 GiB for each", figures, allowed)
+        allowed = 10 * figures[0]
+
+
+if __name__ == "__main__":
+    rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 5
+    print("| Request | Target | Units | Seconds | MB | Gap |\n|---|---|---|---|---|---|")
+    met = [row(f"`{each}`", measure(each.split(), rounds), most) for each, most in TARGETS.items()]
+    sys.exit(not all([*met, *deeper(rounds)]))
