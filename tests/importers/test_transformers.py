@@ -18,6 +18,7 @@ CONFIGS = {
     "qwen2": LLAMA | {"model_type": "qwen2"},
     "qwen3": LLAMA | {"model_type": "qwen3", "attention_bias": True},
     "gpt2": {"model_type": "gpt2", "n_layer": 2, "n_inner": 1000},
+    "gpt2, with Llama's keys": LLAMA | {"model_type": "gpt2", "max_position_embeddings": 77},
     "gpt2, untied": {"model_type": "gpt2", "n_layer": 1, "tie_word_embeddings": False},
 }
 

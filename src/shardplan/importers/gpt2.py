@@ -28,6 +28,17 @@ class GPT2(DecoderConfig):
     layer_norm_epsilon: float = 1e-5
     tie_word_embeddings: bool = True
     add_cross_attention: bool = False
+    # transformers takes these in place of the four `n_` keys above.
+    max_position_embeddings: Size | None = None
+    hidden_size: Size | None = None
+    num_hidden_layers: Size | None = None
+    num_attention_heads: Size | None = None
+
+    def __post_init__(self) -> None:
+        self.n_positions = self.max_position_embeddings or self.n_positions
+        self.n_embd = self.hidden_size or self.n_embd
+        self.n_layer = self.num_hidden_layers or self.n_layer
+        self.n_head = self.num_attention_heads or self.n_head
 
     @property
     def positions(self) -> int:
