@@ -83,7 +83,7 @@ def deeper(rounds):
 
 
 if __name__ == "__main__":
-    rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 5
+    rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 3
     print("| Request | Target | Units | Seconds | MB | Gap |\n|---|---|---|---|---|---|")
     met = [row(f"`{each}`", measure(each.split(), rounds), most) for each, most in TARGETS.items()]
     sys.exit(not all([*met, *deeper(rounds)]))

@@ -1,6 +1,7 @@
 """Tables and labelled paragraphs as plain text. Nothing in a cell is read as markup."""
 
 import io
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -12,6 +13,7 @@ WIDTH = 100
 _LABEL_WIDTH = 11
 # A table takes the width that its cells need, so that no name is cut short.
 _UNLIMITED = 1_000_000
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=([num]?s|[KMG]iB|G[Bb]/s)\b)")
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequence[str]) -> str:
@@ -28,10 +30,13 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]], numbers: Sequen
 def labelled(label: str, *paragraphs: str) -> str:
     """Paragraphs in a column beside their label."""
     lines = [
-        line
+        line.replace("\0", " ")
         for paragraph in paragraphs
         for line in textwrap.wrap(
-            paragraph, WIDTH - _LABEL_WIDTH, break_long_words=False, break_on_hyphens=False
+            _BEFORE_A_UNIT.sub("\0", paragraph),
+            WIDTH - _LABEL_WIDTH,
+            break_long_words=False,
+            break_on_hyphens=False,
         )
     ]
     return label.ljust(_LABEL_WIDTH) + f"\n{' ' * _LABEL_WIDTH}".join(lines)

@@ -1,0 +1,46 @@
+"""The examples in the docs run, and the tables there list what the code has."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import shardplan as sp
+from shardplan.hardware.presets import PRESETS
+from shardplan.importers.builtin import BUILT_IN
+from shardplan.operators.registry import operator_types
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_python_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(blocks("docs/usage.md", "python")), names)
+    assert names["plan"].operators["up"]["splits"] == [[2, 1], [4, 1]]
+
+
+def test_the_example_files_load(tmp_path):
+    (tmp_path / "graph.json").write_text(blocks("docs/formats.md", "json")[0])
+    (tmp_path / "cluster.toml").write_text(blocks("docs/formats.md", "toml")[0])
+    plan = sp.plan(sp.load(tmp_path / "graph.json"), sp.Cluster.load(tmp_path / "cluster.toml"))
+    assert plan.parameter_count == 4096 * 1024 and plan.memory_limit_bytes == 90 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("operators", operator_types().values()),
+        ("hardware", PRESETS),
+        ("usage", BUILT_IN),
+        ("usage", [f"sp.{name}" for name in sp.__all__]),
+        ("formats", [name for name in sp.Plan.__struct_fields__ if name != "_context"]),
+    ],
+)
+def test_a_page_names_everything_of_its_kind(page, names):
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    assert [name for name in names if not re.search(rf"`{re.escape(name)}[`(.]", text)] == []
