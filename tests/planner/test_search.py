@@ -145,3 +145,13 @@ def test_numpy_integers_are_integers():
     pins = {"w.0": list(np.array([2, 1]))}
     plan = sp.plan(chain(1), h100(np.int64(4)), mesh=tuple(np.array([2, 2])), pins=pins)
     assert '"pins":{"w.0":[2,1]}' in plan.to_json()
+
+
+def test_a_constant_is_made_by_each_reader_and_never_sent():
+    graph = sp.Graph()
+    x, mask = graph.input("x", (64, 64)), graph.constant("mask", (64, 64), "float32")
+    first = graph.op("Softmax", graph.op("Mul", x, mask, name="a"), name="b")
+    graph.op("Mul", first, mask, name="c")
+    plan = sp.plan(graph, h100(4), pins={"[ab]": [4, 1], "c": [1, 4]}, inference=True)
+    assert [each["tensor"] for each in plan.collectives] == ["b"]
+    assert plan.peak_memory_bytes == 3 * 64 * 64 * 4 // 4

@@ -15,6 +15,7 @@ class _Tensor(msgspec.Struct):
     dtype: str = "bfloat16"
     parameter: bool = False
     requires_grad: bool | None = None
+    constant: bool = False
 
 
 class _Node(msgspec.Struct):
@@ -49,6 +50,11 @@ def from_document(content: dict[str, Any], name: str = "graph") -> Graph:
     for tensor_name, entry in document.tensors.items():
         with naming(tensor_name):
             tensor = msgspec.convert(_lower_keys(entry, _Tensor), _Tensor)
+        if tensor.constant:
+            if tensor.parameter or tensor.requires_grad:
+                raise ShardplanError(f"{tensor_name}: a constant is never trained; remove one mark")
+            graph.constant(tensor_name, tensor.shape, tensor.dtype)
+            continue
         add = graph.parameter if tensor.parameter else graph.input
         trained = tensor.parameter if tensor.requires_grad is None else tensor.requires_grad
         add(tensor_name, tensor.shape, tensor.dtype, requires_grad=trained)
@@ -104,6 +110,8 @@ def to_document(graph: Graph, retype: Callable[[str], str] = str) -> dict[str, A
             entry: dict[str, Any] = {"shape": list(tensor.shape), "dtype": retype(tensor.dtype)}
             if tensor.parameter:
                 entry["parameter"] = True
+            if tensor.constant:
+                entry["constant"] = True
             if tensor.requires_grad != tensor.parameter:
                 entry["requires_grad"] = tensor.requires_grad
             tensors[name] = entry

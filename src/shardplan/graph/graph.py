@@ -1,7 +1,7 @@
 """A graph of tensors and operators, and the builder that checks it as it grows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardplan.errors import ShardplanError, suggest
@@ -23,6 +23,7 @@ class Tensor:
     dtype: str
     parameter: bool = False
     requires_grad: bool = False
+    constant: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,11 @@ class Graph:
     ) -> Tensor:
         """Add a weight. To tie two weights, pass one parameter to both operators."""
         return self._add_source(name, shape, dtype, True, requires_grad)
+
+    def constant(self, name: str, shape: Sequence[int], dtype: str = "bfloat16") -> Tensor:
+        """Add a mask or a table that each reader makes for itself, so it is never sent or kept."""
+        self.tensors[name] = replace(self.input(name, shape, dtype), constant=True)
+        return self.tensors[name]
 
     def op(
         self, type: str, /, *inputs: Tensor | str, name: str | None = None, **attributes: Any

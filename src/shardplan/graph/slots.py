@@ -95,7 +95,11 @@ class SlotMap:
     def _spread_roles(self) -> None:
         graph = self._graph
         results = {name for node in graph.nodes for name in node.results}
-        sources = (t for t in graph.tensors.values() if not t.parameter and t.name not in results)
+        sources = (
+            t
+            for t in graph.tensors.values()
+            if not (t.parameter or t.constant or t.name in results)
+        )
         inputs = [tensor for tensor in sources if tensor.shape and self._operands[tensor.name]]
         for first in inputs[:1]:
             names = ["batch", "sequence"][: len(first.shape) - is_float(first.dtype)]

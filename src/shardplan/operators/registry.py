@@ -16,6 +16,7 @@ from shardplan.hardware.dtypes import canonical_dtype, is_float
 from shardplan.layout.layout import Shape
 from shardplan.operators import families
 from shardplan.operators.info import FAMILIES, OperatorInfo
+from shardplan.sizes import Dynamic
 
 MAX_RANK = 8
 # Byte counts must stay exact in float64, with room to add them up.
@@ -37,7 +38,7 @@ def checked_shape(shape: Sequence[int]) -> Shape:
     )
     if not sizes_are_whole:
         raise ShardplanError(f"shape {shape!r} is not a list of positive sizes, like [8192, 4096]")
-    sizes = tuple(map(int, shape))
+    sizes = tuple([size if isinstance(size, Dynamic) else int(size) for size in shape])
     if len(sizes) > MAX_RANK or math.prod(sizes) > MAX_ELEMENTS:
         raise ShardplanError(
             f"shape {sizes} is past the limit of {MAX_RANK} dimensions or {MAX_ELEMENTS:,} elements"
@@ -86,11 +87,23 @@ def build(
         raise ShardplanError(
             f"{type}'s attributes {dict(attributes)} are not plain values"
         ) from None
-    return _build(_canonical_type(type), shapes, dtypes, encoded)
+    dynamic = tuple([(k.lower(), _frozen(v)) for k, v in attributes.items() if _is_dynamic(v)])
+    return _build(_canonical_type(type), shapes, dtypes, encoded, dynamic)
+
+
+def _is_dynamic(value: Any) -> bool:
+    nested = isinstance(value, list | tuple)
+    return any(map(_is_dynamic, value)) if nested else isinstance(value, Dynamic)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 def _plain_value(value: Any) -> Any:
-    """numpy's numbers and arrays, and a framework's dtypes."""
+    """numpy's numbers and arrays, and a framework's dtypes. A dynamic size is checked as its most."""
+    if isinstance(value, Dynamic):
+        return int(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -102,7 +115,11 @@ def _canonical_type(type: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _build(
-    type: str, shapes: tuple[Shape, ...], dtypes: tuple[str, ...], encoded: bytes
+    type: str,
+    shapes: tuple[Shape, ...],
+    dtypes: tuple[str, ...],
+    encoded: bytes,
+    dynamic: tuple[tuple[str, Any], ...],
 ) -> OperatorInfo:
     family = FAMILIES[type]
     known = {field.name: field for field in fields(family)[3:]}
@@ -116,7 +133,7 @@ def _build(
             raise ShardplanError(f"{type}'s {name} is {value!r}. {error}") from None
     if missing := [n for n, field in known.items() if field.default is MISSING and n not in values]:
         raise ShardplanError(f"{type} needs the attribute {missing[0]!r}")
-    info = family(type, shapes, dtypes, **values)
+    info = family(type, shapes, dtypes, **values | dict(dynamic))
     for shape in info.outputs:
         checked_shape(shape)
     for index in family.index_inputs:

@@ -87,7 +87,7 @@ def value_spans(
     covered, after = (birth.covered_until, birth.moment + 1) if birth else (0, 0)
     if route.storage:
         spans.append((Holding("source", "value", "weights"), None, 0, covered := clock.moments))
-    else:
+    elif not route.constant:
         end = needed
         if birth and birth.kept:
             end = clock.backward(birth.moment) + 1
@@ -106,7 +106,7 @@ def value_spans(
         if keepers:
             hold("shared", None, clock.backward(max(keepers)), clock.backward(min(keepers)) + 1, 0)
         covered = max(covered, forward_end)
-    for reading in () if route.held_whole else readings:
+    for reading in () if route.held_whole and not route.constant else readings:
         hold(reading.port, reading, reading.moment, reading.moment + 1, reading.reach)
         if reading.port.kept:
             again = clock.backward(reading.moment)

@@ -73,6 +73,7 @@ class Route:
     readers: tuple[Port, ...]
     fused: bool
     pin: TensorPin | None  # for a parameter or an input
+    constant: bool = False  # each reader makes its own shard, when it runs
 
     @cached_property
     def gradient(self) -> bool:
@@ -86,9 +87,9 @@ class Route:
 
     @cached_property
     def held_whole(self) -> bool:
-        """Whether it is an input with too many readers to be worth splitting."""
+        """Whether readers take it for free: a constant, or an input with too many of them."""
         free = not (self.producer or self.storage or self.gradient or self.pin)
-        return free and len(self.readers) > MAX_READERS_OF_A_SPLIT_INPUT
+        return self.constant or (free and len(self.readers) > MAX_READERS_OF_A_SPLIT_INPUT)
 
     @cached_property
     def stops(self) -> tuple[Stop, ...]:

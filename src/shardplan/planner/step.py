@@ -173,7 +173,8 @@ class Step:
             Storage.of(tensor.dtype, request.precision, optimizer) if tensor.parameter else None,
             tuple([reading.port for reading in readings]),
             name in self._fused,
-            None if producer else self._pins.tensors.get(name),
+            None if producer or tensor.constant else self._pins.tensors.get(name),
+            tensor.constant,
         )
         number = _number(self._route_numbers, route)
         nodes: dict[Stop, int] = {}

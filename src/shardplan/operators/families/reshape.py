@@ -7,6 +7,7 @@ from shardplan.errors import ShardplanError
 from shardplan.layout.layout import Shape
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.rule import Rule
+from shardplan.sizes import common_factor
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +42,7 @@ class Reshape(OperatorInfo):
 
         while max(left[0] + left[1], default=1) > 1:
             aligned = consumed[0] == consumed[1]
-            size = math.gcd(left[0][front(0)], left[1][front(1)]) if aligned else 1
+            size = common_factor(left[0][front(0)], left[1][front(1)]) if aligned else 1
             if size > 1:
                 name, sides = f"d{len(sizes)}", [0, 1]
             else:  # the shapes cut the elements differently here, until they line up again
