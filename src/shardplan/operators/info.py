@@ -58,6 +58,11 @@ class OperatorInfo(ABC):
         """The element type of each output."""
         return self.dtypes[:1] * len(self.rule.outputs)
 
+    @property
+    def differentiable_inputs(self) -> Sequence[int]:
+        """The inputs that a gradient can reach."""
+        return range(len(self.inputs))
+
     def keeps(self, gradients: frozenset[int]) -> Kept:
         """What the backward pass reads to make these inputs' gradients."""
         return Kept()
