@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 
-from shardplan.graph.graph import Graph
+from shardplan.graph.graph import Graph, Node
 from shardplan.hardware.dtypes import is_float
 from shardplan.operators.work import Kept, Usage
 
@@ -13,13 +13,17 @@ def with_gradients(graph: Graph, trained: Collection[str]) -> set[str]:
     """The tensors that lie between something trained and an output."""
     depends = set(trained)
     for node in graph.nodes:
-        if not depends.isdisjoint(node.inputs):
+        if not depends.isdisjoint(_differentiable(node)):
             depends.update(name for name in node.results if is_float(graph.tensors[name].dtype))
     needed = depends.intersection(graph.outputs)
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.results):
-            needed.update(depends.intersection(node.inputs))
+            needed.update(depends.intersection(_differentiable(node)))
     return needed
+
+
+def _differentiable(node: Node) -> list[str]:
+    return [node.inputs[index] for index in node.info.differentiable_inputs]
 
 
 def fused_tensors(graph: Graph, pinned: Mapping[str, Hashable]) -> set[str]:
@@ -51,7 +55,8 @@ def usages(graph: Graph, gradients: Collection[str], fused: Collection[str]) -> 
     for node in reversed(graph.nodes):
         backward = any(name in gradients for name in node.results)
         numbered = list(enumerate(node.inputs))
-        needs = frozenset(index for index, name in numbered if backward and name in gradients)
+        reached = node.info.differentiable_inputs if backward else ()
+        needs = frozenset(index for index in reached if node.inputs[index] in gradients)
         inside = frozenset(index for index, name in numbered if name in fused)
         kept = node.info.keeps(needs) if needs else Kept()
         if node.name in made_again or (kept.output and node.name in fused):

@@ -6,47 +6,55 @@ import numpy as np
 
 from shardplan.errors import ShardplanError
 from shardplan.hardware.kernels import Amount, Kernel, Product
+from shardplan.operators.families.dimensions import stretched
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.rule import Rule
 from shardplan.operators.work import STATISTIC_BYTES, Kept, Shard, Usage
 
-# Products the size of the scores. The backward pass makes the scores again, then four gradients.
-_FORWARD_PRODUCTS, _BACKWARD_PRODUCTS = 2, 5
+# Products the size of the scores, over the keys' width and over the values'. The backward pass
+# makes the scores again, then four gradients.
+_FORWARD_PRODUCTS, _BACKWARD_PRODUCTS = (1, 1), (3, 2)
 
 
 @dataclass(frozen=True, repr=False)
 class Attention(OperatorInfo):
-    """On (batch, heads, length, width), or with `heads` on (batch, length, heads x width).
+    """(query, key, value, optional mask or bias). Keys and values may have fewer heads, and values
+    another width. It splits the batch, KV heads, query heads in a group, and query length.
 
-    `window` is how many earlier keys a causal query sees.
+    On (batch, heads, length, width), or with `heads` on (batch, length, heads x width). `window` is
+    how many earlier keys a causal query sees. `scale` and `dropout` cost nothing.
     """
 
     causal: bool = False
     heads: int | None = None
     window: int | None = None
+    scale: float | None = None
+    dropout: float = 0.0
 
     types = ("Attention",)
 
     def _unpacked(self) -> list[tuple[int, ...]]:
-        """Each input as (batch, heads, length, width); none if the shapes make no sense."""
+        """Query, key and value as (batch, heads, length, width); none if they make no sense."""
         if self.heads is None:
-            return [shape for shape in self.inputs if len(shape) == 4]
-        query = self.inputs[0]
-        if self.heads < 1 or len(query) != 3 or query[2] % self.heads:
+            return [shape for shape in self.inputs[:3] if len(shape) == 4]
+        query, key, value = shapes = self.inputs[:3]
+        if self.heads < 1 or any(len(shape) != 3 for shape in shapes) or query[2] % self.heads:
             return []
         width = query[2] // self.heads
-        packed = (shape for shape in self.inputs if len(shape) == 3 and shape[2] % width == 0)
-        return [(batch, columns // width, length, width) for batch, length, columns in packed]
+        if key[2] % width or value[2] % (kv_heads := key[2] // width):
+            return []
+        counts = zip(shapes, (self.heads, kv_heads, kv_heads), strict=True)
+        return [(batch, n, length, columns // n) for (batch, length, columns), n in counts]
 
     def declare(self) -> Rule:
-        self.require_inputs("query", "key", "value")
+        self.require_inputs("query", "key", "value", "mask", optional=1)
         shapes, operation = self._unpacked(), f"Attention of {', '.join(map(str, self.inputs))}"
-        if len(shapes) != 3 or shapes[1] != shapes[2] or shapes[0][::3] != shapes[1][::3]:
+        if len(shapes) != 3 or shapes[1][:3] != shapes[2][:3] or shapes[0][::3] != shapes[1][::3]:
             raise ShardplanError(
-                f"{operation} needs one batch size and head width, and keys shaped like values:"
+                f"{operation} needs one batch size and head width, and a value for each key:"
                 " (batch, heads, length, width), or (batch, length, heads x width) with heads"
             )
-        (batch, heads, queries, width), (_, kv_heads, keys, _), _ = shapes
+        (batch, heads, queries, width), (_, kv_heads, keys, _), (*_, value_width) = shapes
         if heads % kv_heads:
             raise ShardplanError(
                 f"{operation}: {kv_heads} KV heads must divide {heads} query heads"
@@ -57,16 +65,33 @@ class Attention(OperatorInfo):
         if self.heads:
             query, key = "batch queries (KV_heads groups width)", "batch keys (KV_heads width)"
         sizes = {"batch": batch, "KV_heads": kv_heads, "groups": heads // kv_heads}
+        sizes |= {"queries": queries, "keys": keys, "width": width}
+        value, output = key, query
+        if value_width != width:
+            value, output = (each.replace("width", "value_width") for each in (key, query))
+            sizes["value_width"] = value_width
+        scores = {"batch": batch, "(KV_heads groups)": heads, "queries": queries, "keys": keys}
         return Rule.parse(
-            f"{query}, {key}, {key} -> {query}",
-            sizes | {"queries": queries, "keys": keys, "width": width},
-            whole=["keys", "width"],
+            f"{query}, {key}, {value}{self._mask(scores)} -> {output}",
+            sizes,
+            whole=["keys", "width", "value_width"],
             last_resort=["groups"] * (kv_heads > 1),
             roles={"KV_heads": "heads", "groups": "heads", "queries": "sequence"},
         )
 
+    def _mask(self, scores: dict[str, int]) -> str:
+        """The mask's part of the rule, if there is one."""
+        if len(self.inputs) < 4:
+            return ""
+        if (words := stretched(self.inputs[3], scores)) is None:
+            raise ShardplanError(
+                f"Attention's mask has shape {self.inputs[3]}; it must broadcast to"
+                f" {tuple(scores.values())}, which is (batch, heads, queries, keys)"
+            )
+        return f", {' '.join(words)}"
+
     def keeps(self, gradients: frozenset[int]) -> Kept:
-        return Kept(frozenset([0, 1, 2]), output=True)
+        return Kept(frozenset(range(len(self.inputs))), output=True)
 
     def statistic_bytes(self, shard: Shard) -> Amount:
         return STATISTIC_BYTES * shard.size("batch", "KV_heads", "groups", "queries")
@@ -80,10 +105,12 @@ class Attention(OperatorInfo):
         growing = max(0, reach - max(0, keys - queries))  # the queries that see fewer than `reach`
         return (min(queries, keys) * reach - growing**2 / 2) / (queries * keys)
 
-    def _product(self, shard: Shard, products: int) -> Product:
-        count = shard.size("batch", "KV_heads") * products * self._visible_share()
+    def _product(self, shard: Shard, products: tuple[int, int]) -> Product:
+        count = shard.size("batch", "KV_heads") * sum(products) * self._visible_share()
         rows = shard.size("groups", "queries")
-        return Product(count, rows, shard.size("width"), shard.size("keys"), self.dtypes[0])
+        _, key, value = self._unpacked()
+        width = (products[0] * key[3] + products[1] * value[3]) / sum(products)
+        return Product(count, rows, width, shard.size("keys"), self.dtypes[0])
 
     def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
         return [Kernel(shard.total_bytes(), self._product(shard, _FORWARD_PRODUCTS))]
@@ -93,5 +120,5 @@ class Attention(OperatorInfo):
 
     def useful_flops(self, usage: Usage) -> float:
         """Making the scores again is not counted."""
-        products = _FORWARD_PRODUCTS * (3 if usage.gradients else 1)
-        return float(np.sum(self._product(self.whole, products).flops))
+        forward = float(np.sum(self._product(self.whole, _FORWARD_PRODUCTS).flops))
+        return forward * (3 if usage.gradients else 1)

@@ -11,7 +11,9 @@ from shardplan.operators.work import STATISTIC_BYTES, Kept, Shard
 
 @dataclass(frozen=True, repr=False)
 class CrossEntropy(OperatorInfo):
-    """Split classes exchange each row's maximum, then its sum together with its label's logit."""
+    """(logits, labels) gives the mean. Split classes exchange each row's maximum, then its sum
+    together with its label's logit. `training_only` drops it under inference.
+    """
 
     training_only: bool = False  # under inference it is left out, and the logits are the output
 

@@ -1,17 +1,18 @@
-"""Matrix products, with transposes and broadcast batch dimensions."""
+"""Matrix products, with transposes, broadcast batch dimensions and biases."""
 
 from dataclasses import dataclass
 
 from shardplan.errors import ShardplanError
-from shardplan.hardware.kernels import Amount, Kernel, Product
-from shardplan.operators.info import OperatorInfo
-from shardplan.operators.rule import Rule, broadcast
-from shardplan.operators.work import Kept, Shard, Usage
+from shardplan.operators.families.contraction import Contraction
+from shardplan.operators.families.dimensions import rule_of, stretched
+from shardplan.operators.rule import Rule, broadcast, named
 
 
 @dataclass(frozen=True, repr=False)
-class MatMul(OperatorInfo):
-    """`a @ b` over the last two dimensions."""
+class MatMul(Contraction):
+    """`a @ b` over the last two dimensions; the others broadcast. Any dimension splits, and the
+    contraction leaves a pending sum.
+    """
 
     transpose_a: bool = False
     transpose_b: bool = False
@@ -26,8 +27,7 @@ class MatMul(OperatorInfo):
             raise ShardplanError(
                 f"{operation} needs two dimensions in each; reshape (n,) to (1, n)"
             )
-        if self.dtypes[0] != self.dtypes[1]:
-            raise ShardplanError(f"{operation} mixes {' and '.join(self.dtypes)}; Cast one of them")
+        self.require_one_dtype()
         m, k = a[:-3:-1] if self.transpose_a else a[-2:]
         depth, n = b[:-3:-1] if self.transpose_b else b[-2:]
         if k != depth:
@@ -46,27 +46,49 @@ class MatMul(OperatorInfo):
         text = f"{left}, {right} -> {' '.join(sizes)} m n"
         return Rule.parse(text, sizes | {"m": m, "k": k, "n": n})
 
-    def keeps(self, gradients: frozenset[int]) -> Kept:
-        return Kept(frozenset(1 - index for index in gradients))
 
-    def _sizes(self, shard: Shard) -> tuple[Amount, Amount, Amount, Amount]:
-        """Count, rows, depth and columns. A batch factor of one input only lengthens that input."""
-        a, b, output = (set(places) for places in self.rule.places)
-        shared, rows, depth, columns = a & b & output, a - b, (a & b) - output, b - a
-        return (
-            shard.product(shared),
-            shard.product(rows),
-            shard.product(depth),
-            shard.product(columns),
-        )
+@dataclass(frozen=True, repr=False)
+class Linear(Contraction):
+    """(x, weight of (out, in), optional bias). It splits as MatMul does. Of the devices that hold
+    terms of one sum, only the first adds the bias.
+    """
 
-    def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
-        return [Kernel(shard.total_bytes(), Product(*self._sizes(shard), self.dtypes[0]))]
+    types = ("Linear",)
 
-    def backward(self, shard: Shard, usage: Usage) -> list[Kernel]:
-        count, m, k, n = self._sizes(shard)
-        products = (
-            Product(count, m, n, k, self.dtypes[0]),
-            Product(count, k, m, n, self.dtypes[0]),
-        )
-        return [Kernel(shard.total_bytes(), products[index]) for index in sorted(usage.gradients)]
+    def declare(self) -> Rule:
+        self.require_inputs("x", "weight", "bias", optional=1)
+        x, weight, *biases = self.inputs
+        if len(weight) != 2 or x[-1:] != weight[1:]:
+            raise ShardplanError(
+                f"Linear of {x} and weight {weight} needs x of (..., in) and a weight of (out, in);"
+                " make the last sizes equal"
+            )
+        if any(bias != weight[:1] for bias in biases):
+            raise ShardplanError(
+                f"Linear with weight {weight} needs a bias of shape {weight[:1]}, not {biases[0]}"
+            )
+        self.require_one_dtype()
+        rows = named("d", x[:-1])
+        inputs = [[*rows, "k"], ["n", "k"], *[["n"]] * len(biases)]
+        return rule_of(inputs, [[*rows, "n"]], rows | {"k": x[-1], "n": weight[0]})
+
+
+@dataclass(frozen=True, repr=False)
+class Addmm(Contraction):
+    """(bias, a, b) gives `bias + a @ b`. It splits, and adds its bias once, as Linear does."""
+
+    types = ("Addmm",)
+    multiplied = (1, 2)
+
+    def declare(self) -> Rule:
+        self.require_inputs("bias", "a", "b")
+        bias, a, b = self.inputs
+        if len(a) != 2 or len(b) != 2 or a[1] != b[0]:
+            raise ShardplanError(f"Addmm can't multiply {a} by {b}; give (m, k) and (k, n)")
+        if (words := stretched(bias, {"m": a[0], "n": b[1]})) is None:
+            raise ShardplanError(
+                f"Addmm of {a} and {b} needs a bias that broadcasts to {(a[0], b[1])}, not {bias}"
+            )
+        self.require_one_dtype()
+        sizes = {"m": a[0], "k": a[1], "n": b[1]}
+        return rule_of([words, ["m", "k"], ["k", "n"]], [["m", "n"]], sizes)

@@ -11,7 +11,9 @@ from shardplan.operators.work import STATISTIC_BYTES, Kept, Shard
 
 @dataclass(frozen=True, repr=False)
 class Normalization(OperatorInfo):
-    """With `heads`, the last dimension is that many heads, each normalised on its own."""
+    """(x, optional weight and bias of any float type). The last dimension splits with all-reduces.
+    With `heads` it is that many heads, each normalised on its own and split whole.
+    """
 
     heads: int = 1
     epsilon: float = 1e-5

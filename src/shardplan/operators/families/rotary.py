@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from shardplan.errors import ShardplanError
+from shardplan.layout.layout import Shape
+from shardplan.operators.families.dimensions import stretched
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.rule import Rule
 from shardplan.operators.work import Kept
@@ -10,9 +12,11 @@ from shardplan.operators.work import Kept
 
 @dataclass(frozen=True, repr=False)
 class RotaryEmbedding(OperatorInfo):
-    """On (batch, heads, length, width), or with `heads` on (batch, length, heads x width).
+    """(x, optional cosine and sine tables that broadcast to (batch, 1, length, width)). All but a
+    head's width splits.
 
-    The cosine and sine tables, each (length, width), may be left out: the kernel then makes them.
+    On (batch, heads, length, width), or with `heads` on (batch, length, heads x width). Without
+    tables, the kernel makes them.
     """
 
     heads: int | None = None
@@ -32,13 +36,16 @@ class RotaryEmbedding(OperatorInfo):
                 f"RotaryEmbedding got {x} and heads={self.heads}; give (batch, heads, length,"
                 " width), or (batch, length, heads x width) with heads"
             )
-        if width % 2 or any(table != (length, width) for table in tables):
+        target = {"batch": batch, "1": 1, "length": length, "width": width}
+        words = [_table_words(table, target) for table in tables]
+        if width % 2 or None in words:
             raise ShardplanError(
                 f"RotaryEmbedding of {x} needs heads of even width, and any tables of shape"
-                f" {(length, width)}; the width is {width} and the tables are {tables}"
+                f" {(length, width)}, or another that broadcasts to {tuple(target.values())}; the"
+                f" width is {width} and the tables are {tables}"
             )
         return Rule.parse(
-            f"{operand}{', length width' * len(tables)} -> {operand}",
+            f"{operand}{''.join(f', {each}' for each in words)} -> {operand}",
             {"batch": batch, "heads": heads, "length": length, "width": width},
             whole=["width"],
             roles={"heads": "heads", "length": "sequence"},
@@ -46,3 +53,10 @@ class RotaryEmbedding(OperatorInfo):
 
     def keeps(self, gradients: frozenset[int]) -> Kept:
         return Kept(frozenset(range(0 if gradients - {0} else 1, len(self.inputs))))
+
+
+def _table_words(table: Shape, target: dict[str, int]) -> str | None:
+    leading, words = table[: -len(target)], stretched(table[-len(target) :], target)
+    if words is None or any(size != 1 for size in leading):
+        return None
+    return " ".join(["1"] * len(leading) + words)

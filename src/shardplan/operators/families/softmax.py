@@ -1,4 +1,4 @@
-"""Softmax along one axis."""
+"""Softmax and its logarithm, along one axis."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ class Softmax(OperatorInfo):
 
     axis: int = -1
 
-    types = ("Softmax",)
+    types = ("Softmax", "LogSoftmax")
 
     def declare(self) -> Rule:
         self.require_inputs("x")

@@ -1,37 +1,78 @@
-"""Split along one axis into equal parts."""
+"""Cutting a tensor into parts along one axis."""
 
 from dataclasses import dataclass
 
 from shardplan.errors import ShardplanError
 from shardplan.hardware.kernels import Kernel
+from shardplan.operators.families.dimensions import MAX_PARTS, aligned, resized, rule_of
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.rule import Rule, named
 from shardplan.operators.work import Shard, Usage
-
-MAX_PARTS = 1024
+from shardplan.sizes import ranges
 
 
 @dataclass(frozen=True, repr=False)
-class Split(OperatorInfo):
-    """Every device gets its share of each part, so a fused projection can split its heads."""
+class _Parts(OperatorInfo):
+    def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
+        return []  # the parts are read where they lie; only their gradients are copied together
 
-    output_num: int
+
+@dataclass(frozen=True, repr=False)
+class Split(_Parts):
+    """Into `output_num` equal parts, or parts of `sizes`. Each device gets its share of every equal
+    part, so a fused projection can split its heads. Unequal parts keep the axis whole.
+    """
+
+    output_num: int | None = None
     axis: int = 0
+    sizes: tuple[int, ...] = ()
 
     types = ("Split",)
+
+    def _lengths(self, size: int) -> tuple[int, ...]:
+        count = len(self.sizes) if self.output_num is None else self.output_num
+        if self.sizes:
+            fits = sum(self.sizes) == size and min(self.sizes) > 0
+            if not fits or not len(self.sizes) == count <= MAX_PARTS:
+                raise ShardplanError(
+                    f"Split can't cut size {size} into {count} parts of {self.sizes}; give a"
+                    f" positive size for each part, at most {MAX_PARTS}, that add up to {size}"
+                )
+            return self.sizes
+        if not 1 <= count <= MAX_PARTS or size % count:
+            raise ShardplanError(
+                f"Split can't cut size {size} into {count} equal parts; output_num must divide it,"
+                f" and be at most {MAX_PARTS}, or give sizes"
+            )
+        return (size // count,) * count
+
+    def declare(self) -> Rule:
+        self.require_inputs("x")
+        x, axis = self.inputs[0], self.require_axis(self.axis)
+        parts = [resized(x, axis, length) for length in self._lengths(x[axis])]
+        if len(set(parts)) > 1:
+            return aligned([x], parts, [axis])
+        sizes = named("d", parts[0])
+        joined = [f"(parts {name})" if name == f"d{axis}" else name for name in sizes]
+        outputs = [list(sizes)] * len(parts)
+        return rule_of([joined], outputs, sizes | {"parts": len(parts)}, whole=["parts"])
+
+
+@dataclass(frozen=True, repr=False)
+class Unstack(_Parts):
+    """An output for each index of `axis`, which stays whole."""
+
+    axis: int = 0
+
+    types = ("Unstack",)
 
     def declare(self) -> Rule:
         self.require_inputs("x")
         sizes, along = named("d", self.inputs[0]), f"d{self.require_axis(self.axis)}"
-        if not 1 <= self.output_num <= MAX_PARTS or sizes[along] % self.output_num:
+        if sizes[along] > MAX_PARTS or ranges([sizes[along]]):
             raise ShardplanError(
-                f"Split can't cut size {sizes[along]} into {self.output_num} equal parts;"
-                f" output_num must divide it, and be at most {MAX_PARTS}"
+                f"Unstack can't cut {self.inputs[0]} into {sizes[along]} parts; use an axis of"
+                f" fixed size, at most {MAX_PARTS}"
             )
-        sizes[along] //= self.output_num
-        part = " ".join(sizes)
-        text = f"{part.replace(along, f'(parts {along})')} -> {', '.join([part] * self.output_num)}"
-        return Rule.parse(text, sizes | {"parts": self.output_num}, whole=["parts"])
-
-    def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
-        return []  # the parts are read where they lie; only their gradients are copied together
+        part = [name for name in sizes if name != along]
+        return rule_of([list(sizes)], [part] * sizes[along], sizes, whole=[along])

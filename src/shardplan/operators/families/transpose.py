@@ -9,7 +9,7 @@ from shardplan.operators.rule import Rule, named
 
 @dataclass(frozen=True, repr=False)
 class Transpose(OperatorInfo):
-    """Without `perm`, the dimensions are reversed."""
+    """A view; any dimension splits. Without `perm`, the dimensions are reversed."""
 
     perm: tuple[int, ...] | None = None
 
