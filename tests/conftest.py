@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from shardplan.cli.main import main
+from shardplan.operators.info import FAMILIES
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +21,13 @@ def data():
 def engine():
     """Imports a framework. A missing one skips the test, but fails it where `CI` is set."""
     return importlib.import_module if os.environ.get("CI") else pytest.importorskip
+
+
+@pytest.fixture(autouse=True)
+def forget_declared_operators():
+    yield
+    for name in [name for name, family in FAMILIES.items() if not family.built_in]:
+        del FAMILIES[name]
 
 
 @pytest.fixture

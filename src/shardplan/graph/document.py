@@ -101,6 +101,10 @@ def _in_running_order(nodes: list[_Node], document: _Document) -> Iterator[int]:
             waiting[producer] = producers(producer)
 
 
+def _plain(value: Any) -> Any:
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
+
+
 def to_document(graph: Graph, retype: Callable[[str], str] = str) -> dict[str, Any]:
     """`retype` may replace the element types that the graph states."""
     results = {name for node in graph.nodes for name in node.results}
@@ -115,11 +119,14 @@ def to_document(graph: Graph, retype: Callable[[str], str] = str) -> dict[str, A
             if tensor.requires_grad != tensor.parameter:
                 entry["requires_grad"] = tensor.requires_grad
             tensors[name] = entry
-    nodes = [
-        {"name": node.name, "op": node.info.type, "inputs": list(node.inputs)}
-        | {k: list(v) if isinstance(v, tuple) else v for k, v in node.info.attributes.items()}
-        | ({"to": retype(node.info.output_dtypes[0])} if node.info.type == "Cast" else {})
-        for node in graph.nodes
-    ]
+    nodes = []
+    for node in graph.nodes:
+        entry = {"name": node.name, "op": node.info.type, "inputs": list(node.inputs)}
+        entry.update({key: _plain(value) for key, value in node.info.attributes.items()})
+        if node.info.type == "Cast":
+            entry["to"] = retype(node.info.output_dtypes[0])
+        if node.info.type == "Unknown":
+            entry["output_types"] = list(map(retype, node.info.output_dtypes))
+        nodes.append(entry)
     about = {"name": graph.name, "tokens": graph.tokens}
     return about | {"tensors": tensors, "nodes": nodes, "outputs": graph.outputs}

@@ -8,8 +8,9 @@ from shardplan.errors import ShardplanError, suggest
 from shardplan.files import naming
 from shardplan.hardware.dtypes import canonical_dtype, is_float
 from shardplan.layout.layout import Shape
+from shardplan.operators.families.unknown import stand_in
 from shardplan.operators.info import OperatorInfo
-from shardplan.operators.registry import build, checked_shape
+from shardplan.operators.registry import build, checked_shape, find_type
 
 MAX_OPERATORS = 500_000
 
@@ -89,14 +90,21 @@ class Graph:
     def op(
         self, type: str, /, *inputs: Tensor | str, name: str | None = None, **attributes: Any
     ) -> Any:
-        """Add an operator. Returns its result `Tensor`, or a tuple of them if it has several."""
+        """Add an operator. Returns its result `Tensor`, or a tuple of them if it has several.
+
+        An unknown type runs unsplit. State its result's `shape` and `dtype`, or its `outputs`.
+        """
         name = f"{type}_{len(self.nodes)}".lower() if name is None else name
         check_operator_count(len(self.nodes) + 1)
         self._check_new(name)
         with naming(name):
             operands = list(map(self._find, inputs))
             shapes = tuple([operand.shape for operand in operands])
-            info = build(type, shapes, tuple([operand.dtype for operand in operands]), attributes)
+            dtypes = tuple([operand.dtype for operand in operands])
+            known = find_type(type)
+            if known is None or (known == "Unknown" and "label" not in attributes):
+                known, attributes = "Unknown", stand_in(str(type), shapes, dtypes, attributes)
+            info = build(known, shapes, dtypes, attributes)
         names = (name, *(f"{name}:{index}" for index in range(1, len(info.outputs))))
         for later in names[1:]:
             self._check_new(later)

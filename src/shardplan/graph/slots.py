@@ -46,15 +46,15 @@ class SlotMap:
         """The role of each of those slots."""
         return tuple([self._roles.get((number, s.dimension, s.blocks)) for s in self.slots(number)])
 
-    def _places(self, tensor: str, dimension: int, blocks: int) -> Iterator[_Place]:
-        """Where a place in a tensor falls in each operator that touches it."""
+    def _places(self, tensor: str, dimension: int, blocks: int, whole: bool) -> Iterator[_Place]:
+        """Where a place in a tensor falls in each operator, in `whole` factors too if asked."""
         for number, operand in self._operands[tensor]:
             rule = self._graph.nodes[number].info.rule
             for factor, (own, start) in rule.places[operand].items():
                 if (
                     own == dimension
                     and blocks % start == 0
-                    and rule.factors[factor].kind != "whole"
+                    and (whole or rule.factors[factor].kind != "whole")
                 ):
                     inside, size = blocks // start, rule.sizes[factor]
                     if inside < size and size % inside == 0:
@@ -63,6 +63,7 @@ class SlotMap:
     def _flood(
         self, seed: _Place, label: T, labels: dict[_Place, T], visits: set[tuple[str, int, int]]
     ) -> None:
+        """A cut stops at a factor that stays whole, but a role passes through it."""
         waiting = [seed]
         while waiting:
             place = number, factor, inside = waiting.pop()
@@ -77,7 +78,7 @@ class SlotMap:
                     visit = (name, places[factor][0], places[factor][1] * inside)
                     if visit not in visits:
                         visits.add(visit)
-                        waiting.extend(self._places(*visit))
+                        waiting.extend(self._places(*visit, whole=isinstance(label, str)))
 
     def _spread_cuts(self) -> None:
         last_resorts: dict[_Place, bool] = {}
@@ -107,7 +108,7 @@ class SlotMap:
             if is_float(first.dtype):
                 roles.setdefault(len(first.shape) - 1, "hidden")
             for dimension, role in roles.items():
-                for place in self._places(first.name, dimension, 1):
+                for place in self._places(first.name, dimension, 1, whole=True):
                     self._name(place, role)
         for number, node in enumerate(graph.nodes):
             for slot in node.info.rule.slots:

@@ -1,9 +1,11 @@
 """The base of every operator: a family declares its factors and work, and the rest is derived."""
 
+import importlib
+import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,12 +13,14 @@ import numpy as np
 from shardplan.errors import ShardplanError
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.dtypes import element_bytes
-from shardplan.hardware.kernels import Amount, Kernel, kernel_seconds
+from shardplan.hardware.kernels import Amount, Kernel, Product, kernel_seconds
 from shardplan.hardware.mesh import Mesh, MeshLike, parse_mesh
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.arrangements import arrangements
 from shardplan.layout.layout import Layout, Shape
 from shardplan.layout.resharding import Fabric
+from shardplan.operators import families
+from shardplan.operators.declared import sized_rule
 from shardplan.operators.rule import Rule
 from shardplan.operators.splits import Splits, every_factor_split, factor_splits_for
 from shardplan.operators.strategy import Strategy, on_device_matrix, strategy_on
@@ -25,11 +29,19 @@ from shardplan.operators.work import Kept, Shard, Usage
 FAMILIES: dict[str, type["OperatorInfo"]] = {}
 
 
+@cache
+def load_families() -> None:
+    """A built-in family needs only its file to be found."""
+    for module in pkgutil.iter_modules(families.__path__):
+        importlib.import_module(f"{families.__name__}.{module.name}")
+
+
 @dataclass(frozen=True, repr=False)
 class OperatorInfo(ABC):
     """One operator with its shapes. `shardplan.operator_info` builds it.
 
-    A subclass lists its `types`, adds its attributes as fields, and writes `declare`.
+    A subclass lists its `types`, adds its attributes as fields, and writes `declare`. A user's
+    is named after its class by default, and needs no decorator.
     """
 
     type: str
@@ -40,13 +52,32 @@ class OperatorInfo(ABC):
     index_inputs: ClassVar[Sequence[int]] = ()  # the inputs that hold integers
     view: ClassVar[bool] = False  # its output is its input's memory, seen another way
     elementwise: ClassVar[bool] = False  # a chain of these is one kernel
+    built_in: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
-        FAMILIES.update(dict.fromkeys(cls.__dict__.get("types", ()), cls))
+        """Declaring a name again replaces a user's operator, as a notebook's cell does."""
+        cls.built_in = cls.__module__.startswith("shardplan.")
+        types = cls.__dict__.get("types", () if cls.built_in else cls.__name__)
+        types = [types] if isinstance(types, str) else types
+        if not cls.built_in:
+            load_families()
+            taken = [name for name in FAMILIES if name.lower() in map(str.lower, types)]
+            if fixed := [name for name in taken if FAMILIES[name].built_in]:
+                raise ShardplanError(f"{fixed[0]} is built in; give your operator another name")
+            for name in taken:
+                del FAMILIES[name]
+        FAMILIES.update(dict.fromkeys(types, cls))
 
     @abstractmethod
     def declare(self) -> Rule:
         """Check the inputs and state the factors. The output shapes follow from them."""
+
+    def infer_rule(self, text: str, /, whole: Collection[str] = (), **sizes: int) -> Rule:
+        """A rule like `m k, k n -> m n`, with its sizes read from the inputs and checked.
+
+        `whole` lists the factors that can't be split, and `sizes` those that no input shows.
+        """
+        return sized_rule(text, self.inputs, whole, sizes)
 
     @property
     def linear(self) -> bool:
@@ -65,7 +96,7 @@ class OperatorInfo(ABC):
 
     def keeps(self, gradients: frozenset[int]) -> Kept:
         """What the backward pass reads to make these inputs' gradients."""
-        return Kept()
+        return Kept() if self.built_in else Kept(frozenset(range(len(self.inputs))))
 
     def passes_gradients_on(self, gradients: frozenset[int]) -> bool:
         """Whether these inputs' gradients are the output's own, with nothing to compute."""
@@ -73,13 +104,24 @@ class OperatorInfo(ABC):
 
     def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
         """By default one pass over the operands."""
-        return [] if self.view else [Kernel(shard.total_bytes())]
+        return [] if self.view else [Kernel(shard.total_bytes(), self._contraction(shard, 1))]
 
     def backward(self, shard: Shard, usage: Usage) -> list[Kernel]:
         """By default one pass over the gradients and what was kept."""
         outputs = sum(shard.output_bytes, start=0.0) * (1 + usage.kept.output)
         inputs = shard.total_bytes(usage.gradients) + shard.total_bytes(usage.kept.inputs)
-        return [] if self.view else [Kernel(outputs + inputs)]
+        product = self._contraction(shard, len(usage.gradients & {0, 1}))
+        return [] if self.view else [Kernel(outputs + inputs, product)]
+
+    def _contraction(self, shard: Shard, count: int) -> Product | None:
+        """A user's operator is a matrix product if its first two inputs share a lost factor."""
+        if self.built_in or len(self.inputs) < 2:
+            return None
+        a, b = map(set, self.rule.places[:2])
+        if not (depth := (a & b).difference(*self.rule.places[len(self.inputs) :])):
+            return None
+        shared, *sizes = map(shard.product, (a & b - depth, a - b, depth, b - a))
+        return Product(count * shared, sizes[0], sizes[1], sizes[2], self.dtypes[0])
 
     def exchanges(self, shard: Shard) -> tuple[list[Amount], list[Amount]]:
         """The bytes of each all-reduce over split reduced factors: forward, then backward."""

@@ -1,21 +1,19 @@
 """Build an operator from its name, shapes and attributes."""
 
-import importlib
+import inspect
 import math
-import pkgutil
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, dataclass, fields
 from functools import cache, lru_cache
 from numbers import Integral
-from typing import Any
+from typing import Any, get_type_hints
 
 import msgspec
 
 from shardplan.errors import ShardplanError, suggest, unknown
 from shardplan.hardware.dtypes import canonical_dtype, is_float
 from shardplan.layout.layout import Shape
-from shardplan.operators import families
-from shardplan.operators.info import FAMILIES, OperatorInfo
+from shardplan.operators.info import FAMILIES, OperatorInfo, load_families
 from shardplan.sizes import Dynamic
 
 MAX_RANK = 8
@@ -23,12 +21,32 @@ MAX_RANK = 8
 MAX_ELEMENTS = 2**48
 
 
-@cache
 def operator_types() -> dict[str, str]:
-    """Every operator's name, by its lower case. A family needs only its file to be found."""
-    for module in pkgutil.iter_modules(families.__path__):
-        importlib.import_module(f"{families.__name__}.{module.name}")
-    return {name.lower(): name for name in sorted(FAMILIES)}
+    """Every operator's name, by its lower case."""
+    load_families()
+    return _by_lower_case(tuple(FAMILIES))
+
+
+@lru_cache(maxsize=1)
+def _by_lower_case(names: tuple[str, ...]) -> dict[str, str]:
+    return {name.lower(): name for name in sorted(names)}
+
+
+def find_type(type: str) -> str | None:
+    """An operator's name as it was declared, if it was."""
+    name = str(type)
+    return name if name in FAMILIES else operator_types().get(name.lower())
+
+
+@cache
+def attribute_types(family: type[OperatorInfo]) -> dict[str, Any]:
+    """The type of each attribute. This also makes a dataclass of a user's class."""
+    if inspect.isabstract(family):
+        raise ShardplanError(f"{family.__name__} has no declare method; write one")
+    if "__dataclass_fields__" not in vars(family):
+        dataclass(frozen=True, repr=False, kw_only=True)(family)
+    hints = get_type_hints(family)
+    return {field.name: hints[field.name] for field in fields(family)[3:]}
 
 
 def checked_shape(shape: Sequence[int]) -> Shape:
@@ -88,7 +106,8 @@ def build(
             f"{type}'s attributes {dict(attributes)} are not plain values"
         ) from None
     dynamic = tuple([(k.lower(), _frozen(v)) for k, v in attributes.items() if _is_dynamic(v)])
-    return _build(_canonical_type(type), shapes, dtypes, encoded, dynamic)
+    type = _canonical_type(type)
+    return _build(FAMILIES[type], type, shapes, dtypes, encoded, dynamic)
 
 
 def _is_dynamic(value: Any) -> bool:
@@ -101,37 +120,38 @@ def _frozen(value: Any) -> Any:
 
 
 def _plain_value(value: Any) -> Any:
-    """numpy's numbers and arrays, and a framework's dtypes. A dynamic size is checked as its most."""
+    """numpy's numbers and arrays, and a framework's dtypes. A dynamic size becomes its maximum."""
     if isinstance(value, Dynamic):
         return int(value)
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _canonical_type(type: str) -> str:
-    if str(type).lower() not in operator_types():
+    if (name := find_type(type)) is None:
         raise unknown("operator", type, operator_types().values())
-    return operator_types()[str(type).lower()]
+    return name
 
 
 @lru_cache(maxsize=4096)
 def _build(
+    family: type[OperatorInfo],
     type: str,
     shapes: tuple[Shape, ...],
     dtypes: tuple[str, ...],
     encoded: bytes,
     dynamic: tuple[tuple[str, Any], ...],
 ) -> OperatorInfo:
-    family = FAMILIES[type]
-    known = {field.name: field for field in fields(family)[3:]}
+    known = attribute_types(family)
     values = {}
     for name, value in msgspec.json.decode(encoded).items():
         if name.lower() not in known:
             raise ShardplanError(f"{type} has no attribute {name!r}; {suggest(name, known)}")
         try:
-            values[name.lower()] = msgspec.convert(value, known[name.lower()].type)
+            values[name.lower()] = msgspec.convert(value, known[name.lower()])
         except msgspec.ValidationError as error:
             raise ShardplanError(f"{type}'s {name} is {value!r}. {error}") from None
-    if missing := [n for n, field in known.items() if field.default is MISSING and n not in values]:
+    needed = (field.name for field in fields(family)[3:] if field.default is MISSING)
+    if missing := [name for name in needed if name not in values]:
         raise ShardplanError(f"{type} needs the attribute {missing[0]!r}")
     info = family(type, shapes, dtypes, **values | dict(dynamic))
     for shape in info.outputs:

@@ -57,8 +57,7 @@ class Rule:
         numbers = {name: number for number, name in enumerate(sizes)}
 
         def operand(part: str) -> Operand:
-            dimensions = (word.strip("()").split() for word in re.findall(r"\(.*?\)|\S+", part))
-            return tuple(tuple(numbers[n] for n in names if n != "1") for names in dimensions)
+            return tuple(tuple(numbers[name] for name in names) for names in dimensions_in(part))
 
         inputs, outputs = (tuple(map(operand, side.split(","))) for side in text.split("->"))
         survivors = {factor for output in outputs for factors in output for factor in factors}
@@ -143,6 +142,12 @@ class Rule:
             else:
                 translation[factor, blocks] = PENDING if factor in pending else REPLICATED
         return [Layout(map(translation.__getitem__, strategy)) for strategy in strategies]
+
+
+def dimensions_in(part: str) -> list[list[str]]:
+    """The names of the factors of each dimension, in one operand's part of a rule."""
+    words = re.findall(r"\(.*?\)|\S+", part)
+    return [[name for name in word.strip("()").split() if name != "1"] for word in words]
 
 
 def named(prefix: str, shape: Shape) -> dict[str, int]:

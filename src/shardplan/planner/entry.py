@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from shardplan.graph.inference import without_training_loss
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MeshLike, parse_mesh
+from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.outcome import make_plan
 from shardplan.planner.pins import Pins, written_pins
 from shardplan.planner.plan import Plan
@@ -82,7 +84,10 @@ def plan(
     except KeyboardInterrupt:
         if search.best is None:
             raise
-    return make_plan(search, step, cluster)
+    found = make_plan(search, step, cluster)
+    if found.fallbacks:
+        warnings.warn(describe_fallbacks(found), stacklevel=2)
+    return found
 
 
 def _as_run(graph: Graph, request: Request) -> Graph:

@@ -7,6 +7,7 @@ from shardplan.graph.document import to_document
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.kernels import peak_flops_per_second
 from shardplan.hardware.units import TICKS_PER_SECOND, show_bytes
+from shardplan.planner.fallbacks import fallback_seconds
 from shardplan.planner.pins import show_pins
 from shardplan.planner.plan import (
     FORMAT,
@@ -62,11 +63,19 @@ def make_plan(search: MeshSearch, step: Step, cluster: Cluster) -> Plan:
         micro_batches=1,
         stages=1,
         baselines={name: _baseline(search.baselines.get(name)) for name in BASELINES},
-        fallbacks=[],
+        fallbacks=[node.name for node in graph.nodes if node.info.type == "Unknown"],
         operators=readout.operators(),
         tensors={name: readout.tensor(name, own["source"]) for name, own in stops.items()},
         collectives=collectives,
-        _context=Context(step.request, cluster, to_document(graph), storages, searched, [layouts]),
+        _context=Context(
+            step.request,
+            cluster,
+            to_document(graph),
+            storages,
+            searched,
+            [layouts],
+            fallback_seconds(search.best),
+        ),
     )
 
 
@@ -74,7 +83,7 @@ def _ideal_seconds(step: Step, cluster: Cluster) -> float:
     """The matrix products at every device's nominal rate."""
     by_kind = [
         each.info.useful_flops(each.usage)
-        / peak_flops_per_second(cluster.device, each.info.dtypes[0])
+        / peak_flops_per_second(cluster.device, (each.info.dtypes or each.info.output_dtypes)[0])
         for each in step.operators
     ]
     return sum(by_kind[kind] for kind in step.operator_kinds) / cluster.devices

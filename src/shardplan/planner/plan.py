@@ -96,6 +96,7 @@ class Context(msgspec.Struct, frozen=True):
     storages: list[Storage]
     searched: Searched
     stages: list[StageLayouts]
+    fallback_seconds: float  # what running the operators with no rule unsplit costs
 
 
 class Plan(msgspec.Struct, frozen=True, rename={"_context": "private"}):

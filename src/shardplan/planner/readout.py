@@ -10,6 +10,7 @@ from shardplan.hardware.collectives import CollectiveKind
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.layout import PENDING, Layout
 from shardplan.layout.resharding import Move
+from shardplan.operators.families.unknown import Unknown
 from shardplan.planner.lifetimes import MemoryKind
 from shardplan.planner.plan import (
     CollectiveRecord,
@@ -54,9 +55,10 @@ class Readout:
         records = {}
         for name, kind, choice in self._operator_choices():
             operator, own = self._step.operators[kind], self._options.operators[kind]
-            operands = zip(own.inputs, operator.info.inputs, strict=True)
+            info = operator.info
+            operands = zip(own.inputs, info.inputs, strict=True)
             records[name] = OperatorRecord(
-                type=operator.info.type,
+                type=info.label if isinstance(info, Unknown) else info.type,
                 splits=[
                     list(each[choice].splits(len(shape), self._mesh.sizes))
                     for each, shape in operands

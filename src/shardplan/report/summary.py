@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
 from shardplan.hardware.units import GIB, show_bytes, show_seconds
+from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.pins import show_pins
 from shardplan.planner.plan import OPTIMAL_GAP, BaselineRecord, Plan, spelled
 from shardplan.report.folding import fold
@@ -24,6 +25,8 @@ def summary(plan: Plan) -> str:
         labelled("Mesh", str(Mesh(tuple(plan.mesh), tuple(plan.mesh_axes)))),
         labelled("Plan", *in_words(plan)),
     ]
+    if plan.fallbacks:
+        answer.append(labelled("Unsplit", describe_fallbacks(plan)))
     request = [
         labelled("Model", *_model(plan)),
         labelled("Cluster", repr(plan._context.cluster)),

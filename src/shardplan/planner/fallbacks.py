@@ -1,0 +1,57 @@
+"""The operators that have no rule: what running them unsplit costs, and how to say so."""
+
+from collections import defaultdict
+
+from shardplan.hardware.units import TICKS_PER_SECOND, show_seconds
+from shardplan.operators.families.unknown import Unknown
+from shardplan.planner.plan import Plan
+from shardplan.planner.pricing import least_ticks
+from shardplan.planner.routes import Port
+from shardplan.planner.search import Found
+from shardplan.planner.step import OnRoute
+
+_MAX_NAMES = 3
+
+
+def fallback_seconds(found: Found) -> float:
+    """Their time beyond an even share, and the traffic to and from them."""
+    pricing, choices = found.pricing, found.point.choices
+    step, cluster = pricing.step, pricing.options.fabric.cluster
+    kinds = {kind for kind, each in enumerate(step.operators) if isinstance(each.info, Unknown)}
+    if not kinds:
+        return 0.0
+    ticks = sum(
+        pricing.compute[kind][0]
+        - least_ticks(step.operators[kind], cluster.device, cluster.devices)
+        for kind in step.operator_kinds
+        if kind in kinds and cluster.devices > 1
+    )
+    for key, (sites, table) in zip(step.cost_keys, pricing.problem.cost_terms(), strict=True):
+        if isinstance(key, OnRoute) and not isinstance(key.part, str):
+            route, later = step.routes[key.route], key.part[1]
+            ends = [route.producer, *([later] if isinstance(later, Port) else route.readers)]
+            if any(end and end.operator in kinds for end in ends):
+                ticks += sites.entries(table, choices).sum()
+    return float(ticks) / TICKS_PER_SECOND
+
+
+def describe_fallbacks(plan: Plan) -> str:
+    """All of them by type, with the cost and the remedy."""
+    assumed = {node["name"] for node in plan._context.graph["nodes"] if node.get("assumed")}
+    groups: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for name in plan.fallbacks:
+        groups[plan.operators[name]["type"], name in assumed].append(name)
+
+    def group(label: str, guessed: bool, names: list[str]) -> str:
+        more = f" and {len(names) - _MAX_NAMES:,} more" * (len(names) > _MAX_NAMES)
+        note = "; result assumed to have the input's shape" * guessed
+        return f"{label} ({', '.join(names[:_MAX_NAMES])}{more}{note})"
+
+    count, seconds = len(plan.fallbacks), plan._context.fallback_seconds
+    subject = f"{count:,} operators have" if count > 1 else "1 operator has"
+    return (
+        f"{subject} no rule and will run unsplit, which costs {show_seconds(seconds)} a step"
+        f" ({seconds / (plan.step_seconds or 1):.1%}):"
+        f" {', '.join(group(*key, names) for key, names in groups.items())}."
+        " To split one, declare it as a subclass of shardplan.OperatorInfo."
+    )
