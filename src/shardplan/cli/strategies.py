@@ -8,6 +8,8 @@ from shardplan.cli import arguments
 from shardplan.errors import ShardplanError
 from shardplan.operators.registry import operator_info
 
+_RESERVED = {"inputs", "outputs", "dtype", "min_shapes", "max_shapes", "multiple_of"}
+
 
 def strategies(
     operator: Annotated[str, typer.Argument(metavar="OPERATOR", help="Its type, like MatMul.")],
@@ -32,7 +34,7 @@ def strategies(
 
     hardware = arguments.parse_cluster(cluster, per_node, network)
     attributes = arguments.parse_assignments(attr, "--attr", "transpose_b=true")
-    if reserved := attributes.keys() & {"inputs", "outputs", "dtype"}:
+    if reserved := attributes.keys() & _RESERVED:
         raise ShardplanError(f"{min(reserved)} is not an attribute; give shapes, and --dtype")
     inputs = list(map(arguments.parse_shape, shapes))
     info = operator_info(operator, inputs, dtype=dtype, **attributes)

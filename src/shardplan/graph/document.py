@@ -7,6 +7,7 @@ import msgspec
 
 from shardplan.errors import ShardplanError, unknown
 from shardplan.files import naming
+from shardplan.graph.dimensions import Dimensions
 from shardplan.graph.graph import Graph, check_operator_count
 
 
@@ -29,7 +30,8 @@ class _Document(msgspec.Struct):
     nodes: list[dict[str, Any]]
     outputs: list[str] = []
     name: str | None = None
-    tokens: int | None = None
+    tokens: int | str | None = None
+    dimensions: list[dict[str, Any]] = []
 
 
 def _lower_keys(entry: dict[str, Any], form: type[msgspec.Struct] | None = None) -> dict[str, Any]:
@@ -46,7 +48,8 @@ def from_document(content: dict[str, Any], name: str = "graph") -> Graph:
     """Nodes may come in any order; where theirs works, it is kept."""
     document = msgspec.convert(_lower_keys(content, _Document), _Document)
     check_operator_count(len(document.nodes))
-    graph = Graph(document.name or name, document.tokens)
+    graph = Graph(document.name or name)
+    graph.dimensions.read(document.dimensions)
     for tensor_name, entry in document.tensors.items():
         with naming(tensor_name):
             tensor = msgspec.convert(_lower_keys(entry, _Tensor), _Tensor)
@@ -68,6 +71,8 @@ def from_document(content: dict[str, Any], name: str = "graph") -> Graph:
         attributes = {k: v for k, v in entries[index].items() if k not in _Node.__struct_fields__}
         graph.op(node.op, *node.inputs, name=node.name, **attributes)
     graph.output(*document.outputs)
+    with naming("tokens"):
+        graph.tokens = graph.dimensions.read(document.tokens)
     return graph
 
 
@@ -101,17 +106,14 @@ def _in_running_order(nodes: list[_Node], document: _Document) -> Iterator[int]:
             waiting[producer] = producers(producer)
 
 
-def _plain(value: Any) -> Any:
-    return list(map(_plain, value)) if isinstance(value, tuple) else value
-
-
 def to_document(graph: Graph, retype: Callable[[str], str] = str) -> dict[str, Any]:
     """`retype` may replace the element types that the graph states."""
     results = {name for node in graph.nodes for name in node.results}
-    tensors = {}
+    dimensions, tensors = Dimensions(), {}
+    plain = dimensions.write
     for name, tensor in graph.tensors.items():
         if name not in results:
-            entry: dict[str, Any] = {"shape": list(tensor.shape), "dtype": retype(tensor.dtype)}
+            entry: dict[str, Any] = {"shape": plain(tensor.shape), "dtype": retype(tensor.dtype)}
             if tensor.parameter:
                 entry["parameter"] = True
             if tensor.constant:
@@ -122,11 +124,13 @@ def to_document(graph: Graph, retype: Callable[[str], str] = str) -> dict[str, A
     nodes = []
     for node in graph.nodes:
         entry = {"name": node.name, "op": node.info.type, "inputs": list(node.inputs)}
-        entry.update({key: _plain(value) for key, value in node.info.attributes.items()})
-        if node.info.type == "Cast":
+        entry.update({key: plain(value) for key, value in node.info.attributes.items()})
+        if hasattr(node.info, "to"):
             entry["to"] = retype(node.info.output_dtypes[0])
         if node.info.type == "Unknown":
             entry["output_types"] = list(map(retype, node.info.output_dtypes))
         nodes.append(entry)
-    about = {"name": graph.name, "tokens": graph.tokens}
+    about = {"name": graph.name, "tokens": plain(graph.tokens)}
+    if dimensions.ranges:
+        about["dimensions"] = [each._asdict() for each in dimensions.ranges.values()]
     return about | {"tensors": tensors, "nodes": nodes, "outputs": graph.outputs}

@@ -1,18 +1,23 @@
 """A graph of tensors and operators, and the builder that checks it as it grows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shardplan.errors import ShardplanError, suggest
 from shardplan.files import naming
+from shardplan.graph.dimensions import Dimensions
 from shardplan.hardware.dtypes import canonical_dtype, is_float
 from shardplan.layout.layout import Shape
 from shardplan.operators.families.unknown import stand_in
-from shardplan.operators.info import OperatorInfo
-from shardplan.operators.registry import build, checked_shape, find_type
+from shardplan.operators.info import FAMILIES, OperatorInfo
+from shardplan.operators.registry import build, checked_shape, find_type, size_attributes
+from shardplan.sizes import ranges
 
 MAX_OPERATORS = 500_000
+
+# A number, a dynamic dimension's declaration, or an expression in the names of declared ones.
+Size = int | Mapping[str, Any] | str
 
 
 @dataclass(frozen=True)
@@ -48,13 +53,15 @@ def check_operator_count(count: int) -> None:
 class Graph:
     """A model's forward pass over the global batch. Operators run in the order they are added.
 
-    `tokens` is how many a step processes, for the tokens per second in a plan.
+    `tokens` is how many a step processes, for the tokens per second in a plan. A dynamic size is
+    written `{"name": "batch", "min": 8, "max": 64, "multiple_of": 8}`, and after that `"batch"`.
     """
 
     def __init__(self, name: str = "graph", tokens: int | None = None) -> None:
         self.name, self.tokens = name, tokens
         self.tensors: dict[str, Tensor] = {}
         self.nodes: list[Node] = []
+        self.dimensions = Dimensions()
         self._outputs: list[str] = []
 
     def __repr__(self) -> str:
@@ -63,7 +70,7 @@ class Graph:
     def input(
         self,
         name: str,
-        shape: Sequence[int],
+        shape: Sequence[Size],
         dtype: str = "bfloat16",
         *,
         requires_grad: bool = False,
@@ -82,7 +89,7 @@ class Graph:
         """Add a weight. To tie two weights, pass one parameter to both operators."""
         return self._add_source(name, shape, dtype, True, requires_grad)
 
-    def constant(self, name: str, shape: Sequence[int], dtype: str = "bfloat16") -> Tensor:
+    def constant(self, name: str, shape: Sequence[Size], dtype: str = "bfloat16") -> Tensor:
         """Add a mask or a table that each reader makes for itself, so it is never sent or kept."""
         self.tensors[name] = replace(self.input(name, shape, dtype), constant=True)
         return self.tensors[name]
@@ -104,6 +111,9 @@ class Graph:
             known = find_type(type)
             if known is None or (known == "Unknown" and "label" not in attributes):
                 known, attributes = "Unknown", stand_in(str(type), shapes, dtypes, attributes)
+            for key in attributes:
+                if key.lower() in size_attributes(FAMILIES[known]):
+                    attributes[key] = self._sizes(key, attributes[key])
             info = build(known, shapes, dtypes, attributes)
         names = (name, *(f"{name}:{index}" for index in range(1, len(info.outputs))))
         for later in names[1:]:
@@ -126,14 +136,25 @@ class Graph:
         read = {name for node in self.nodes for name in node.inputs}
         return [name for node in self.nodes for name in node.results if name not in read]
 
+    def _sizes(self, attribute: str, value: Any) -> Any:
+        try:
+            return self.dimensions.read(value)
+        except ShardplanError as error:
+            raise ShardplanError(f"{attribute} is {value!r}: {error}") from None
+
     def _add_source(
-        self, name: str, shape: Sequence[int], dtype: str, parameter: bool, requires_grad: bool
+        self, name: str, shape: Sequence[Size], dtype: str, parameter: bool, requires_grad: bool
     ) -> Tensor:
         self._check_new(name)
         with naming(name):
             dtype = canonical_dtype(dtype)
             trained = bool(requires_grad) and is_float(dtype)
-            self.tensors[name] = Tensor(name, checked_shape(shape), dtype, parameter, trained)
+            sizes = checked_shape(self._sizes("shape", shape))
+            if parameter and (declared := ranges(sizes)):
+                raise ShardplanError(
+                    f"a parameter has one shape, but {declared[0].name} is dynamic; give a number"
+                )
+            self.tensors[name] = Tensor(name, sizes, dtype, parameter, trained)
         return self.tensors[name]
 
     def _check_new(self, name: str) -> None:

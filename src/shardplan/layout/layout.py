@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from shardplan.sizes import smallest
+
 Shape = tuple[int, ...]
 
 # What one mesh axis does to a tensor. `(dimension, blocks)` means: see the dimension as `blocks`
@@ -11,6 +13,11 @@ Shape = tuple[int, ...]
 Placement = tuple[int, int]
 REPLICATED: Placement = (-1, 0)
 PENDING: Placement = (-2, 0)  # each device holds a term of a sum
+
+
+def at_end(shape: Shape, *, least: bool = False) -> Shape:
+    """A shape as plain integers, with its dynamic sizes at their maximum or their minimum."""
+    return tuple([max(1, smallest(size)) for size in shape] if least else map(int, shape))
 
 
 class Layout(tuple[Placement, ...]):
@@ -63,7 +70,7 @@ class Layout(tuple[Placement, ...]):
     def shard_shape(self, shape: Shape, mesh_sizes: Sequence[int]) -> Shape:
         """The shape of the largest shard."""
         splits = self.splits(len(shape), mesh_sizes)
-        return tuple(-(-size // count) for size, count in zip(shape, splits, strict=True))
+        return tuple(-(-int(size) // count) for size, count in zip(shape, splits, strict=True))
 
     def finished(self) -> "Layout":
         """With every pending sum all-reduced. It is also the layout of this result's gradient."""

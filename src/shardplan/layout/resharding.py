@@ -15,8 +15,9 @@ from shardplan.hardware.kernels import Amount
 from shardplan.hardware.mesh import Mesh
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout import moves
-from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape
+from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape, at_end
 from shardplan.layout.moves import STEP_KINDS, Integers, StepKind
+from shardplan.sizes import multiple
 
 Table = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -46,10 +47,13 @@ class Move:
 
 
 class Fabric:
-    """A mesh laid on a cluster. It prices collectives, and keeps each tensor's paths."""
+    """A mesh laid on a cluster. It prices collectives, and keeps each tensor's paths.
 
-    def __init__(self, cluster: Cluster, mesh: Mesh) -> None:
-        self.cluster, self.mesh = cluster, mesh
+    With `least`, dynamic sizes are priced at their minimum. The layouts and their order stay.
+    """
+
+    def __init__(self, cluster: Cluster, mesh: Mesh, *, least: bool = False) -> None:
+        self.cluster, self.mesh, self.least = cluster, mesh, least
         self.active = tuple(axis for axis, size in enumerate(mesh.sizes) if size > 1)
         self._costs: dict[tuple[CollectiveKind, tuple[int, ...]], CollectiveCost] = {}
         self._reshardings: dict[tuple[Shape, Slots, int, bool], Resharding] = {}
@@ -104,11 +108,13 @@ class Resharding:
         self._moves = moves.moves(len(slots), len(fabric.active))
         masks = range(1 << len(fabric.active))
         self._devices = np.array([fabric.mesh.devices_along(fabric.axes_of(m)) for m in masks])
-        valid, even, elements = self._measure(shape, uneven)
+        valid, even, pieces = self._measure(shape, uneven)
         self._states = np.flatnonzero(valid)
         self._even = even[self._states]
-        self.shard_elements: Table = elements[self._states]
-        self.shard_bytes = self.shard_elements * element_bytes
+        self.pieces = pieces[self._states]  # by layout and dimension
+        sizes = np.array(at_end(shape, least=fabric.least), dtype=np.int64)
+        self.shard_elements: Table = (-(-sizes // self.pieces)).prod(axis=1, dtype=float)
+        self.shard_bytes: Table = self.shard_elements * element_bytes
         self._placements = self._place()
         self.layouts = [Layout(map(tuple, rows)) for rows in self._placements.tolist()]
         self._numbers = {layout: index for index, layout in reversed([*enumerate(self.layouts)])}
@@ -160,23 +166,22 @@ class Resharding:
 
     def _measure(
         self, shape: Shape, uneven: bool
-    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], Table]:
-        """For each state: whether it is valid, whether it is even, and its shard's elements."""
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], Integers]:
+        """For each state: whether it is valid, whether it is even, and each dimension's pieces."""
         counts = self._devices[self._moves.on_slot]
         valid, even = np.ones((2, len(counts)), dtype=bool)
-        elements = np.ones(len(counts))
-        for dimension, size in enumerate(shape):
-            reach, pieces = np.ones((2, len(counts)), dtype=np.int64)
+        splits = np.ones((len(shape), len(counts)), dtype=np.int64)
+        for dimension, (size, pieces) in enumerate(zip(map(multiple, shape), splits, strict=True)):
+            reach = np.ones(len(counts), dtype=np.int64)
             for slot, (own, blocks) in enumerate(self._slots):
                 if own == dimension:
                     used = counts[:, slot] > 1
                     valid &= ~used | (blocks % reach == 0)
                     reach = np.where(used, blocks * counts[:, slot], reach)
-                    pieces = pieces * counts[:, slot]
+                    pieces *= counts[:, slot]
             even &= size % reach == 0
             valid &= (size % reach == 0) | (uneven & (reach == pieces))
-            elements *= -(-size // pieces)
-        return valid, even, elements
+        return valid, even, splits.T
 
     def _place(self) -> Integers:
         """The placement of each mesh axis in each state."""

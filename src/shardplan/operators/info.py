@@ -17,7 +17,7 @@ from shardplan.hardware.kernels import Amount, Kernel, Product, kernel_seconds
 from shardplan.hardware.mesh import Mesh, MeshLike, parse_mesh
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.arrangements import arrangements
-from shardplan.layout.layout import Layout, Shape
+from shardplan.layout.layout import Layout, Shape, at_end
 from shardplan.layout.resharding import Fabric
 from shardplan.operators import families
 from shardplan.operators.declared import sized_rule
@@ -25,6 +25,7 @@ from shardplan.operators.rule import Rule
 from shardplan.operators.splits import Splits, every_factor_split, factor_splits_for
 from shardplan.operators.strategy import Strategy, on_device_matrix, strategy_on
 from shardplan.operators.work import Kept, Shard, Usage
+from shardplan.sizes import ranges
 
 FAMILIES: dict[str, type["OperatorInfo"]] = {}
 
@@ -155,12 +156,22 @@ class OperatorInfo(ABC):
     @cached_property
     def rule(self) -> Rule:
         """The factors, printed like `m k, k n -> m n`."""
-        return self.declare()
+        return self.declare().with_fixed_starts()
 
     @cached_property
     def outputs(self) -> tuple[Shape, ...]:
         """The output shapes."""
         return tuple(map(self.rule.shape, self.rule.outputs))
+
+    @property
+    def min_outputs(self) -> tuple[Shape, ...]:
+        """The output shapes, with dynamic sizes at their minimum."""
+        return tuple(at_end(self.rule.shape(each), least=True) for each in self.rule.outputs)
+
+    @property
+    def max_outputs(self) -> tuple[Shape, ...]:
+        """The output shapes, with dynamic sizes at their maximum."""
+        return tuple(at_end(self.rule.shape(each)) for each in self.rule.outputs)
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -173,11 +184,13 @@ class OperatorInfo(ABC):
         attributes = "".join(f", {name}={value}" for name, value in self.attributes.items())
         return f"{self.type}({inputs} -> {outputs}, {self.output_dtypes[0]}{attributes})"
 
-    def shard(self, strategies: Sequence[Layout], mesh_sizes: Sequence[int]) -> Shard:
-        """One device's part under each strategy."""
+    def shard(
+        self, strategies: Sequence[Layout], mesh_sizes: Sequence[int], *, least: bool = False
+    ) -> Shard:
+        """One device's part under each strategy, at the largest sizes or the `least`."""
         widths = [element_bytes(dtype) for dtype in (*self.dtypes, *self.output_dtypes)]
         splits = [strategy.splits(len(self.rule.factors), mesh_sizes) for strategy in strategies]
-        return Shard(self.rule, widths, splits)
+        return Shard(self.rule, widths, splits, least)
 
     @cached_property
     def whole(self) -> Shard:
@@ -216,7 +229,15 @@ class OperatorInfo(ABC):
         return self._priced(Fabric(cluster, Mesh.unnamed(matrix)), layout)
 
     def _priced(self, fabric: Fabric, layout: Layout) -> Strategy:
-        shard = self.shard([layout], fabric.mesh.sizes)
+        least = None
+        if ranges(self.rule.sizes):
+            least = sum(self._seconds(fabric, layout, least=True)[:2])
+        seconds = self._seconds(fabric, layout, least=False)
+        return strategy_on(self.rule, layout, fabric.mesh.sizes, *seconds, least)
+
+    def _seconds(self, fabric: Fabric, layout: Layout, least: bool) -> tuple[float, float, float]:
+        """Forward compute, then finishing the result by all-reduce, or by reduce-scatter."""
+        shard = self.shard([layout], fabric.mesh.sizes, least=least)
         kernels = self.forward(shard, Usage())
         compute = sum(np.sum(kernel_seconds(fabric.cluster.device, each)) for each in kernels)
         reduced, summed = (self.rule.axes_on(kind, layout) for kind in ("reduced", "summed"))
@@ -226,8 +247,7 @@ class OperatorInfo(ABC):
             / TICKS_PER_SECOND
             for kind in ("all_reduce", "reduce_scatter")
         )
-        seconds = (float(compute), all_reduce, reduce_scatter)
-        return strategy_on(self.rule, layout, fabric.mesh.sizes, *seconds)
+        return float(compute), all_reduce, reduce_scatter
 
 
 def _cheapest_first(strategy: Strategy) -> tuple[float, list[int]]:

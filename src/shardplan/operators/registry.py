@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import cache, lru_cache
 from numbers import Integral
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import msgspec
 
@@ -14,6 +14,7 @@ from shardplan.errors import ShardplanError, suggest, unknown
 from shardplan.hardware.dtypes import canonical_dtype, is_float
 from shardplan.layout.layout import Shape
 from shardplan.operators.info import FAMILIES, OperatorInfo, load_families
+from shardplan.operators.open_shapes import UNKNOWN_RANK, Bounds, OpenInfo, Shapes, bounded, guessed
 from shardplan.sizes import Dynamic
 
 MAX_RANK = 8
@@ -49,6 +50,17 @@ def attribute_types(family: type[OperatorInfo]) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in fields(family)[3:]}
 
 
+@cache
+def size_attributes(family: type[OperatorInfo]) -> frozenset[str]:
+    """The attributes that hold numbers, which may be dynamic sizes."""
+
+    def numeric(hint: Any) -> bool:
+        parts = get_args(hint)
+        return hint in (int, float) or (str not in parts and any(map(numeric, parts)))
+
+    return frozenset(name for name, hint in attribute_types(family).items() if numeric(hint))
+
+
 def checked_shape(shape: Sequence[int]) -> Shape:
     """A shape as a tuple of positive integers."""
     sizes_are_whole = isinstance(shape, Sequence) and all(
@@ -64,19 +76,34 @@ def checked_shape(shape: Sequence[int]) -> Shape:
     return sizes
 
 
+def _open_shape(shape: Sequence[int]) -> Shape:
+    """A checked shape that may hold -1, or be [-2]."""
+    if not isinstance(shape, list | tuple):
+        return checked_shape(shape)
+    if tuple(shape) == UNKNOWN_RANK:
+        return UNKNOWN_RANK
+    sizes = checked_shape([1 if size == -1 else size for size in shape] if -1 in shape else shape)
+    return tuple(-1 if given == -1 else size for given, size in zip(shape, sizes, strict=True))
+
+
 def operator_info(
     type: str,
     /,
     inputs: Sequence[Sequence[int]],
     outputs: Sequence[Sequence[int]] | None = None,
     dtype: str | Sequence[str] = "bfloat16",
+    *,
+    min_shapes: Bounds | None = None,
+    max_shapes: Bounds | None = None,
+    multiple_of: int | Bounds = 1,
     **attributes: Any,
 ) -> OperatorInfo:
     """An operator with these input shapes. `outputs` is checked when given, and inferred when not.
 
-    `dtype` is one type for all the inputs that hold values, or a type for each input.
+    `dtype` is one type for all the inputs that hold values, or a type for each input. A size of -1
+    is any multiple of `multiple_of` between its entries in `min_shapes` and `max_shapes`.
     """
-    shapes = tuple(map(checked_shape, inputs))
+    type, shapes = _canonical_type(type), tuple(map(_open_shape, inputs))
     if isinstance(dtype, list | tuple):
         dtypes = list(map(canonical_dtype, dtype))
         if len(dtypes) != len(shapes):
@@ -84,10 +111,23 @@ def operator_info(
                 f"{len(dtypes)} dtypes for {len(shapes)} inputs; give one, or one each"
             )
     else:
-        indices = FAMILIES[_canonical_type(type)].index_inputs
+        indices = FAMILIES[type].index_inputs
         dtypes = [canonical_dtype("int64" if i in indices else dtype) for i in range(len(shapes))]
-    info = build(type, shapes, tuple(dtypes), attributes)
-    if outputs is not None and (stated := tuple(map(checked_shape, outputs))) != info.outputs:
+
+    def built(closed: Shapes) -> OperatorInfo:
+        return build(type, tuple(map(checked_shape, closed)), tuple(dtypes), attributes)
+
+    is_open = any(-1 in shape for shape in shapes)
+    has_bounds = min_shapes is not None or max_shapes is not None
+    if UNKNOWN_RANK in shapes:
+        info: OperatorInfo = OpenInfo(type, shapes, tuple(dtypes), None)
+    elif has_bounds:
+        info = built(bounded(shapes, min_shapes, max_shapes, multiple_of))
+    else:
+        info = guessed(shapes, built) if is_open else built(shapes)
+    if is_open and UNKNOWN_RANK not in shapes:
+        info = OpenInfo(type, shapes, tuple(dtypes), info, has_bounds)
+    if outputs is not None and (stated := tuple(map(_open_shape, outputs))) != info.outputs:
         raise ShardplanError(
             f"{info.type} of {' and '.join(map(str, shapes))} gives {list(info.outputs)}, not the"
             f" stated {list(stated)}; correct the outputs, or leave them out"

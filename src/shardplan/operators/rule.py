@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from shardplan.layout.arrangements import Slot
 from shardplan.layout.layout import PENDING, REPLICATED, Layout, Placement, Shape
+from shardplan.sizes import Dynamic
 
 FactorKind = Literal["free", "summed", "reduced", "whole"]
 # For each dimension, the numbers of the factors whose product it is, outermost first.
@@ -108,6 +109,16 @@ class Rule:
             for number, factor in enumerate(self.factors)
             if factor.kind != "whole" and factor.size > 1
         )
+
+    def with_fixed_starts(self) -> "Rule":
+        """A factor inside a dynamic one stays whole: where its pieces lie changes with the size."""
+        starts = (pair for places in self.places for pair in places.items())
+        moving = {factor for factor, (_, blocks) in starts if isinstance(blocks, Dynamic)}
+        return self._changed(moving, kind="whole")
+
+    def _changed(self, numbers: Collection[int], **changes: Any) -> "Rule":
+        factors = (replace(f, **changes) if n in numbers else f for n, f in enumerate(self.factors))
+        return replace(self, factors=tuple(factors)) if numbers else self
 
     def shape(self, operand: Operand) -> Shape:
         """An operand's whole shape."""

@@ -7,6 +7,7 @@ from numbers import Integral
 from shardplan.errors import ShardplanError, either
 from shardplan.hardware.mesh import divisors
 from shardplan.operators.rule import Rule
+from shardplan.sizes import multiple, ranges
 
 # How many pieces each dimension of each operand is in.
 Splits = tuple[tuple[int, ...], ...]
@@ -17,7 +18,7 @@ MAX_LISTED_STRATEGIES = 200_000
 def _legal(rule: Rule, factor: int, devices: int) -> list[int]:
     """The counts that divide both a factor and the devices."""
     size = 1 if rule.factors[factor].kind == "whole" else rule.sizes[factor]
-    return divisors(math.gcd(size, devices), devices)
+    return divisors(math.gcd(multiple(size), devices), devices)
 
 
 def _combinations(rule: Rule, factors: Sequence[int], devices: int) -> list[tuple[int, ...]]:
@@ -95,9 +96,12 @@ def _ways(
         what = f"size {math.prod(factor.size for factor in splittable)}"
     divides = math.prod(f.size for f in own if f.kind != "whole") % count == 0
     legal = sorted({math.prod(combination) for combination in combinations})
+    remedies = [f"pin {either(legal)}"]
+    if not divides and (declared := ranges(f.size for f in own if f.kind != "whole")):
+        remedies.append(f"declare a larger multiple_of for {declared[0].name}")
     raise ShardplanError(
         f"{what} ({place}) can't be split {count} ways{f' on {devices} devices' * divides};"
-        f" pin {either(legal)}"
+        f" {', or '.join(remedies)}"
     )
 
 

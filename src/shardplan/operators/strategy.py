@@ -30,6 +30,7 @@ class Strategy:
     compute_seconds: float
     reduction_seconds: float  # to finish the result by all-reduce
     reduce_scatter_seconds: float  # to finish it by reduce-scatter instead
+    smallest_seconds: float | None = None  # `seconds`, with any dynamic sizes at their minimum
 
     @property
     def seconds(self) -> float:
@@ -43,6 +44,8 @@ class Strategy:
         text += f", {show_seconds(self.compute_seconds)} compute"
         if self.reduction_size > 1:
             text += f" + {show_seconds(self.reduction_seconds)} {self.reduction_size}-way reduction"
+        if self.smallest_seconds is not None:
+            text += f"; {show_seconds(self.smallest_seconds)} in all at the smallest sizes"
         return f"Strategy({text})"
 
 
@@ -66,6 +69,7 @@ def strategy_on(
     compute_seconds: float,
     reduction_seconds: float,
     reduce_scatter_seconds: float,
+    smallest_seconds: float | None,
 ) -> Strategy:
     """Spell out a layout of the factors."""
     inputs = [
@@ -93,4 +97,5 @@ def strategy_on(
         compute_seconds=compute_seconds,
         reduction_seconds=reduction_seconds,
         reduce_scatter_seconds=reduce_scatter_seconds,
+        smallest_seconds=smallest_seconds,
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardplan.hardware.kernels import Amount
+from shardplan.layout.layout import at_end
 from shardplan.operators.rule import Rule
 
 # Statistics that an operator reduces or keeps (means, maxima, log-sums) are float32.
@@ -33,14 +34,21 @@ class Usage:
 
 
 class Shard:
-    """The part of an operator that one device runs, under each of many strategies."""
+    """The part of an operator that one device runs, under each of many strategies.
+
+    Dynamic sizes are at their maximum, or with `least` at their minimum.
+    """
 
     def __init__(
-        self, rule: Rule, element_bytes: Sequence[int], factor_splits: Sequence[Sequence[int]]
+        self,
+        rule: Rule,
+        element_bytes: Sequence[int],
+        factor_splits: Sequence[Sequence[int]],
+        least: bool = False,
     ) -> None:
         splits = np.array(factor_splits, dtype=float).reshape(len(factor_splits), len(rule.sizes))
-        self._sizes = list(np.ceil(np.array(rule.sizes) / splits).T)
-        self._rule, self._ones = rule, np.ones(len(splits))
+        self._sizes = list(np.ceil(np.array(at_end(rule.sizes, least=least)) / splits).T)
+        self._rule, self._ones, self.least = rule, np.ones(len(splits)), least
         sizes = map(self.product, rule.places)
         operands = [size * width for size, width in zip(sizes, element_bytes, strict=True)]
         self.input_bytes: list[Amount] = operands[: len(rule.inputs)]

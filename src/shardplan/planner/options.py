@@ -15,14 +15,14 @@ from shardplan.planner.storage import Stored, storage_options
 class OperatorOptions:
     """An operator's strategies, and the layouts of its operands under each."""
 
-    def __init__(self, operator: Operator, mesh_sizes: tuple[int, ...]) -> None:
-        rule = operator.info.rule
+    def __init__(self, operator: Operator, fabric: Fabric) -> None:
+        rule, mesh_sizes = operator.info.rule, fabric.mesh.sizes
         found = arrangements(rule.sizes, operator.slots, mesh_sizes, pending=operator.takes_pending)
         self.strategies = found
         self.inputs = [rule.input_layouts(index, found) for index in range(len(rule.inputs))]
         self.outputs = [rule.output_layouts(index, found) for index in range(len(rule.outputs))]
         self.gradients = {i: rule.gradient_layouts(i, found) for i in operator.usage.gradients}
-        self.shard = operator.info.shard(found, mesh_sizes)
+        self.shard = operator.info.shard(found, mesh_sizes, least=fabric.least)
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,10 @@ class RouteOptions:
 
     @cached_property
     def _resting(self) -> list[Layout]:
-        """The layouts that an end of the route uses, with no pending sum, smallest first."""
+        """The layouts that an end of the route uses, with no pending sum, most split first."""
         layouts = list(dict.fromkeys(layout.finished() for layout in self._ends))
-        sizes = self.values.shard_bytes[self.values.numbers(layouts)]
-        return [layouts[index] for index in sizes.argsort(kind="stable").tolist()]
+        pieces = self.values.pieces[self.values.numbers(layouts)].prod(axis=1)
+        return [layouts[index] for index in (-pieces).argsort(kind="stable").tolist()]
 
     def _any_layout(self) -> tuple[Layout, ...]:
         shape = self.route.shape
@@ -160,7 +160,7 @@ class Options:
         self.step, self.fabric = step, fabric
         for route in step.routes:  # refuse before listing anything
             check_layout_count(route.shape, len(plain_slots(route.shape)), fabric)
-        self.operators = [OperatorOptions(each, fabric.mesh.sizes) for each in step.operators]
+        self.operators = [OperatorOptions(each, fabric) for each in step.operators]
         self.routes = [RouteOptions(route, self.operators, fabric) for route in step.routes]
 
     def count(self, key: NodeKey) -> int:

@@ -7,7 +7,9 @@ from shardplan.graph.document import to_document
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.kernels import peak_flops_per_second
 from shardplan.hardware.units import TICKS_PER_SECOND, show_bytes
+from shardplan.layout.resharding import Fabric
 from shardplan.planner.fallbacks import fallback_seconds
+from shardplan.planner.options import Options
 from shardplan.planner.pins import show_pins
 from shardplan.planner.plan import (
     FORMAT,
@@ -19,10 +21,12 @@ from shardplan.planner.plan import (
     StageLayouts,
     spelled,
 )
+from shardplan.planner.pricing import Pricing
 from shardplan.planner.readout import Readout
 from shardplan.planner.recipes import BASELINES
-from shardplan.planner.search import MeshSearch, Scored
+from shardplan.planner.search import Found, MeshSearch, Scored
 from shardplan.planner.step import Step
+from shardplan.sizes import ranges
 
 
 def make_plan(search: MeshSearch, step: Step, cluster: Cluster) -> Plan:
@@ -47,6 +51,7 @@ def make_plan(search: MeshSearch, step: Step, cluster: Cluster) -> Plan:
         format=FORMAT,
         status="optimal" if search.ticks <= search.bound * (1 + OPTIMAL_GAP) else "feasible",
         step_seconds=seconds,
+        smallest_step_seconds=_smallest_seconds(search.best, step, cluster),
         lower_bound_seconds=search.bound / TICKS_PER_SECOND,
         peak_memory_bytes=search.best.point.peak,
         memory_limit_bytes=step.request.memory_limit_bytes,
@@ -54,7 +59,7 @@ def make_plan(search: MeshSearch, step: Step, cluster: Cluster) -> Plan:
         trained_parameter_count=sum(
             size for name, size in parameters.items() if name in step.gradients
         ),
-        tokens_per_second=graph.tokens / seconds if graph.tokens and seconds else None,
+        tokens_per_second=int(graph.tokens) / seconds if graph.tokens and seconds else None,
         utilization=_ideal_seconds(step, cluster) / seconds if seconds else 0.0,
         seconds_by_kind=readout.seconds_by_kind(collectives),
         memory_bytes_by_kind=readout.memory_bytes_by_kind(),
@@ -77,6 +82,15 @@ def make_plan(search: MeshSearch, step: Step, cluster: Cluster) -> Plan:
             fallback_seconds(search.best),
         ),
     )
+
+
+def _smallest_seconds(found: Found, step: Step, cluster: Cluster) -> float | None:
+    """The same choices, priced with every dynamic size at its minimum."""
+    if not ranges(size for route in step.routes for size in route.shape):
+        return None
+    problem = Pricing(Options(step, Fabric(cluster, found.mesh, least=True))).problem
+    entries = (sites.entries(table, found.point.choices) for sites, table in problem.cost_terms())
+    return sum(int(each.sum()) for each in entries) / TICKS_PER_SECOND
 
 
 def _ideal_seconds(step: Step, cluster: Cluster) -> float:

@@ -105,6 +105,7 @@ class Plan(msgspec.Struct, frozen=True, rename={"_context": "private"}):
     format: int
     status: Literal["optimal", "feasible"]
     step_seconds: float
+    smallest_step_seconds: float | None
     lower_bound_seconds: float
     peak_memory_bytes: int
     memory_limit_bytes: int

@@ -10,6 +10,7 @@ from shardplan.hardware.device import Device
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.kernels import Amount, Kernel, kernel_seconds
 from shardplan.hardware.units import TICKS_PER_SECOND
+from shardplan.layout.layout import Layout
 from shardplan.operators.work import Shard
 from shardplan.planner.options import Options, RouteOptions
 from shardplan.planner.routes import Leg, Operator, Port, Stop
@@ -106,9 +107,10 @@ class Pricing:
 
         if isinstance(later, Port):
             return self.compute[later.operator] * share(later)
-        device, devices = self._fabric.cluster.device, self._fabric.mesh.devices
+        fabric = self._fabric
+        even = (fabric.cluster.device, fabric.mesh.devices, fabric.least)
         return sum(
-            least_ticks(self.step.operators[port.operator], device, devices) * share(port)
+            least_ticks(self.step.operators[port.operator], *even) * share(port)
             for port in own.route.readers
         )
 
@@ -148,7 +150,8 @@ def kernels_of(operator: Operator, shard: Shard) -> list[Kernel]:
     return [] if operator.ends_graph else operator.info.kernels(shard, operator.usage)
 
 
-def least_ticks(operator: Operator, device: Device, devices: int) -> int:
+def least_ticks(operator: Operator, device: Device, devices: int, least: bool = False) -> int:
     """An even share of the unsplit operator's time. No strategy on any mesh takes less."""
-    seconds = (kernel_seconds(device, each) for each in kernels_of(operator, operator.info.whole))
+    whole = operator.info.shard([Layout()], (), least=True) if least else operator.info.whole
+    seconds = (kernel_seconds(device, each) for each in kernels_of(operator, whole))
     return math.floor(sum(float(np.sum(each)) for each in seconds) * TICKS_PER_SECOND / devices)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardplan.hardware.collectives import CollectiveKind
 from shardplan.hardware.units import TICKS_PER_SECOND
-from shardplan.layout.layout import PENDING, Layout
+from shardplan.layout.layout import PENDING, Layout, at_end
 from shardplan.layout.resharding import Move
 from shardplan.operators.families.unknown import Unknown
 from shardplan.planner.lifetimes import MemoryKind
@@ -100,7 +100,7 @@ class Readout:
         """A tensor as it is stored, arrives or is produced."""
         route = self._step.routes[self._step.tensors[name].route]
         return TensorRecord(
-            shape=list(route.shape),
+            shape=list(at_end(route.shape)),
             dtype=route.storage.weights if route.storage else route.dtype,
             axes=source.axes(len(route.shape)),
             pending=list(source.axes_with(PENDING)),

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from shardplan.graph.dimensions import show_range
 from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
 from shardplan.hardware.units import GIB, show_bytes, show_seconds
@@ -12,6 +13,7 @@ from shardplan.planner.plan import OPTIMAL_GAP, BaselineRecord, Plan, spelled
 from shardplan.report.folding import fold
 from shardplan.report.text import compact, counted, labelled, listed, table
 from shardplan.report.words import PRODUCTS, in_words
+from shardplan.sizes import Range
 
 _MAX_PRODUCT_ROWS = 16
 
@@ -47,6 +49,9 @@ def _time(plan: Plan) -> Iterator[str]:
     hidden = seconds.pop("hidden_communication")
     parts = [f"{spelled(kind)} {show_seconds(each)}" for kind, each in seconds.items() if each]
     yield ", ".join(parts) + (f"; {show_seconds(hidden)} of traffic hidden" if hidden else "")
+    if plan.smallest_step_seconds is not None:
+        least = show_seconds(plan.smallest_step_seconds)
+        yield f"That is at the largest sizes. At the smallest, a step takes {least}."
 
 
 def _speed(plan: Plan) -> str:
@@ -78,7 +83,8 @@ def _model(plan: Plan) -> Iterator[str]:
     if optimizer and plan.trained_parameter_count < plan.parameter_count:
         text += f" ({plan.trained_parameter_count:,} trained)"
     if ids := graph["tensors"].get("input_ids") if graph["tokens"] else None:
-        text += f", {' x '.join(f'{size:,}' for size in ids['shape'])} tokens"
+        sizes = (size if isinstance(size, str) else f"{size:,}" for size in ids["shape"])
+        text += f", {' x '.join(sizes)} tokens"
     if optimizer is None:
         yield text
         yield "Inference: one forward pass, which counts no KV cache."
@@ -86,6 +92,8 @@ def _model(plan: Plan) -> Iterator[str]:
         yield f"{text}, one {optimizer} step"
     else:
         yield f"{text}; no parameter is trained"
+    if declared := [Range(**each) for each in graph.get("dimensions", ())]:
+        yield f"Sizes: {listed(f'{each.name} from {show_range(each)}' for each in declared)}."
 
 
 def _precision(plan: Plan) -> str:
