@@ -4,6 +4,7 @@ from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.graph.graph import Graph, Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.importers.load import load
+from shardplan.importers.torch.exported import from_torch
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.registry import operator_info
 from shardplan.operators.strategy import Strategy
@@ -19,6 +20,7 @@ __all__ = [
     "ShardplanError",
     "Strategy",
     "Tensor",
+    "from_torch",
     "load",
     "operator_info",
     "plan",

@@ -75,6 +75,8 @@ def _divide(a: int, b: int) -> int:
     constant = 0 if isinstance(b, Dynamic) else _terms(a).get((), 0)
     if (quotient := _exact_quotient(a - constant, b)) is not None:
         return quotient + constant // int(b)
+    if whole := constant // int(b):  # one spelling for (n - 1) // 2 + 1 and (n + 1) // 2
+        return (a - whole * b) // b + whole
     least, most = smallest(a) // max(1, smallest(b)), int(a) // int(b)
     return Dynamic({(_Atom(f"(({a})//({b}))", least, most, 1, tuple(ranges([a, b]))),): 1})
 

@@ -13,7 +13,12 @@ from shardplan.importers.load import load_with_default, model_file
 from shardplan.planner import entry
 from shardplan.planner.precision import OPTIMIZER_STATES, PRECISIONS
 
-_MODEL = "A built-in name, like llama3-8b, a config.json or its folder, or a graph file."
+_MODEL = (
+    "A built-in name, like llama3-8b; a Hugging Face id, config.json or its folder; a graph file;"
+    " or an .onnx, .pt2 or .mindir file."
+)
+_DIM = "A traced file's dynamic dimension: batch=64, or 'batch=[MIN,MAX,MULTIPLE]'. Repeatable."
+_PARAMETERS = "The inputs of an ONNX file that are weights. Repeatable."
 _BATCH = "Sequences in a step, over all devices. Default: one per device."
 _SEQ = "Tokens in a sequence. Default: 2048, or the model's longest if that is less."
 _MESH = "Like 32x8 or dp=32,tp=8, slowest links first. Default: searched."
@@ -36,10 +41,13 @@ def plan(
     network: arguments.NetworkOption = None,
     batch: Annotated[int | None, _option("N", _BATCH)] = None,
     seq: Annotated[int | None, _option("N", _SEQ)] = None,
+    dim: Annotated[list[str] | None, _option("NAME=SIZE", _DIM)] = None,
+    parameters: Annotated[list[str] | None, _option("GLOB", _PARAMETERS)] = None,
     mesh: Annotated[str | None, _option("SIZES", _MESH)] = None,
     memory: Annotated[str | None, _option("SIZE", _MEMORY)] = None,
     pin: Annotated[list[str] | None, _option("NAME=SPLITS", _PIN)] = None,
     zero: Annotated[int | None, _option("STAGE", "Hold parameters to ZeRO 0, 1, 2 or 3.")] = None,
+    allow_uneven: arguments.UnevenOption = False,
     gap: Annotated[str, _option("SHARE", "Stop once proven this close to the best.")] = "1%",
     time_limit: Annotated[float | None, _option("SECONDS", "Then return the best so far.")] = None,
     inference: Annotated[
@@ -60,11 +68,12 @@ def plan(
     """Find the quickest layout of a model that fits in memory."""
     hardware = arguments.parse_cluster(cluster, per_node, network)
     pins = arguments.parse_assignments(pin, "--pin", "'up=[[2,4],[4,1]]' or 'w=[2,1]'")
+    dims = arguments.parse_assignments(dim, "--dim", "batch=64 or 'batch=[8,64,8]'")
     if output is not None:
         _check_output(output, [model_file(model), Path(cluster)])
     with progress_bar("Meshes") as progress:
         found = entry.plan(
-            load_with_default(model, batch, seq, default_batch=hardware.devices),
+            load_with_default(model, batch, seq, dims, parameters or (), hardware.devices),
             hardware,
             mesh=mesh,
             memory=memory,
@@ -80,6 +89,7 @@ def plan(
             optimizer_state=optimizer_state,
             freeze=freeze or (),
             zero=zero,
+            allow_uneven=allow_uneven,
             progress=progress,
         )
     if output is not None:

@@ -1,23 +1,42 @@
 """`shardplan.load`: a graph from whatever names a model."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from shardplan import files
 from shardplan.errors import ShardplanError, suggest
 from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
+from shardplan.importers import hub
 from shardplan.importers.builtin import BUILT_IN, built_in_name
 from shardplan.importers.config import from_config
+from shardplan.importers.torch.archive import from_archive
+from shardplan.importers.tracing.translation import Dimensions
+
+# The options that each kind of file takes.
+_TRACED = {".pt2": ("dims",), ".onnx": ("dims", "parameters"), ".mindir": ("dims",)}
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
 
 
-def load(model: files.PathLike, *, batch: int | None = None, seq: int | None = None) -> Graph:
-    """A built-in name, a Hugging Face `config.json` or its folder, or a graph file.
+def load(
+    model: files.PathLike,
+    *,
+    batch: int | None = None,
+    seq: int | None = None,
+    dims: Dimensions | None = None,
+    parameters: str | Sequence[str] = (),
+) -> Graph:
+    """A built-in name, a Hugging Face id, `config.json` or its folder, a graph file, or an
+    `.onnx`, `.pt2` or `.mindir` file.
 
     For a config, `batch` is the sequences in a step over all devices, and `seq` their length: by
-    default one sequence of 2,048 tokens, or of the model's longest if that is less.
+    default one sequence of 2,048 tokens, or of the model's longest if that is less. `dims` gives
+    each dynamic dimension of a traced file a size, or a min, a max and a multiple. `parameters`
+    are globs for the inputs of an ONNX file that are weights.
     """
-    return load_with_default(model, batch, seq, default_batch=1)
+    return load_with_default(model, batch, seq, dims or {}, parameters, default_batch=1)
 
 
 def model_file(model: files.PathLike) -> Path:
@@ -29,33 +48,68 @@ def model_file(model: files.PathLike) -> Path:
 
 
 def load_with_default(
-    model: files.PathLike, batch: int | None, seq: int | None, default_batch: int
+    model: files.PathLike,
+    batch: int | None,
+    seq: int | None,
+    dims: Dimensions,
+    parameters: str | Sequence[str],
+    default_batch: int,
 ) -> Graph:
     """`load`, for a caller that knows a better batch than 1."""
-    sequences = default_batch if batch is None else batch
-    path = model_file(model)
-    with files.naming(model):
-        exists = path.exists()
-    if not exists and (name := built_in_name(str(model))):
-        return from_config(BUILT_IN[name], name, sequences, seq)
-    if not exists and path == Path(model) and path.suffix.lower() != ".json":
-        raise ShardplanError(
-            f"unknown model {str(model)!r}: neither a file nor a built-in name;"
-            f" {suggest(str(model), BUILT_IN)}"
-        )
-    if path.suffix.lower() in (".onnx", ".pt2", ".mindir", ".safetensors", ".bin"):
-        raise ShardplanError(
-            f"{path}: {path.suffix} files are not read; give a config.json or a graph file"
-        )
-    content = files.read_json_object(path)
-    name = path.resolve().parent.name if path.name.lower() == "config.json" else path.stem
+    path, globs = model_file(model), [parameters] if isinstance(parameters, str) else parameters
+    options = {"batch": batch, "seq": seq, "dims": dims or None, "parameters": globs or None}
+    given, suffix = (
+        {key for key, value in options.items() if value is not None},
+        path.suffix.lower(),
+    )
+    if suffix in _TRACED:
+        with files.naming(path):
+            _refuse(given - set(_TRACED[suffix]), f"a {suffix} file states its own shapes")
+            return _traced(path, suffix, dims, globs)
+    content, name = _content(model, path)
     with files.naming(path):
         if "model_type" in content:
-            return from_config(content, name, sequences, seq)
+            _refuse(given - {"batch", "seq"}, "a config takes batch and seq")
+            return from_config(content, name, default_batch if batch is None else batch, seq)
         if not {"tensors", "nodes"} & {key.lower() for key in content} or "format" in content:
             raise ShardplanError(
                 "neither a config, with model_type, nor a graph, with tensors and nodes"
             )
-        if batch is not None or seq is not None:
-            raise ShardplanError("a graph file states its own shapes; leave out batch and seq")
+        _refuse(given, "a graph file states its own shapes")
         return from_document(content, name)
+
+
+def _refuse(options: set[str], reason: str) -> None:
+    if options:
+        raise ShardplanError(f"{reason}; leave out {' and '.join(sorted(options))}")
+
+
+def _traced(path: Path, suffix: str, dims: Dimensions, parameters: Sequence[str]) -> Graph:
+    if suffix == ".pt2":
+        return from_archive(path, dims)
+    if suffix == ".onnx":
+        from shardplan.importers.onnx.model import from_onnx
+
+        return from_onnx(path, dims, parameters)
+    from shardplan.importers.mindir.model import from_mindir
+
+    return from_mindir(path, dims)
+
+
+def _content(model: files.PathLike, path: Path) -> tuple[dict[str, Any], str]:
+    """A config or a graph file, and the model's name."""
+    with files.naming(model):
+        exists = path.exists()
+    if not exists and (name := built_in_name(str(model))):
+        return BUILT_IN[name], name
+    if path.suffix.lower() in _WEIGHTS:
+        raise ShardplanError(f"{path} holds weights, not a model; give its config.json or a trace")
+    if not exists and path == Path(model) and path.suffix.lower() != ".json":
+        if isinstance(model, str) and hub.is_model_id(model):
+            return files.read_json_object(hub.download_config(model)), model
+        raise ShardplanError(
+            f"unknown model {str(model)!r}: not a file, a built-in name or an id like owner/name;"
+            f" {suggest(str(model), BUILT_IN)}"
+        )
+    name = path.resolve().parent.name if path.name.lower() == "config.json" else path.stem
+    return files.read_json_object(path), name

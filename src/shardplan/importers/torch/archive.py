@@ -1,0 +1,166 @@
+"""`.pt2` files. Only the archive's JSON is read: nothing is unpickled, and torch isn't needed."""
+
+import json
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from shardplan.errors import ShardplanError
+from shardplan.files import MAX_FILE_BYTES
+from shardplan.graph.graph import Graph
+from shardplan.importers.torch.program import Body, Name, Node, Symbols, run
+from shardplan.importers.tracing.assembly import assemble
+from shardplan.importers.tracing.translation import Dimensions
+from shardplan.importers.tracing.values import Spec, Value, constant, model_input, parameter
+
+# ScalarType, in torch/_export/serde/schema.py.
+_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32"}
+_DTYPES |= {8: "float64", 12: "bool", 13: "bfloat16", 28: "uint16", 34: "uint32", 35: "uint64"}
+
+
+def from_archive(path: Path, dimensions: Dimensions) -> Graph:
+    """The graph of what `torch.export.save` wrote."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            program = _member(archive, "/models/model.json")
+            weights = _member(archive, "/model_weights_config.json")["config"]
+        return _Reader(program, dimensions).graph(path.stem, weights)
+    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, TypeError) as error:
+        raise ShardplanError(
+            f"cut short or damaged ({type(error).__name__}: {error}); save it again with"
+            " torch.export.save"
+        ) from None
+
+
+def _member(archive: zipfile.ZipFile, ending: str) -> Any:
+    found = next((each for each in archive.infolist() if each.filename.endswith(ending)), None)
+    if found is None:
+        raise ShardplanError(f"it holds no {ending[1:]}; save it with a recent torch.export.save")
+    if found.file_size > MAX_FILE_BYTES:
+        raise ShardplanError(f"its graph is past the limit of {MAX_FILE_BYTES:,} bytes")
+    return json.loads(archive.read(found))
+
+
+def _only(union: dict[str, Any]) -> tuple[str, Any]:
+    ((kind, content),) = union.items()
+    return kind, content
+
+
+def _size(size: dict[str, Any]) -> int | str:
+    return int(size["as_int"]) if "as_int" in size else str(size["as_expr"]["expr_str"])
+
+
+def _tensor_names(arguments: list[dict[str, Any]]) -> list[Name]:
+    listed = (each.get("as_tensors") or [each.get("as_tensor")] for each in arguments)
+    return [Name(tensor["name"]) for tensors in listed for tensor in tensors if tensor]
+
+
+class _Reader:
+    def __init__(self, program: dict[str, Any], dimensions: Dimensions) -> None:
+        self._module = program["graph_module"]
+        graph = self._module["graph"]
+        tensors = {name: graph["tensor_values"][name] for name in _tensor_names(graph["inputs"])}
+        self._symbols = Symbols(
+            {name: list(map(_size, tensor["sizes"])) for name, tensor in tensors.items()},
+            {s: (r["min_val"] or 1, r["max_val"]) for s, r in program["range_constraints"].items()},
+            dimensions,
+        )
+
+    def _specs(self, graph: dict[str, Any], names: list[Name]) -> list[Spec]:
+        specs = []
+        for name in names:
+            tensor = graph["tensor_values"][name]
+            if tensor["dtype"] not in _DTYPES:
+                raise ShardplanError(f"{name} is complex or float8; use a type such as bfloat16")
+            shape = tuple([self._symbols.size(_size(size)) for size in tensor["sizes"]])
+            specs.append(Spec(shape, _DTYPES[tensor["dtype"]]))
+        return specs
+
+    def graph(self, name: str, weights: dict[str, Any]) -> Graph:
+        graph, signature = self._module["graph"], self._module["signature"]
+        sources = {}
+        for kind, own in map(_only, signature["input_specs"]):
+            tensor = own.get("arg", {}).get("as_tensor", own.get("arg", {})).get("name")
+            if tensor in graph["tensor_values"]:
+                (spec,) = self._specs(graph, [tensor])
+                if kind == "parameter":
+                    trained = weights[own["parameter_name"]]["tensor_meta"]["requires_grad"]
+                    sources[tensor] = parameter(own["parameter_name"], spec, trained)
+                elif kind == "user_input":
+                    trained = graph["tensor_values"][tensor]["requires_grad"]
+                    sources[tensor] = model_input(tensor, spec, trained)
+                else:
+                    sources[tensor] = constant(spec, None, own.get("buffer_name", tensor))
+        _tie(sources, weights, {n for node in graph["nodes"] for n in _read_by(node)})
+        returned = [
+            own["arg"]
+            for kind, own in map(_only, signature["output_specs"])
+            if kind == "user_output"
+        ]
+        body = Body(list(sources), self._nodes(graph), _tensor_names(returned))
+        return assemble(name, list(sources.values()), run(body, list(sources.values())))
+
+    def _nodes(self, graph: dict[str, Any]) -> Iterator[Node]:
+        for node in graph["nodes"]:
+            arguments = [(each, self._argument(each["arg"], graph)) for each in node["inputs"]]
+            results = _tensor_names(node["outputs"])
+            modules = node["metadata"].get("nn_module_stack", ",").split(";")
+            yield Node(
+                node.get("name") or "".join(results[:1]),
+                ".".join(node["target"].removeprefix("torch.ops.").split(".")[:2]),
+                [value for each, value in arguments if each.get("kind") != 2],
+                {each["name"]: value for each, value in arguments if each.get("kind") == 2},
+                results,
+                partial(self._specs, graph, results),
+                "".join(modules[-1].split(",")[1:2]),
+            )
+
+    def _argument(self, union: dict[str, Any], graph: dict[str, Any]) -> Any:
+        match _only(union):
+            case "as_none", _:
+                return None
+            case "as_tensor", tensor:
+                return Name(tensor["name"])
+            case "as_tensors", tensors:
+                return [Name(each["name"]) for each in tensors]
+            case "as_float", number:
+                return float(number)
+            case "as_name", name if name in graph["sym_int_values"]:
+                return partial(self._symbols.size, _size(graph["sym_int_values"][name]))
+            case "as_name", _:
+                return 1.0  # read from data
+            case "as_graph", {"graph": inner}:
+                inputs = [each.get("as_tensor", {}).get("name", "") for each in inner["inputs"]]
+                return Body(inputs, self._nodes(inner), _tensor_names(inner["outputs"]))
+            case kind, content if kind.startswith(("as_sym", "as_optional")):
+                several = isinstance(content, list)
+                found = [
+                    self._argument(each, graph) for each in (content if several else [content])
+                ]
+                return found if several else found[0]
+        return _only(union)[1]
+
+
+def _read_by(node: dict[str, Any]) -> list[Name]:
+    return _tensor_names([each["arg"] for each in node["inputs"]])
+
+
+def _tie(sources: dict[str, Value], weights: dict[str, Any], read: set[Name]) -> None:
+    """The graph reads tied weights under one of their names, and they share a stored tensor.
+
+    Weights on the meta device all share one, so a tie counts only where a single weight that is
+    read matches. They take their first name, as in `named_parameters`.
+    """
+    groups = defaultdict(list)
+    for name, value in sources.items():
+        if value.parameter and value.name:
+            groups[
+                str(weights[value.name]["path_name"]), str(weights[value.name]["tensor_meta"])
+            ].append(name)
+    for names in groups.values():
+        if len(read.intersection(names)) == 1:
+            sources.update(dict.fromkeys(names, sources[names[0]]))

@@ -1,0 +1,157 @@
+"""ATen's elementwise operators, reductions and sorts."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardplan.importers.tracing.building import cast, concat, sliced
+from shardplan.importers.tracing.translation import UnsupportedError
+from shardplan.importers.tracing.values import Operand, Spec, Value, op, results
+
+Specs = Sequence[Spec]
+Axes = Sequence[int] | int | None
+
+# Those whose ATen name is their own in lower case, and then the others.
+_PLAIN = """Abs Atan Atan2 Ceil Cos Erf Erfc Erfinv Exp Expm1 Floor IsFinite IsInf IsNan Log Log1p
+Maximum Minimum Mish Mul Neg Pow Reciprocal ReLU ReLU6 Rsqrt Selu Sigmoid Sign SiLU Sin Sqrt Square
+Tan Tanh Trunc Where"""
+_RENAMED = """eq:Equal ne:NotEqual lt:Less le:LessEqual gt:Greater ge:GreaterEqual and:BitwiseAnd
+iand:BitwiseAnd or:BitwiseOr ior:BitwiseOr xor:BitwiseXor bitwise_and:BitwiseAnd
+bitwise_or:BitwiseOr bitwise_xor:BitwiseXor logical_and:LogicalAnd logical_or:LogicalOr
+logical_xor:LogicalXor logical_not:LogicalNot bitwise_not:LogicalNot floor_divide:FloorDiv
+true_divide:Div remainder:Mod fmod:Mod multiply:Mul hardswish:HSwish hardsigmoid:HSigmoid
+log_sigmoid:LogSigmoid clamp_min:Maximum clamp_max:Minimum prelu:PReLU detach:StopGradient"""
+# Their other arguments change no cost.
+_FIRST_ARGUMENT_ONLY = {"gelu": "GeLU", "elu": "Elu", "softplus": "Softplus", "round": "Round"}
+
+
+def _plain(type: str) -> Callable[..., Value]:
+    return lambda out, *operands: op(type, *operands)
+
+
+def _unary(type: str) -> Callable[..., Value]:
+    return lambda out, x, *_, **__: op(type, x)
+
+
+def _scaled(type: str, swapped: bool = False) -> Callable[..., Value]:
+    def handler(out: Specs, a: Operand, b: Operand, alpha: float = 1) -> Value:
+        a, b = (b, a) if swapped else (a, b)
+        if alpha != 1:
+            b = op("Mul", b, alpha) if isinstance(b, Value) else b * alpha
+        return op(type, a, b)
+
+    return handler
+
+
+def _div(out: Specs, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    return op("FloorDiv" if rounding_mode else "Div", a, b)
+
+
+def _clamp(out: Specs, x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    if isinstance(min, Value) or isinstance(max, Value):
+        x = x if min is None else op("Maximum", x, min)
+        return x if max is None else op("Minimum", x, max)
+    return op("Clip", x, min=min, max=max)
+
+
+def _dropout(out: Specs, x: Value, p: float, train: bool | None) -> Value:
+    return op("Dropout", x, p=p) if train else x
+
+
+def _reduce(type: str, x: Value, dim: Axes, keepdim: bool) -> Value:
+    axes = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return op(type, x, axis=[axis % x.rank for axis in axes], keep_dims=keepdim) if x.rank else x
+
+
+def _reduction(type: str) -> Callable[..., Value]:
+    def handler(out: Specs, x: Value, dim: Axes = None, keepdim: bool = False) -> Value:
+        return _reduce(type, cast(x, out[0].dtype) if x.dtype == "bool" else x, dim, keepdim)
+
+    return handler
+
+
+def _position(type: str) -> Callable[..., Value]:
+    def handler(out: Specs, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+        if dim is None:
+            return op("Reshape", op(type, op("Reshape", x, shape=[-1]), axis=0), shape=out[0].shape)
+        return op(type, x, axis=dim, keep_dims=keepdim)
+
+    return handler
+
+
+def _extreme(word: str) -> Callable[..., Any]:
+    """`max` of two tensors, of one, or along a dimension with its positions."""
+
+    def handler(out: Specs, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, Value):
+            return op(f"{word}imum", x, dim)
+        found = _reduce(f"Reduce{word}", x, dim, keepdim)
+        return found if dim is None else (found, _position(f"Arg{word}")(out, x, dim, keepdim))
+
+    return handler
+
+
+def _variance(out: Specs, x: Value, dim: Any = None, *_: Any, **__: Any) -> Value:
+    axes = None if isinstance(dim, bool) else dim
+    centred = op("Sub", x, _reduce("ReduceMean", x, axes, True))
+    return _reduce("ReduceMean", op("Square", centred), axes, len(out[0].shape) == x.rank)
+
+
+def _norm(out: Specs, x: Value, ord: Any = 2, dim: Axes = None, keepdim: bool = False) -> Value:
+    if ord not in (None, 1, 2):
+        raise UnsupportedError(f"a norm of order {ord}")
+    total = _reduce("ReduceSum", op("Abs" if ord == 1 else "Square", x), dim, keepdim)
+    return total if ord == 1 else op("Sqrt", total)
+
+
+def _log_sum_exp(out: Specs, x: Value, dim: Axes, keepdim: bool = False) -> Value:
+    return op("Log", _reduce("ReduceSum", op("Exp", x), dim, keepdim))
+
+
+def _diff(
+    out: Specs, x: Value, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None
+) -> Value:
+    x = concat([each for each in (prepend, x, append) if each is not None], dim)
+    for _ in range(n):
+        x = op("Sub", sliced(x, dim, 1, None), sliced(x, dim, None, -1))
+    return x
+
+
+def _sort(out: Specs, x: Value, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    return results("Sort", x, axis=dim, descending=descending)
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {
+    **{type.lower(): _plain(type) for type in _PLAIN.split()},
+    **{word: _plain(type) for word, type in (pair.split(":") for pair in _RENAMED.split())},
+    **{word: _unary(type) for word, type in _FIRST_ARGUMENT_ONLY.items()},
+    **{word: _reduction(f"Reduce{word.title()}") for word in ("sum", "mean", "prod", "all", "any")},
+    **{f"a{word.lower()}": _reduction(f"Reduce{word}") for word in ("Max", "Min")},
+    **{f"arg{word.lower()}": _position(f"Arg{word}") for word in ("Max", "Min")},
+    **{word.lower(): _extreme(word) for word in ("Max", "Min")},
+    **dict.fromkeys(("clamp", "clip"), _clamp),
+    **dict.fromkeys(("dropout", "feature_dropout", "native_dropout"), _dropout),
+    **dict.fromkeys(("norm", "linalg_vector_norm", "linalg_norm"), _norm),
+    "add": _scaled("Add"),
+    "sub": _scaled("Sub"),
+    "rsub": _scaled("Sub", swapped=True),
+    "div": _div,
+    "log2": lambda out, x: op("Div", op("Log", x), math.log(2)),
+    "log10": lambda out, x: op("Div", op("Log", x), math.log(10)),
+    "hardtanh": lambda out, x, min_val=-1.0, max_val=1.0: _clamp(out, x, min_val, max_val),
+    "leaky_relu": lambda out, x, negative_slope=0.01: op("LeakyReLU", x, alpha=negative_slope),
+    "masked_fill": lambda out, x, mask, value: op("Where", mask, value, x),
+    "nan_to_num": lambda out, x, *_, **__: op("Where", op("IsNan", x), 0.0, x),
+    "addcmul": lambda out, x, a, b, value=1: op("Add", x, op("Mul", op("Mul", a, b), value)),
+    "lerp": lambda out, a, b, weight: op("Add", a, op("Mul", op("Sub", b, a), weight)),
+    "tril": lambda out, x, diagonal=0: op("Tril", x, diagonal=diagonal),
+    "triu": lambda out, x, diagonal=0: op("Triu", x, diagonal=diagonal),
+    "var": _variance,
+    "std": lambda *arguments, **_: op("Sqrt", _variance(*arguments)),
+    "logsumexp": _log_sum_exp,
+    "cumsum": lambda out, x, dim: op("CumSum", cast(x, out[0].dtype), axis=dim),
+    "diff": _diff,
+    "topk": lambda out, x, k, dim=-1, *_, **__: results("TopK", x, k=k, axis=dim),
+    "sort": _sort,
+    "argsort": lambda *arguments, **keywords: _sort(*arguments, **keywords)[1],
+}

@@ -1,0 +1,165 @@
+"""`shardplan.from_torch`: a module, through torch.export."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from shardplan.errors import ShardplanError
+from shardplan.files import naming
+from shardplan.graph.graph import Graph
+from shardplan.hardware.dtypes import canonical_dtype
+from shardplan.importers.extras import require
+from shardplan.importers.torch.program import Body, Name, Node, Symbols, run
+from shardplan.importers.tracing.assembly import assemble
+from shardplan.importers.tracing.translation import Dimensions
+from shardplan.importers.tracing.values import (
+    MAX_CONSTANT_BUFFER,
+    Spec,
+    Value,
+    constant,
+    model_input,
+    parameter,
+)
+
+
+def from_torch(
+    module: Any,
+    example_args: Any = (),
+    example_kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    dims: Dimensions | None = None,
+) -> Graph:
+    """The graph of a `torch.nn.Module`, or of an `ExportedProgram`. Both may be on the meta device.
+
+    The examples have the global batch's shape. They and `dynamic_shapes` go to `torch.export`.
+    `dims` gives the sizes of dynamic dimensions that have no maximum there.
+    """
+    torch = require("torch", "torch", "from_torch")
+    if isinstance(module, torch.export.ExportedProgram):
+        return _Reader(torch, module, dims or {}).graph("model")
+    if not isinstance(module, torch.nn.Module):
+        raise ShardplanError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}")
+    name = type(module).__name__
+    examples = tuple(example_args) if isinstance(example_args, list | tuple) else (example_args,)
+    try:
+        program = torch.export.export(
+            module, examples, dict(example_kwargs or {}), dynamic_shapes=dynamic_shapes
+        )
+    except Exception as error:
+        raise ShardplanError(f"torch.export can't trace {name}: {_why(error)}") from error
+    return _Reader(torch, program, dims or {}).graph(name)
+
+
+def _why(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
+    if "DataDependent" not in type(error).__name__:
+        return f"{lines[0]}; check that the module runs on the examples, and returns only tensors"
+    places = [
+        " ".join(lines[i : i + 2]) for i, line in enumerate(lines) if line.startswith("File ")
+    ]
+    return (
+        f"its control flow depends on data ({(places or lines[:1])[-1]}); trace the branch that"
+        " runs, or choose between results with torch.where"
+    )
+
+
+class _Reader:
+    def __init__(self, torch: Any, program: Any, dimensions: Dimensions) -> None:
+        self._torch, self._program = torch, program
+        self._text = require("sympy", "torch", "from_torch").srepr
+        self._placeholders = {n.name: n for n in program.graph.nodes if n.op == "placeholder"}
+        examples = {name: node.meta.get("val") for name, node in self._placeholders.items()}
+        shapes = {
+            n: list(map(self._size, x.shape)) for n, x in examples.items() if torch.is_tensor(x)
+        }
+        limits = {
+            str(symbol): (max(1, own.lower), int(own.upper) if own.upper.is_Integer else None)
+            for symbol, own in program.range_constraints.items()
+        }
+        limits = {symbol: (int(least), most) for symbol, (least, most) in limits.items()}
+        self._symbols = Symbols(shapes, limits, dimensions)
+
+    def _size(self, size: Any) -> int | str:
+        return size if isinstance(size, int) else str(self._text(size.node.expr))
+
+    def _spec(self, tensor: Any) -> Spec:
+        shape = tuple([self._symbols.size(self._size(size)) for size in tensor.shape])
+        return Spec(shape, canonical_dtype(tensor.dtype))
+
+    def graph(self, name: str) -> Graph:
+        signature, tied = self._program.graph_signature, {}  # type: ignore[var-annotated]
+        sources = []
+        for each in signature.input_specs:
+            with naming(each.target or each.arg.name):
+                sources.append(self._source(each, tied))
+        body = self._body(self._program.graph_module)
+        returned = {
+            each.arg.name for each in signature.output_specs if "USER_OUTPUT" in str(each.kind)
+        }
+        wanted = [output for output in body.outputs if output in returned or ":" in output]
+        outputs = run(body._replace(outputs=wanted), sources)
+        return assemble(name, [each for each in sources if isinstance(each, Value)], outputs)
+
+    def _source(self, described: Any, tied: dict[int, Value]) -> Any:
+        example = self._placeholders[described.arg.name].meta.get("val")
+        if not self._torch.is_tensor(example):
+            return example
+        spec, kind = self._spec(example), described.kind.name
+        if kind == "USER_INPUT":
+            return model_input(described.arg.name, spec, example.requires_grad)
+        held = self._program.state_dict.get(described.target)
+        held = self._program.constants[described.target] if held is None else held
+        if kind == "PARAMETER":
+            return tied.setdefault(id(held), parameter(described.target, spec, held.requires_grad))
+        known = not held.is_meta and held.numel() <= MAX_CONSTANT_BUFFER
+        wide = held.detach().float() if held.is_floating_point() else held
+        return constant(spec, wide.cpu().numpy() if known else None, described.target)
+
+    def _body(self, module: Any) -> Body:
+        *nodes, output = module.graph.nodes
+        outputs = self._argument(output.args[0], module)
+        outputs = outputs if isinstance(outputs, list) else [outputs]
+        return Body(
+            [node.name for node in nodes if node.op == "placeholder"],
+            list(self._nodes(nodes, module)),
+            [each for each in outputs if isinstance(each, Name)],
+        )
+
+    def _nodes(self, nodes: Sequence[Any], module: Any) -> Iterator[Node]:
+        for node in nodes:
+            if node.op != "call_function" or node.target is operator.getitem:
+                continue
+            example = node.meta.get("val")
+            several = isinstance(example, list | tuple)
+            examples = {f"{node.name}:{i}": x for i, x in enumerate(example)} if several else {}
+            examples = examples if several else {node.name: example}
+            tensors = {name: x for name, x in examples.items() if self._torch.is_tensor(x)}
+            modules = list(node.meta.get("nn_module_stack", {}).values())
+            word = node.target.__name__.partition(".")[0]
+            yield Node(
+                node.name,
+                f"{getattr(node.target, 'namespace', 'python')}.{word}",
+                self._argument(node.args, module),
+                {key: self._argument(each, module) for key, each in node.kwargs.items()},
+                list(tensors),
+                partial(lambda own: list(map(self._spec, own)), tensors.values()),
+                modules[-1][0] if modules else "",
+            )
+
+    def _argument(self, argument: Any, module: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self._argument(each, module) for each in argument]
+        if not isinstance(argument, self._torch.fx.Node):
+            return argument
+        if argument.op == "get_attr":
+            return self._body(getattr(module, argument.target))
+        example = argument.meta.get("val")
+        if isinstance(example, self._torch.SymInt):
+            return partial(self._symbols.size, self._size(example))
+        if not self._torch.is_tensor(example):
+            return example if isinstance(example, int | float | None) else 1.0  # read from data
+        if argument.target is operator.getitem:
+            return Name("{}:{}".format(*argument.args))
+        return Name(argument.name)

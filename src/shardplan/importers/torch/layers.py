@@ -1,0 +1,296 @@
+"""ATen's layers: products, attention, convolutions, pooling, norms and losses."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardplan.importers.torch.arithmetic import Specs
+from shardplan.importers.tracing import building
+from shardplan.importers.tracing.building import cast, matmul, normalization, reshape, swap
+from shardplan.importers.tracing.translation import UnsupportedError
+from shardplan.importers.tracing.values import Value, op
+
+_NO_REDUCTION, _MEAN = 0, 1
+_RESAMPLINGS = "nearest1d nearest2d nearest3d linear1d bilinear2d bicubic2d trilinear3d"
+
+
+def _as_result(out: Specs, *operands: Value) -> list[Value]:
+    """Under autocast, a product runs in the type of its result."""
+    return [cast(each, out[0].dtype) for each in operands]
+
+
+def _linear(out: Specs, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    x, weight = _as_result(out, x, weight)
+    return building.linear(x, swap(weight, 0, -1), bias)
+
+
+def _addmm(out: Specs, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+    a, b = _as_result(out, a, b)
+    scaled = op("Mul", bias, beta) if beta else None
+    if alpha == 1:
+        return building.linear(a, b, scaled)
+    return building.add_bias(op("Mul", matmul(a, b), alpha), scaled)
+
+
+def _attention(
+    out: Specs,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    def with_heads(x: Value) -> Value:
+        return (
+            x if x.rank == 4 else reshape(x, (x.shape[0] if x.rank > 2 else 1, -1, *x.shape[-2:]))
+        )
+
+    operands = list(map(with_heads, _as_result(out, query, key, value)))
+    if attn_mask is not None:
+        operands.append(with_heads(attn_mask) if attn_mask.rank == query.rank else attn_mask)
+    found = op("Attention", *operands, causal=is_causal, scale=scale, dropout=dropout_p)
+    return reshape(found, out[0].shape)
+
+
+def _per_dimension(numbers: Sequence[int] | int, count: int) -> list[int]:
+    listed = [numbers] if isinstance(numbers, int) else list(numbers)
+    return listed * count if len(listed) == 1 else listed
+
+
+def _convolution(
+    out: Specs,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    transposed: bool = False,
+    output_padding: Any = 0,
+    groups: int = 1,
+) -> Value:
+    count = weight.rank - 2
+    dilation = _per_dimension(dilation, count)
+    if isinstance(padding, str):
+        spans = zip(dilation, weight.shape[2:], strict=True)
+        totals = [gap * (size - 1) * (padding == "same") for gap, size in spans]
+        pairs = [(total // 2, total - total // 2) for total in totals]
+    else:
+        pairs = [(each, each) for each in _per_dimension(padding, count)]
+    found = op(
+        "ConvTranspose" if transposed else "Conv",
+        *_as_result(out, reshape(x, (-1, *x.shape[-count - 1 :])), weight),
+        stride=_per_dimension(stride, count),
+        padding=pairs,
+        dilation=dilation,
+        group=groups,
+        **({"output_padding": _per_dimension(output_padding, count)} if transposed else {}),
+    )
+    return reshape(building.add_channel_bias(found, bias), out[0].shape)
+
+
+def _conv(out: Specs, x: Value, weight: Value, *given: Any, **keywords: Any) -> Value:
+    names = ("bias", "stride", "padding", "dilation", "groups")
+    return _convolution(out, x, weight, **dict(zip(names, given, strict=False)), **keywords)
+
+
+def _conv_transpose(out: Specs, x: Value, weight: Value, *given: Any, **keywords: Any) -> Value:
+    names = ("bias", "stride", "padding", "output_padding", "groups", "dilation")
+    keywords |= dict(zip(names, given, strict=False))
+    return _convolution(out, x, weight, transposed=True, **keywords)
+
+
+def _pool(type: str, count: int) -> Callable[..., Value]:
+    names = ("stride", "padding", *["dilation"] * (type == "MaxPool"), "ceil_mode")
+
+    def handler(out: Specs, x: Value, kernel_size: Any, *given: Any, **keywords: Any) -> Value:
+        own = dict(zip(names, given, strict=False)) | keywords
+        found = op(
+            type,
+            reshape(x, (-1, *x.shape[-count - 1 :])),
+            kernel_size=_per_dimension(kernel_size, count),
+            stride=_per_dimension(own.get("stride") or kernel_size, count),
+            padding=[(each, each) for each in _per_dimension(own.get("padding", 0), count)],
+            dilation=_per_dimension(own.get("dilation", 1), count),
+            ceil_mode=own.get("ceil_mode", False),
+        )
+        return reshape(found, out[0].shape)
+
+    return handler
+
+
+def _adaptive_pool(type: str, count: int) -> Callable[..., Value]:
+    def handler(out: Specs, x: Value, *_: Any) -> Value:
+        batched = reshape(x, (-1, *x.shape[-count - 1 :]))
+        return reshape(op(type, batched, output_size=out[0].shape[-count:]), out[0].shape)
+
+    return handler
+
+
+def _layer_norm(
+    out: Specs,
+    x: Value,
+    shape: list[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
+) -> Value:
+    return normalization("LayerNorm", x, len(shape), weight, bias, eps)
+
+
+def _rms_norm(out: Specs, x: Value, shape: list[int], weight: Any = None, eps: Any = None) -> Value:
+    return normalization("RMSNorm", x, len(shape), weight, None, eps or 1e-6)
+
+
+def _batch_norm(
+    out: Specs,
+    x: Value,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    var: Any,
+    training: bool,
+    _: Any,
+    eps: float,
+    *__: Any,
+) -> Value:
+    vectors = [each for each in (weight, bias, mean, var) if each is not None] if weight else []
+    return op("BatchNorm", x, *vectors, training=training, epsilon=eps)
+
+
+def _group_norm(
+    out: Specs,
+    x: Value,
+    groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *_: Any,
+) -> Value:
+    vectors = [each for each in (weight, bias) if each is not None]
+    return op("GroupNorm", x, *vectors, groups=groups, epsilon=eps)
+
+
+def _embedding(
+    out: Specs, table: Value, ids: Value, _: int = -1, __: bool = False, sparse: bool = False
+) -> Value:
+    return op("EmbeddingLookup" if sparse else "Embedding", table, ids)
+
+
+def _embedding_bag(
+    out: Specs,
+    table: Value,
+    ids: Value,
+    offsets: Value,
+    _: Any = 0,
+    mode: int = 0,
+    sparse: bool = False,
+    *__: Any,
+) -> Value:
+    """Bags are taken to be of one length."""
+    if ids.shape[0] % out[0].shape[0] != 0:
+        raise UnsupportedError("bags of different lengths")
+    rows = _embedding(out, table, reshape(ids, (out[0].shape[0], -1)), sparse=sparse)
+    return op(("ReduceSum", "ReduceMean", "ReduceMax")[mode], rows, axis=[1])
+
+
+def _reduced(losses: Value, reduction: int) -> Value:
+    if reduction == _NO_REDUCTION or not losses.rank:
+        return losses
+    return op("ReduceMean" if reduction == _MEAN else "ReduceSum", losses)
+
+
+def _nll_loss(
+    out: Specs, x: Value, target: Value, _: Any = None, reduction: int = _MEAN, *__: Any
+) -> Value:
+    if x.type == "LogSoftmax" and x.info.axis % x.rank == 1 and reduction != _NO_REDUCTION:
+        return building.cross_entropy(x.inputs[0], target)
+    column = reshape(target, (*target.shape[:1], 1, *target.shape[1:]))
+    picked = reshape(op("GatherElements", x, column, axis=1), target.shape)
+    return _reduced(op("Neg", picked), reduction)
+
+
+def _cross_entropy(
+    out: Specs, x: Value, target: Value, _: Any = None, reduction: int = _MEAN, *__: Any
+) -> Value:
+    logs = op("LogSoftmax", x, axis=min(1, x.rank - 1))
+    if target.shape != x.shape:
+        return _nll_loss(out, logs, target, None, reduction)
+    terms = op("ReduceSum", op("Mul", logs, target), axis=[logs.info.axis])
+    return _reduced(op("Neg", terms), reduction)
+
+
+def _distance(type: str) -> Callable[..., Value]:
+    return lambda out, x, y, reduction=_MEAN, *_: _reduced(op(type, op("Sub", x, y)), reduction)
+
+
+def _binary_cross_entropy(
+    out: Specs, x: Value, target: Value, _: Any = None, __: Any = None, reduction: int = _MEAN
+) -> Value:
+    return _reduced(op("Sub", op("Softplus", x), op("Mul", x, target)), reduction)
+
+
+def _glu(out: Specs, x: Value, dim: int = -1) -> Value:
+    value, gate = building.split(x, dim, [out[0].shape[dim]] * 2)
+    return op("Mul", value, op("Sigmoid", gate))
+
+
+def _weight_norm(out: Specs, v: Value, g: Value, dim: int = 0) -> Value:
+    others = [axis for axis in range(v.rank) if axis != dim]
+    squares = op("ReduceSum", op("Square", v), axis=others, keep_dims=True)
+    return op("Mul", v, op("Mul", g, op("Rsqrt", squares)))
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(
+        ("matmul", "mm", "bmm", "mv", "dot"), lambda out, a, b: matmul(*_as_result(out, a, b))
+    ),
+    **dict.fromkeys(("addmm", "baddbmm"), _addmm),
+    **dict.fromkeys(("layer_norm", "native_layer_norm"), _layer_norm),
+    **dict.fromkeys(("batch_norm", "native_batch_norm"), _batch_norm),
+    **dict.fromkeys(("nll_loss", "nll_loss_nd"), _nll_loss),
+    **dict.fromkeys(
+        ("softmax", "safe_softmax"), lambda out, x, dim, *_: op("Softmax", x, axis=dim)
+    ),
+    **{f"conv{n}d": _conv for n in (1, 2, 3)},
+    **{f"conv_transpose{n}d": _conv_transpose for n in (1, 2, 3)},
+    **{
+        form.format(word.lower(), n): make(f"{prefix}{word}Pool", n)
+        for form, make, prefix in (
+            ("{}_pool{}d", _pool, ""),
+            ("{}_pool{}d_with_indices", _pool, ""),
+            ("adaptive_{}_pool{}d", _adaptive_pool, "Adaptive"),
+        )
+        for word in ("Max", "Avg")
+        for n in (1, 2, 3)
+    },
+    **{
+        f"upsample_{word}": lambda out, x, *_, **__: op("Resize", x, shape=out[0].shape)
+        for word in _RESAMPLINGS.split()
+    },
+    "linear": _linear,
+    "einsum": lambda out, equation, operands, path=None: op(
+        "Einsum", *_as_result(out, *operands), equation=equation
+    ),
+    "outer": lambda out, a, b: op("Mul", reshape(a, (-1, 1)), b),
+    "scaled_dot_product_attention": _attention,
+    "convolution": _convolution,
+    "rms_norm": _rms_norm,
+    "native_batch_norm_legit_no_training": lambda out, *given: _batch_norm(
+        out, *given[:5], False, *given[5:]
+    ),
+    "group_norm": _group_norm,
+    "instance_norm": lambda out, x, weight, bias, *_: _group_norm(out, x, x.shape[1], weight, bias),
+    "weight_norm": _weight_norm,
+    "log_softmax": lambda out, x, dim, *_: op("LogSoftmax", x, axis=dim),
+    "glu": _glu,
+    "embedding": _embedding,
+    "embedding_bag": _embedding_bag,
+    "cross_entropy_loss": _cross_entropy,
+    "mse_loss": _distance("Square"),
+    **dict.fromkeys(("l1_loss", "smooth_l1_loss", "huber_loss"), _distance("Abs")),
+    "binary_cross_entropy_with_logits": _binary_cross_entropy,
+}

@@ -1,0 +1,108 @@
+"""The graph of the calls that a model's outputs need, under the user's names."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from shardplan.errors import ShardplanError
+from shardplan.graph.graph import Graph
+from shardplan.hardware.dtypes import is_float
+from shardplan.importers.tracing.values import Call, Origin, Value
+
+# The operators that a module is named for, when it holds others too.
+_PRINCIPALS = re.compile(r".*MatMul|Conv.*|Embedding.*|Attention|.*Norm|Einsum")
+_WORDS = {"BiasAdd": "add_bias", "RotaryEmbedding": "rotary", "CrossEntropy": "loss"}
+
+
+def assemble(name: str, sources: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """`sources` are the parameters and inputs. Every parameter counts, read or not."""
+    outputs = _wanted(outputs)
+    calls = _needed(outputs)
+    if not calls:
+        raise ShardplanError(f"{name} computes nothing from its inputs; there is nothing to plan")
+    inputs = [each for each in sources if not each.parameter]
+    ids = [each for each in inputs[:1] if each.rank == 2 and each.origin == Origin.INDICES]
+    assembly = _Assembly(Graph(name, tokens=math.prod(ids[0].shape) if ids else None))
+    for source in dict.fromkeys(sources):
+        if source.origin != Origin.CONSTANT and 0 not in source.shape:
+            assembly.tensor(source, "")
+    for call, wanted in zip(calls, _names(calls), strict=True):
+        assembly.add(call, wanted)
+    assembly.graph.output(*(assembly.tensor(each, "") for each in outputs))
+    return assembly.graph
+
+
+def _wanted(outputs: Sequence[Value]) -> list[Value]:
+    """Beside a loss, the logits that it was made from get no gradient of their own."""
+    live = [each for each in outputs if each.origin != Origin.CONSTANT]
+    losses = [each for each in live if not each.shape and is_float(each.dtype)]
+    behind = set(_needed(losses))
+    return [each for each in live if each in losses or each.call not in behind]
+
+
+def _is_folded(value: Value, reader: Call) -> bool:
+    """Masks and tables made from integer inputs are folded too, or they would tie all layers."""
+    if value.origin != Origin.INDICES or all(each.origin != Origin.LIVE for each in reader.inputs):
+        return value.origin == Origin.CONSTANT
+    masks = reader.info.elementwise or reader.info.type in ("Attention", "RotaryEmbedding")
+    return masks and value.call is not None
+
+
+def _needed(outputs: Sequence[Value]) -> list[Call]:
+    """In the order that they were made."""
+    found: set[Call] = set()
+    waiting = list(outputs)
+    while waiting:
+        if (call := waiting.pop().call) and call not in found:
+            found.add(call)
+            waiting += (each for each in call.inputs if not _is_folded(each, call))
+    return sorted(found, key=lambda call: call.order)
+
+
+def _names(calls: Sequence[Call]) -> list[str]:
+    """A scope's name goes to its only principal call, or a leaf's only one. Others add a type."""
+    members: dict[str, list[Call]] = defaultdict(list)
+    for call in calls:
+        members[call.scope or ""].append(call)
+    names, parents = {}, {scope.rpartition(".")[0] for scope in members}
+    for scope, own in members.items():
+        principal = [call for call in own if _PRINCIPALS.fullmatch(call.info.type)]
+        for call in own:
+            type = getattr(call.info, "label", call.info.type).rpartition(".")[2]
+            word = _WORDS.get(type, type.lower())
+            alone = [call] == principal or ([call] == own and scope not in parents)
+            names[call] = (scope if alone else scope and f"{scope}.{word}") or word
+    return [names[call] for call in calls]
+
+
+class _Assembly:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._names: dict[tuple[Call | Value, int], str] = {}
+        self._uses: Counter[str] = Counter()
+
+    def _unique(self, wanted: str) -> str:
+        name = wanted = "".join(c if c.isprintable() else "_" for c in wanted) or "tensor"
+        while name in self.graph.tensors:
+            self._uses[wanted] += 1
+            name = f"{wanted}_{self._uses[wanted]}"
+        return name
+
+    def tensor(self, value: Value, reader: str, *, folded: bool = False) -> str:
+        """Its name in the graph, to which a source is added when first asked for."""
+        key = (value, 0) if folded or not value.call else (value.call, value.index)
+        if key not in self._names:
+            name = self._names[key] = self._unique(value.name or f"{reader}.constant")
+            if folded:
+                self.graph.constant(name, value.shape, value.dtype)
+            else:
+                add = self.graph.parameter if value.parameter else self.graph.input
+                add(name, value.shape, value.dtype, requires_grad=value.requires_grad)
+        return self._names[key]
+
+    def add(self, call: Call, wanted: str) -> None:
+        inputs = [self.tensor(each, wanted, folded=_is_folded(each, call)) for each in call.inputs]
+        self.graph.op(call.info.type, *inputs, name=self._unique(wanted), **call.info.attributes)
+        for index, name in enumerate(self.graph.nodes[-1].results):
+            self._names[call, index] = name

@@ -1,0 +1,167 @@
+"""Operators in the forms that frameworks share, built from shardplan's own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardplan.hardware.dtypes import is_float
+from shardplan.importers.tracing.values import (
+    MAX_CONSTANT_BUFFER,
+    Spec,
+    Value,
+    constant,
+    op,
+    results,
+)
+from shardplan.layout.layout import Shape
+from shardplan.sizes import Dynamic, smallest
+
+
+def cast(x: Value, dtype: str) -> Value:
+    """`x` itself if it has that type."""
+    return x if x.dtype == dtype else op("Cast", x, to=dtype)
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    """`x` itself if it has that shape."""
+    return x if x.shape == tuple(shape) else op("Reshape", x, shape=tuple(shape))
+
+
+def broadcast(x: Value, shape: Sequence[int]) -> Value:
+    """As numpy does."""
+    return x if x.shape == tuple(shape) else op("BroadcastTo", x, shape=tuple(shape))
+
+
+def transpose(x: Value, perm: Sequence[int]) -> Value:
+    """`perm` may count from the end."""
+    return op("Transpose", x, perm=[axis % x.rank for axis in perm]) if x.rank else x
+
+
+def swap(x: Value, first: int, second: int) -> Value:
+    """Two dimensions exchanged."""
+    perm = list(range(x.rank))
+    if perm:
+        perm[first], perm[second] = perm[second], perm[first]
+    return transpose(x, perm)
+
+
+def full(spec: Spec, fill: float | None) -> Value:
+    """A constant with one value everywhere, which may be unknown."""
+    if 0 in spec.shape:
+        return constant(spec, fill)
+    return broadcast(constant(Spec((), spec.dtype), fill), spec.shape)
+
+
+def arange(spec: Spec, start: float, step: float) -> Value:
+    """A vector of the stated length."""
+    length = int(spec.shape[0])
+    steps = (float(step) if is_float(spec.dtype) else int(step)) * np.arange(
+        length * (length <= MAX_CONSTANT_BUFFER)
+    )
+    return constant(spec, np.asarray(start) + steps if len(steps) == length else None)
+
+
+def bounds(size: int, start: int | None, stop: int | None) -> tuple[int, int]:
+    """Python's slice bounds for a positive step, clamped to a size that may be dynamic."""
+
+    def clamped(bound: int) -> int:
+        if bound < 0:
+            return 0 if bound + size <= 0 else bound + size
+        past_the_end = bound >= size and (not isinstance(bound, Dynamic) or bound > size)
+        return size if past_the_end and smallest(bound) >= smallest(size) else min(bound, size)
+
+    return clamped(start or 0), size if stop is None else clamped(stop)
+
+
+def window(shape: Shape, axis: int, begin: int, end: int, step: int = 1) -> dict[str, list[int]]:
+    """The attributes of a Slice or a SliceUpdate along one axis."""
+    found = {"begin": [0] * len(shape), "end": list(shape), "step": [1] * len(shape)}
+    found["begin"][axis], found["end"][axis], found["step"][axis] = begin, end, step
+    return found
+
+
+def sliced(x: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
+    """`x[start:stop:step]` along one axis, for a positive step."""
+    begin, end = bounds(x.shape[axis], start, stop)
+    if end <= begin:
+        shape = list(x.shape)
+        shape[axis] = 0
+        return full(Spec(tuple(shape), x.dtype), 0)
+    return op("Slice", x, **window(x.shape, axis, begin, end, step))
+
+
+def without(shape: Shape, axis: int) -> Shape:
+    """A shape less one dimension."""
+    return shape[: axis % len(shape)] + shape[axis % len(shape) + 1 :]
+
+
+def selected(x: Value, axis: int, position: int) -> Value:
+    """One position along an axis, which goes."""
+    return reshape(sliced(x, axis, position, position + 1 or None), without(x.shape, axis))
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    """Empty parts are left out."""
+    kept = [part for part in parts if 0 not in part.shape] or parts[:1]
+    return kept[0] if len(kept) == 1 else op("Concat", *kept, axis=axis % kept[0].rank)
+
+
+def split(x: Value, axis: int, sizes: Sequence[int]) -> tuple[Value, ...]:
+    """Into parts of these sizes."""
+    if len(sizes) == 1:
+        return (x,)
+    if len(set(sizes)) == 1:
+        return results("Split", x, axis=axis % x.rank, output_num=len(sizes))
+    return results("Split", x, axis=axis % x.rank, sizes=list(sizes))
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """numpy's, which also takes vectors."""
+    left = a if a.rank > 1 else reshape(a, (1, *a.shape))
+    right = b if b.rank > 1 else reshape(b, (*b.shape, 1))
+    found = op("MatMul" if right.rank == 2 else "BatchMatMul", left, right)
+    *batch, rows, columns = found.shape
+    return reshape(found, [*batch, *[rows] * (a.rank > 1), *[columns] * (b.rank > 1)])
+
+
+def add_bias(x: Value, bias: Value | None) -> Value:
+    """Along the last dimension, or else broadcast."""
+    if bias is None:
+        return x
+    return op("BiasAdd" if bias.shape == x.shape[-1:] else "Add", x, cast(bias, x.dtype))
+
+
+def linear(x: Value, matrix: Value, bias: Value | None = None) -> Value:
+    """`x @ matrix + bias`. Rows that were flattened for it stay apart, and keep their roles."""
+    source = x.inputs[0] if x.type == "Reshape" else x
+    plain = bias is None or bias.rank <= 1
+    if plain and matrix.rank == 2 and source.rank > x.rank and source.shape[-1:] == x.shape[-1:]:
+        return reshape(linear(source, matrix, bias), (*x.shape[:-1], matrix.shape[-1]))
+    return add_bias(matmul(x, matrix), bias)
+
+
+def add_channel_bias(x: Value, bias: Value | None) -> Value:
+    """Along the second dimension."""
+    if bias is None:
+        return x
+    return op("Add", x, reshape(cast(bias, x.dtype), (*bias.shape, *[1] * (x.rank - 2))))
+
+
+def normalization(
+    type: str, x: Value, dimensions: int, weight: Value | None, bias: Value | None, epsilon: float
+) -> Value:
+    """LayerNorm or RMSNorm over some last dimensions."""
+    flat = reshape(x, (*x.shape[:-dimensions], -1)) if dimensions > 1 else x
+    vectors = [reshape(each, flat.shape[-1:]) for each in (weight, bias) if each is not None]
+    if weight is None:
+        return reshape(
+            add_bias(op(type, flat, epsilon=epsilon), next(iter(vectors), None)), x.shape
+        )
+    return reshape(op(type, flat, *vectors, epsilon=epsilon), x.shape)
+
+
+def cross_entropy(logits: Value, labels: Value) -> Value:
+    """With the classes in the second dimension, as torch and ONNX have them."""
+    if logits.rank > 2:
+        logits = transpose(logits, [0, *range(2, logits.rank), 1])
+    return op("CrossEntropy", logits, labels)

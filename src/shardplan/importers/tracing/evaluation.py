@@ -1,0 +1,192 @@
+"""The elements of constants. Only those asked for are computed, so a huge mask costs nothing."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.hardware.dtypes import is_float
+from shardplan.importers.tracing.values import Origin, Value
+from shardplan.sizes import Dynamic
+
+Array = NDArray[Any]
+# For each dimension, positions along it. The arrays broadcast together.
+Index = Sequence[Array]
+
+_MAX_VISITS, _MAX_DEPTH, _MAX_ELEMENTS = 2_000, 150, 2**24
+
+_erf = np.vectorize(math.erf, otypes=[float])
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("Add", "BiasAdd"), np.add),
+    **dict.fromkeys(("Div", "RealDiv"), np.true_divide),
+    **dict.fromkeys(("Where", "Select"), np.where),
+    **dict.fromkeys(("StopGradient", "Identity"), np.asarray),
+    **{
+        name: getattr(np, name.lower())
+        for name in "Abs Ceil Cos Equal Exp Floor Greater Less Log Maximum Minimum Mod Reciprocal"
+        " Sign Sin Sqrt Square Tanh Trunc".split()
+    },
+    **{f"Logical{n}": getattr(np, f"logical_{n.lower()}") for n in ("And", "Or", "Xor", "Not")},
+    **{f"Bitwise{n}": getattr(np, f"bitwise_{n.lower()}") for n in ("And", "Or", "Xor")},
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Neg": np.negative,
+    "Pow": np.power,
+    "FloorDiv": np.floor_divide,
+    "NotEqual": np.not_equal,
+    "LessEqual": np.less_equal,
+    "GreaterEqual": np.greater_equal,
+    "Erf": _erf,
+    "Erfc": lambda x: 1 - _erf(x),
+    "Rsqrt": lambda x: x**-0.5,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+_REDUCTIONS = {
+    f"Reduce{n}": getattr(np, n.lower()) for n in "Sum Prod Max Min Mean All Any".split()
+}
+
+
+class _NotKnownError(Exception):
+    pass
+
+
+def elements(value: Value) -> Array | None:
+    """All of a constant, or None if it can't be worked out. Sizes in it may be dynamic."""
+    if value.origin != Origin.CONSTANT or math.prod(value.shape) > _MAX_ELEMENTS:
+        return None
+    return sample(value, _everywhere(value))
+
+
+def sample(
+    value: Value, index: Index, *, guess: bool = False, given: Mapping[Value, Array] | None = None
+) -> Array | None:
+    """Some elements. With `guess`, integer inputs are ones and what is learned is zeros."""
+    try:
+        with np.errstate(all="ignore"):
+            found = _Evaluation(guess, given or {}).at(value, index)
+        return np.broadcast_to(found, np.broadcast_shapes(found.shape, *(i.shape for i in index)))
+    except (_NotKnownError, TypeError, ValueError, IndexError, ArithmeticError):
+        return None
+
+
+def _everywhere(value: Value) -> Index:
+    if math.prod(value.shape) > _MAX_ELEMENTS:
+        raise _NotKnownError
+    return np.indices(list(map(int, value.shape)), sparse=True)
+
+
+def _array(found: Any) -> Array:
+    return np.asarray(found, dtype=object if isinstance(found, Dynamic) else None)
+
+
+class _Evaluation:
+    def __init__(self, guess: bool, given: Mapping[Value, Array]) -> None:
+        self._guess, self._given = guess, given
+        self._visits = self._depth = 0
+
+    def at(self, value: Value, index: Index) -> Array:
+        self._visits, self._depth = self._visits + 1, self._depth + 1
+        if self._visits > _MAX_VISITS or self._depth > _MAX_DEPTH:
+            raise _NotKnownError
+        try:
+            return _array(self._at(value, index))
+        finally:
+            self._depth -= 1
+
+    def _at(self, value: Value, index: Index) -> Any:
+        if value in self._given:
+            return self._given[value]
+        if value.elements is not None:
+            return np.broadcast_to(value.elements, tuple(map(int, value.shape)))[tuple(index)]
+        if value.type in _FUNCTIONS:
+            tensors = (self._broadcast(each, index) for each in value.inputs)
+            scalars = value.info.scalars or [None] * len(value.inputs)
+            found = _FUNCTIONS[value.type](*(next(tensors) if s is None else s for s in scalars))
+            return found if value.dtype != "bool" else np.asarray(found, dtype=bool)
+        if value.type in _REDUCTIONS:
+            return self._reduce(value, index)
+        if method := getattr(self, f"_{value.type.lower()}", None):
+            return method(value, *value.inputs, index=index)
+        if self._guess and value.origin != Origin.CONSTANT:
+            return 0.0 if value.origin == Origin.LIVE else 1
+        raise _NotKnownError
+
+    def _broadcast(self, value: Value, index: Index) -> Array:
+        own = zip(index[len(index) - value.rank :], value.shape, strict=True)
+        return self.at(value, [np.asarray(0) if size == 1 else at for at, size in own])
+
+    def _whole(self, value: Value) -> Array:
+        return np.broadcast_to(self.at(value, _everywhere(value)), tuple(map(int, value.shape)))
+
+    def _cast(self, value: Value, x: Value, index: Index) -> Any:
+        found = self.at(x, index)
+        if value.dtype == "bool" or is_float(value.dtype):
+            return found.astype(bool if value.dtype == "bool" else float)
+        return found if found.dtype == object and not is_float(x.dtype) else found.astype(np.int64)
+
+    def _broadcastto(self, value: Value, x: Value, index: Index) -> Any:
+        return self._broadcast(x, index)
+
+    def _reshape(self, value: Value, x: Value, index: Index) -> Any:
+        kept = [[size for size in each.shape if size != 1] for each in (value, x)]
+        if kept[0] == kept[1]:  # only ones come and go, so the index stays sparse
+            moving = (at for at, size in zip(index, value.shape, strict=True) if size != 1)
+            return self.at(x, [np.asarray(0) if size == 1 else next(moving) for size in x.shape])
+        flat = np.ravel_multi_index(tuple(index), tuple(map(int, value.shape)))
+        return self.at(x, list(map(np.asarray, np.unravel_index(flat, tuple(map(int, x.shape))))))
+
+    def _transpose(self, value: Value, x: Value, index: Index) -> Any:
+        return self.at(x, [index[place] for place in np.argsort(value.info.perm)])
+
+    def _tile(self, value: Value, x: Value, index: Index) -> Any:
+        own = zip(index[value.rank - x.rank :], x.shape, strict=True)
+        return self.at(x, [at % int(size) for at, size in own])
+
+    def _slice(self, value: Value, x: Value, index: Index) -> Any:
+        own = zip(index, value.info.begin, value.info.step or [1] * x.rank, strict=True)
+        return self.at(x, [np.asarray(int(begin) + at * int(step)) for at, begin, step in own])
+
+    def _concat(self, value: Value, *parts: Value, index: Index) -> Any:
+        axis, start, found = value.info.axis % value.rank, 0, None
+        for part in parts:
+            inside = np.asarray(np.clip(index[axis] - start, 0, int(part.shape[axis]) - 1))
+            own = self.at(part, [*index[:axis], inside, *index[axis + 1 :]])
+            found = own if found is None else np.where(index[axis] >= start, own, found)
+            start += int(part.shape[axis])
+        return found
+
+    def _gather(self, value: Value, x: Value, indices: Value, index: Index) -> Any:
+        return self._index(value, x, indices, index=index)
+
+    def _index(self, value: Value, x: Value, *indices: Value, index: Index) -> Any:
+        first = value.info.axis % x.rank
+        end = first + max(each.rank for each in indices)
+        taken = [
+            self._broadcast(each, index[first:end]).astype(np.int64) % int(size)
+            for each, size in zip(indices, x.shape[first:], strict=False)
+        ]
+        return self.at(x, [*index[:first], *map(np.asarray, taken), *index[end:]])
+
+    def _tril(self, value: Value, x: Value, index: Index) -> Any:
+        found = self.at(x, index)
+        return np.where(index[-1] - index[-2] <= value.info.diagonal, found, np.zeros_like(found))
+
+    def _triu(self, value: Value, x: Value, index: Index) -> Any:
+        found = self.at(x, index)
+        return np.where(index[-1] - index[-2] >= value.info.diagonal, found, np.zeros_like(found))
+
+    def _clip(self, value: Value, x: Value, index: Index) -> Any:
+        bounds = ((np.maximum, value.info.min), (np.minimum, value.info.max))
+        steps = (each for each in bounds if each[1] is not None)
+        return reduce(lambda found, step: step[0](found, step[1]), steps, self.at(x, index))
+
+    def _cumsum(self, value: Value, x: Value, index: Index) -> Any:
+        return self._whole(x).cumsum(value.info.axis)[tuple(index)]
+
+    def _reduce(self, value: Value, index: Index) -> Any:
+        whole, info = self._whole(value.inputs[0]), value.info
+        found = _REDUCTIONS[value.type](whole, axis=info.axis, keepdims=True)
+        return found.reshape(tuple(map(int, value.shape)))[tuple(index)]

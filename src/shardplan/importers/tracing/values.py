@@ -1,0 +1,182 @@
+"""The tensors of a traced model, and the calls that make them."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.dtypes import is_float
+from shardplan.layout.layout import Shape
+from shardplan.operators.info import OperatorInfo
+from shardplan.operators.registry import build
+from shardplan.sizes import Dynamic
+
+# A buffer with more elements is worth storing and splitting, so it becomes an input.
+MAX_CONSTANT_BUFFER = 2**24
+
+_ORDER = itertools.count()
+
+
+class Origin(IntEnum):
+    """What a value depends on."""
+
+    CONSTANT = 0
+    INDICES = 1  # integer or boolean inputs, as a padding mask does
+    LIVE = 2  # parameters or floating-point inputs
+
+
+class Spec(NamedTuple):
+    """A tensor's shape and type, as the framework gives them."""
+
+    shape: Shape
+    dtype: str
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """One operator. `scope` is the user's name for the module or node that it came from."""
+
+    info: OperatorInfo
+    inputs: tuple["Value", ...]
+    scope: str | None = None
+    order: int = field(default_factory=_ORDER.__next__)
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A call's result, or else an input, a parameter or a constant."""
+
+    shape: Shape
+    dtype: str
+    origin: Origin
+    call: Call | None = None
+    index: int = 0  # among its call's results
+    name: str | None = None
+    parameter: bool = False
+    requires_grad: bool = False
+    elements: NDArray[Any] | None = None  # of a constant, where they are known
+
+    def __repr__(self) -> str:
+        return f"{self.name or self.type or 'constant'}{list(self.shape)}"
+
+    @property
+    def type(self) -> str:
+        """Of the operator that made it; empty if none did."""
+        return self.call.info.type if self.call else ""
+
+    @property
+    def inputs(self) -> tuple["Value", ...]:
+        """Of the operator that made it."""
+        return self.call.inputs if self.call else ()
+
+    @property
+    def info(self) -> Any:
+        """The operator that made it, for its attributes."""
+        return self.call and self.call.info
+
+    @property
+    def rank(self) -> int:
+        """Its number of dimensions."""
+        return len(self.shape)
+
+
+Operand = Value | float
+Rewrite = Callable[[Value], Value | None]
+
+# By operator type; those under "elementwise" come first for every elementwise operator.
+_REWRITES: dict[str, list[Rewrite]] = defaultdict(list)
+
+
+def model_input(name: str, spec: Spec, requires_grad: bool = False) -> Value:
+    """A tensor that the caller supplies."""
+    origin = Origin.LIVE if is_float(spec.dtype) else Origin.INDICES
+    return Value(*spec, origin, name=name, requires_grad=requires_grad)
+
+
+def parameter(name: str, spec: Spec, trained: bool = True) -> Value:
+    """A weight. Tied weights are one value."""
+    return Value(*spec, Origin.LIVE, name=name, parameter=True, requires_grad=trained)
+
+
+def constant(spec: Spec, elements: Any = None, name: str | None = None) -> Value:
+    """A buffer, a mask or a table. `elements`, if known, broadcast to its shape."""
+    if name and math.prod(spec.shape) > MAX_CONSTANT_BUFFER:
+        return Value(*spec, Origin.LIVE, name=name)
+    known = None if elements is None else np.asarray(elements)
+    return Value(*spec, Origin.CONSTANT, name=name, elements=known)
+
+
+def sizes_constant(sizes: Sequence[int] | int) -> Value:
+    """A vector of sizes, or one size, which stay dynamic through arithmetic."""
+    elements = np.array(sizes, dtype=object)
+    return constant(Spec(elements.shape, "int64"), elements)
+
+
+def rewrites(*types: str) -> Callable[[Rewrite], Rewrite]:
+    """Register a function that returns a simpler equal of a fresh result, or None."""
+
+    def register(rewrite: Rewrite) -> Rewrite:
+        for type in types:
+            _REWRITES[type].append(rewrite)
+        return rewrite
+
+    return register
+
+
+def op(type: str, /, *operands: Operand, **attributes: Any) -> Value:
+    """An operator's first result, simplified."""
+    return results(type, *operands, **attributes)[0]
+
+
+def results(type: str, /, *operands: Operand, **attributes: Any) -> tuple[Value, ...]:
+    """All its results. A number becomes a constant of the tensors' type."""
+    inputs = tuple([_as_value(each, operands) for each in operands])
+    shapes, dtypes = (tuple([getattr(v, key) for v in inputs]) for key in ("shape", "dtype"))
+    info = build(type, shapes, dtypes, attributes)
+    call, origin = Call(info, inputs), max((v.origin for v in inputs), default=Origin.CONSTANT)
+    specs = enumerate(zip(info.outputs, info.output_dtypes, strict=True))
+    made = tuple([Value(*spec, origin, call, index) for index, spec in specs])
+    candidates = [*(_REWRITES["elementwise"] if info.elementwise else ()), *_REWRITES[info.type]]
+    for rewrite in candidates if len(made) == 1 else ():
+        try:
+            if (simpler := rewrite(made[0])) is not None:
+                return (simpler,)
+        except ShardplanError:  # the pattern matched, but not its shapes
+            continue
+    return made
+
+
+def again(old: Value, *inputs: Value, **changes: Any) -> Value:
+    """The operator that made `old`, under its name, on other inputs."""
+    assert old.call
+    new = op(old.type, *inputs, **old.call.info.attributes | changes)
+    if old.call.scope is not None:
+        name_calls([new], old.call.scope)
+    return new
+
+
+def name_calls(values: Sequence[Value], scope: str) -> None:
+    """Give a scope to the calls behind these values that have none yet."""
+    waiting = list(values)
+    while waiting:
+        if (call := waiting.pop().call) and call.scope is None:
+            call.scope = scope
+            waiting += call.inputs
+
+
+def _as_value(operand: Operand, others: Sequence[Operand]) -> Value:
+    if isinstance(operand, Value):
+        return operand
+    tensors = [each.dtype for each in others if isinstance(each, Value) and each.dtype != "bool"]
+    dtype = "bool" if isinstance(operand, bool) else tensors[-1] if tensors else "int64"
+    if isinstance(operand, float) and not is_float(dtype):
+        dtype = "float32"
+    elements = np.array(operand, dtype=object if isinstance(operand, Dynamic) else None)
+    return constant(Spec((), dtype), elements)
