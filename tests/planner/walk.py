@@ -30,7 +30,7 @@ class Walk:
         self.request, self.mesh_sizes = saved["request"], plan.mesh
         self.fabric = Fabric(msgspec.convert(saved["cluster"], Cluster), Mesh.unnamed(plan.mesh))
         self.graph, self.operators, self.gradients = read_operators(saved, plan.mesh)
-        self.possible_layouts = possible_layouts(self.graph, plan.mesh)
+        self.possible_layouts = possible_layouts(self.graph, plan.mesh, self.request)
         self.producers = {name: each for each in self.operators for name in each.results}
         self.turn = len(self.operators)
         self.end = 2 * self.turn if self.gradients else self.turn

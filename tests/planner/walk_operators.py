@@ -96,9 +96,12 @@ def read_operators(saved, mesh_sizes):
     return graph, operators, gradients
 
 
-def possible_layouts(graph, mesh_sizes):
+def possible_layouts(graph, mesh_sizes, request):
     """By tensor, under any strategy. They mark where else a path may split a dimension."""
-    found, slot_map = {name: set() for name in graph.tensors}, SlotMap(graph)
+    found, slot_map = (
+        {name: set() for name in graph.tensors},
+        SlotMap(graph, request["allow_uneven"]),
+    )
     for number, node in enumerate(graph.nodes):
         rule = node.info.rule
         strategies = arrangements(rule.sizes, slot_map.slots(number), tuple(mesh_sizes))

@@ -59,7 +59,8 @@ class Value:
     def send(self, phase, source, target, width, *, first_leg=False, joining=False):
         """Run the collectives between two layouts. Returns whether there were any."""
         possible = self.walk.possible_layouts[self.name]
-        paths = self.walk.fabric.resharding(self.shape, possible, width, self.padded)
+        padded = self.padded or self.walk.request["allow_uneven"]
+        paths = self.walk.fabric.resharding(self.shape, possible, width, padded)
         moves = paths.path(*paths.numbers([source, target]), joining=joining)
         moves = [move for move in moves if move.kind not in ("slice", "zero_fill")]
         for move in moves:

@@ -19,6 +19,9 @@ PerNodeOption = Annotated[int | None, typer.Option(metavar="N", help="Devices in
 NetworkOption = Annotated[
     str | None, typer.Option(metavar="RATE", help="Between nodes, per device, like 400Gb/s.")
 ]
+UnevenOption = Annotated[
+    bool, typer.Option("--allow-uneven", help="Let operators take splits that don't divide.")
+]
 
 _CONSTANTS = {"true": "True", "false": "False", "null": "None", "none": "None"}
 

@@ -26,6 +26,7 @@ def strategies(
         str | None,
         typer.Option(metavar="SIZES", help="Like 2x4. Default: each strategy's own device matrix."),
     ] = None,
+    allow_uneven: arguments.UnevenOption = False,
     per_node: arguments.PerNodeOption = None,
     network: arguments.NetworkOption = None,
 ) -> None:
@@ -38,4 +39,5 @@ def strategies(
         raise ShardplanError(f"{min(reserved)} is not an attribute; give shapes, and --dtype")
     inputs = list(map(arguments.parse_shape, shapes))
     info = operator_info(operator, inputs, dtype=dtype, **attributes)
-    typer.echo(strategies_table(info, hardware, info.strategies(hardware, mesh)))
+    found = info.strategies(hardware, mesh, allow_uneven=allow_uneven)
+    typer.echo(strategies_table(info, hardware, found))

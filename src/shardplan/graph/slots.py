@@ -23,8 +23,8 @@ INNER_ROLES = ("heads", "features", "vocabulary")
 class SlotMap:
     """The slots of every operator in a graph, with a role for each where one is known."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, allow_uneven: bool = False) -> None:
+        self._graph, self._allow_uneven = graph, allow_uneven
         self._operands: dict[str, list[tuple[int, int]]] = defaultdict(list)
         for number, node in enumerate(graph.nodes):
             for operand, name in enumerate((*node.inputs, *node.results)):
@@ -37,7 +37,8 @@ class SlotMap:
 
     def slots(self, number: int) -> tuple[Slot, ...]:
         """An operator's own slots, and the cuts that have reached it."""
-        own = self._graph.nodes[number].info.rule.slots
+        rule = self._graph.nodes[number].info.rule
+        own = (rule.uneven if self._allow_uneven else rule).slots
         if number not in self._cuts:
             return own
         return tuple(sorted([*own, *self._cuts[number]], key=lambda s: (s.dimension, s.blocks)))

@@ -15,11 +15,13 @@ class Slot:
     blocks: int = 1
     # It takes only axes that the slot before it has no room for.
     last_resort: bool = False
+    # Its pieces need not divide the dimension, so long as they don't outnumber its elements.
+    uneven: bool = False
 
 
-def plain_slots(shape: Shape) -> tuple[Slot, ...]:
+def plain_slots(shape: Shape, uneven: bool = False) -> tuple[Slot, ...]:
     """The start of each dimension that has anything to split."""
-    return tuple(Slot(dimension) for dimension, size in enumerate(shape) if size > 1)
+    return tuple(Slot(index, uneven=uneven) for index, size in enumerate(shape) if size > 1)
 
 
 @lru_cache(maxsize=512)
@@ -39,8 +41,9 @@ def arrangements(
         for placements, counts in partial:
             for index, slot in enumerate(slots if size > 1 else ()):
                 blocks = slot.blocks * counts[index]
-                padded = uneven and slot.blocks == 1
-                if padded or shape[slot.dimension] % (blocks * size) == 0:
+                length = shape[slot.dimension]
+                padded = slot.blocks == 1 and (uneven or (slot.uneven and blocks * size <= length))
+                if padded or length % (blocks * size) == 0:
                     more = (*counts[:index], counts[index] * size, *counts[index + 1 :])
                     longer.append(((*placements, (slot.dimension, blocks)), more))
             longer += [((*placements, own), counts) for own in (idle if size > 1 else idle[:1])]

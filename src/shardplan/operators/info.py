@@ -207,21 +207,27 @@ class OperatorInfo(ABC):
         runs_backward = usage.gradients or usage.kept.inputs  # if only to make a fused value again
         return self.forward(shard, usage) + (self.backward(shard, usage) if runs_backward else [])
 
-    def strategies(self, cluster: Cluster, mesh: MeshLike | None = None) -> list[Strategy]:
+    def strategies(
+        self, cluster: Cluster, mesh: MeshLike | None = None, *, allow_uneven: bool = False
+    ) -> list[Strategy]:
         """Every valid set of splits, each on its own device matrix or on `mesh`, cheapest first."""
+        rule = self.rule.uneven if allow_uneven else self.rule
         if mesh is not None:
             fabric = Fabric(cluster, parse_mesh(mesh, cluster.devices))
-            layouts = arrangements(self.rule.sizes, self.rule.slots, fabric.mesh.sizes)
+            layouts = arrangements(rule.sizes, rule.slots, fabric.mesh.sizes)
             return sorted((self._priced(fabric, each) for each in layouts), key=_cheapest_first)
-        found = (self._alone(cluster, s) for s in every_factor_split(self.rule, cluster.devices))
+        found = (self._alone(cluster, s) for s in every_factor_split(rule, cluster.devices))
         by_splits: dict[Splits, Strategy] = {}
         for strategy in sorted(found, key=_cheapest_first):
             by_splits.setdefault(strategy.splits, strategy)
         return list(by_splits.values())
 
-    def strategy(self, cluster: Cluster, splits: Sequence[Sequence[int]]) -> Strategy:
+    def strategy(
+        self, cluster: Cluster, splits: Sequence[Sequence[int]], *, allow_uneven: bool = False
+    ) -> Strategy:
         """The strategy with these splits, a list for each input, or an error that says why not."""
-        options = factor_splits_for(self.rule, splits, cluster.devices)
+        rule = self.rule.uneven if allow_uneven else self.rule
+        options = factor_splits_for(rule, splits, cluster.devices)
         return min((self._alone(cluster, each) for each in options), key=_cheapest_first)
 
     def _alone(self, cluster: Cluster, factor_splits: Sequence[int]) -> Strategy:

@@ -29,6 +29,7 @@ class Factor:
     kind: FactorKind
     role: str | None = None
     last_resort: bool = False  # split only where the factor before it has no room
+    uneven: bool = False  # its pieces need not divide it
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,7 +106,7 @@ class Rule:
     def slots(self) -> tuple[Slot, ...]:
         """The start of each factor that can be split."""
         return tuple(
-            Slot(number, 1, factor.last_resort)
+            Slot(number, 1, factor.last_resort, factor.uneven)
             for number, factor in enumerate(self.factors)
             if factor.kind != "whole" and factor.size > 1
         )
@@ -115,6 +116,19 @@ class Rule:
         starts = (pair for places in self.places for pair in places.items())
         moving = {factor for factor, (_, blocks) in starts if isinstance(blocks, Dynamic)}
         return self._changed(moving, kind="whole")
+
+    @cached_property
+    def uneven(self) -> "Rule":
+        """With uneven splits allowed wherever padding the shards with zeros would do no harm.
+
+        Padding would shift the other factors of a dimension, and enter a reduced one's statistics.
+        """
+        numbers = {n for n, factor in enumerate(self.factors) if factor.kind in ("free", "summed")}
+        for operand in (*self.inputs, *self.outputs):
+            for factors in operand:
+                if sum(self.sizes[factor] > 1 for factor in factors) > 1:
+                    numbers.difference_update(factors)
+        return self._changed(numbers, uneven=True)
 
     def _changed(self, numbers: Collection[int], **changes: Any) -> "Rule":
         factors = (replace(f, **changes) if n in numbers else f for n, f in enumerate(self.factors))

@@ -16,8 +16,10 @@ MAX_LISTED_STRATEGIES = 200_000
 
 
 def _legal(rule: Rule, factor: int, devices: int) -> list[int]:
-    """The counts that divide both a factor and the devices."""
+    """The counts that divide the devices, and the factor unless it may be uneven."""
     size = 1 if rule.factors[factor].kind == "whole" else rule.sizes[factor]
+    if rule.factors[factor].uneven:
+        return divisors(devices, int(size))
     return divisors(math.gcd(multiple(size), devices), devices)
 
 
@@ -94,11 +96,14 @@ def _ways(
     what = " x ".join(f"{f.size} {f.name.replace('_', ' ')}" for f in splittable)
     if not any(factor.role for factor in splittable):
         what = f"size {math.prod(factor.size for factor in splittable)}"
-    divides = math.prod(f.size for f in own if f.kind != "whole") % count == 0
+    size = math.prod(f.size for f in own if f.kind != "whole")
+    divides = size % count == 0 or (count <= size and any(f.uneven for f in splittable))
     legal = sorted({math.prod(combination) for combination in combinations})
     remedies = [f"pin {either(legal)}"]
-    if not divides and (declared := ranges(f.size for f in own if f.kind != "whole")):
+    if not divides and (declared := ranges([size])):
         remedies.append(f"declare a larger multiple_of for {declared[0].name}")
+    if count in map(math.prod, _combinations(rule.uneven, factors, devices)):
+        remedies.append("pass --allow-uneven")
     raise ShardplanError(
         f"{what} ({place}) can't be split {count} ways{f' on {devices} devices' * divides};"
         f" {', or '.join(remedies)}"

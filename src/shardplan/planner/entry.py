@@ -47,6 +47,7 @@ def plan(
     optimizer_state: str | None = None,
     freeze: str | Sequence[str] = (),
     zero: int | None = None,
+    allow_uneven: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Plan:
     """The quickest layout of a graph that fits in each device's memory, with a bound on the best.
@@ -74,9 +75,11 @@ def plan(
         ),
         freeze=(freeze,) if isinstance(freeze, str) else tuple(map(str, freeze or ())),
         zero=checked_zero(zero),
+        allow_uneven=bool(allow_uneven),
     )
     graph = _as_run(graph, request)
-    step = Step(graph, request, Pins.on(graph, request.pins, cluster.devices, request.mesh))
+    pinned = Pins.on(graph, request.pins, cluster.devices, request.mesh, request.allow_uneven)
+    step = Step(graph, request, pinned)
     seconds = request.time_limit_seconds
     search = MeshSearch(step, cluster, math.inf if seconds is None else started + seconds)
     try:

@@ -36,8 +36,10 @@ class StopOptions:
 class RouteOptions:
     """The options of each stop of a route, numbered in the tensor's resharding tables."""
 
-    def __init__(self, route: Route, operators: list[OperatorOptions], fabric: Fabric) -> None:
-        self.route, self._fabric = route, fabric
+    def __init__(
+        self, route: Route, operators: list[OperatorOptions], fabric: Fabric, uneven: bool
+    ) -> None:
+        self.route, self._fabric, self._uneven = route, fabric, uneven
         self.stops: dict[Stop, StopOptions] = {}
         self._numbers: dict[tuple[Stop, bool], Indices] = {}
         for port in route.readers:
@@ -82,10 +84,10 @@ class RouteOptions:
 
     def _any_layout(self) -> tuple[Layout, ...]:
         shape = self.route.shape
-        return arrangements(shape, plain_slots(shape), self._fabric.mesh.sizes)
+        return arrangements(shape, plain_slots(shape, self._uneven), self._fabric.mesh.sizes)
 
     def _paths(self, dtype: str) -> Resharding:
-        uneven = self.route.storage is not None
+        uneven = self._uneven or self.route.storage is not None
         return self._fabric.resharding(self.route.shape, self._ends, element_bytes(dtype), uneven)
 
     @cached_property
@@ -161,7 +163,8 @@ class Options:
         for route in step.routes:  # refuse before listing anything
             check_layout_count(route.shape, len(plain_slots(route.shape)), fabric)
         self.operators = [OperatorOptions(each, fabric) for each in step.operators]
-        self.routes = [RouteOptions(route, self.operators, fabric) for route in step.routes]
+        uneven = step.request.allow_uneven
+        self.routes = [RouteOptions(route, self.operators, fabric, uneven) for route in step.routes]
 
     def count(self, key: NodeKey) -> int:
         """How many options a kind of node has."""

@@ -129,6 +129,8 @@ def _why_no_plan(search: MeshSearch, step: Step, cluster: Cluster) -> ShardplanE
         return ShardplanError(
             f"{meshes} satisfy {' and '.join(constraints) or 'this graph'}; each count must be a"
             " product of axis sizes, with no axis used twice, so change a pin or give another mesh"
+            + "; a split that doesn't divide needs --allow-uneven"
+            * (not request.allow_uneven)
         )
     least = search.leanest.point.peak
     kinds = Readout(search.leanest).memory_bytes_by_kind()

@@ -85,7 +85,9 @@ class Pins:
     tensors: dict[str, TensorPin] = field(default_factory=dict)
 
     @classmethod
-    def on(cls, graph: Graph, written: WrittenPins, devices: int, mesh: Mesh | None) -> "Pins":
+    def on(
+        cls, graph: Graph, written: WrittenPins, devices: int, mesh: Mesh | None, uneven: bool
+    ) -> "Pins":
         """A glob skips other ranks. An exact name beats a glob, and a later glob an earlier."""
         pins = cls()
         rules = {node.name: node.info.rule for node in graph.nodes}
@@ -94,13 +96,13 @@ class Pins:
                 ranks = {name: list(map(len, rule.inputs)) for name, rule in rules.items()}
                 for name in _targets(pattern, "operator", ranks, list(map(len, pin))):
                     with naming(name):
-                        _check(rules[name], pin, devices, mesh)
+                        _check(rules[name].uneven if uneven else rules[name], pin, devices, mesh)
                     pins.operators[name] = tuple(map(tuple, pin))
             else:
                 ranks = {name: [len(tensor.shape)] for name, tensor in graph.tensors.items()}
                 for name in _targets(pattern, "tensor", ranks, [len(pin)]):
                     with naming(name):
-                        _check_tensor(graph.tensors[name], pin, devices, mesh)
+                        _check_tensor(graph.tensors[name], pin, devices, mesh, uneven)
                     pins.tensors[name] = tuple(pin)
         return pins
 
@@ -148,7 +150,9 @@ def _check(rule: Rule, pin: list[list[int | str]], devices: int, mesh: Mesh | No
     factor_splits_for(rule, counts, devices)
 
 
-def _check_tensor(tensor: Tensor, pin: list[int | str], devices: int, mesh: Mesh | None) -> None:
+def _check_tensor(
+    tensor: Tensor, pin: list[int | str], devices: int, mesh: Mesh | None, uneven: bool
+) -> None:
     shape = tensor.shape
     if len(pin) != len(shape):
         raise ShardplanError(
@@ -164,4 +168,5 @@ def _check_tensor(tensor: Tensor, pin: list[int | str], devices: int, mesh: Mesh
             )
         shape = tuple(devices if size > 1 else 1 for size in shape)
     sizes = named("d", shape)
-    _check(Rule.parse(f"{' '.join(sizes)} -> {' '.join(sizes)}", sizes), [pin], devices, mesh)
+    rule = Rule.parse(f"{' '.join(sizes)} -> {' '.join(sizes)}", sizes)
+    _check(rule.uneven if uneven else rule, [pin], devices, mesh)

@@ -27,6 +27,7 @@ class Request:
     precision: Precision
     freeze: tuple[str, ...]
     zero: int | None
+    allow_uneven: bool
 
 
 def memory_limit(memory: str | int | None, cluster: Cluster) -> int:

@@ -12,6 +12,7 @@ from shardplan.errors import ShardplanError, suggest
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.slots import SlotMap
 from shardplan.graph.usage import fused_tensors, usages, with_gradients
+from shardplan.layout.arrangements import plain_slots
 from shardplan.operators.registry import build
 from shardplan.operators.work import Usage
 from shardplan.planner import lifetimes
@@ -86,7 +87,7 @@ class Step:
 
     def _classify_operators(self) -> None:
         """Give a kind to each operator, and to the caller's read of each output after them."""
-        graph, slot_map = self.graph, SlotMap(self.graph)
+        graph, slot_map = self.graph, SlotMap(self.graph, self.request.allow_uneven)
         numbers: dict[Operator, int] = {}
         maybe_pending: set[str] = set()
         self._nodes = list(graph.nodes)
@@ -112,10 +113,11 @@ class Step:
             tensor = graph.tensors[name]
             info = build("Identity", (tensor.shape,), (tensor.dtype,), {})
             usage = Usage(frozenset([0] if name in self.gradients else []))
-            roles = (None,) * len(info.rule.slots)
+            slots = plain_slots(tensor.shape, self.request.allow_uneven)
+            roles = (None,) * len(slots)
             elements = math.prod(tensor.shape) if tensor.parameter else 0
             caller = Operator(
-                info, usage, info.rule.slots, roles, parameter_elements=elements, ends_graph=True
+                info, usage, slots, roles, parameter_elements=elements, ends_graph=True
             )
             self._nodes.append(Node(name, info, (name,), ()))
             self.operator_kinds.append(_number(numbers, caller))

@@ -117,7 +117,8 @@ def _precision(plan: Plan) -> str:
 def _searched(plan: Plan) -> str:
     request, searched = plan._context.request, plan._context.searched
     meshes = f"{counted(searched.meshes, 'mesh', 'meshes')} of up to {MAX_SEARCHED_AXES} axes"
-    text = f"even splits and parameter sharding on {'the given mesh' if request.mesh else meshes}"
+    splits = "even splits, uneven ones" if request.allow_uneven else "even splits"
+    text = f"{splits} and parameter sharding on {'the given mesh' if request.mesh else meshes}"
     if searched.too_large:
         text += f", less {searched.too_large} with too many layouts"
     if request.pins:
