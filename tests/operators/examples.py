@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 import shardplan as sp
-from tests.operators.references import ELEMENTWISE
+from shardplan.hardware.dtypes import is_float
+from tests.operators.elementwise_references import BINARY, ON_BITS, UNARY
 
 
 def operator(type, *inputs, **attributes):
@@ -35,13 +36,26 @@ PRODUCTS = [
     product("BatchMatMul", (2, 1, 3, 1, 2), (2, 2, 1, 2, 5), False, True),
 ]
 
-_BINARY = ("Add", "Div", "FloorDiv", "Maximum", "Minimum", "Mul", "Pow", "RealDiv", "Sub")
-_UNARY = [name for name in ELEMENTWISE if name not in (*_BINARY, "AddN", "BiasAdd")]
-
-EXAMPLES = [
+# `valid_splits` knows every split of these. `test_offered_splits` spells out the others.
+ENUMERATED = [
     *PRODUCTS,
-    *(operator(name, (2, 3)) for name in _UNARY),
-    *(operator(name, (2, 1), (6,)) for name in _BINARY),
+    *(operator(name, (2, 3)) for name in UNARY),
+    *(operator(name, (2, 1), (6,)) for name in BINARY),
+    *(operator(name, (2, 1), (3,), dtype="bool") for name in ON_BITS),
+    operator("Sub", (2, 3), scalars=(1, None)),
+    operator("Add", (2, 3), scalars=(None, 2)),
+    operator("Mul", (2, 3), scalars=(None, 3)),
+    operator("Div", (2, 3), scalars=(None, 3), dtype="int32"),
+    operator("Div", (2, 3), scalars=(3, None)),
+    operator("Where", (2, 1), (3,), (2, 3), dtype=["bool", "float32", "float32"]),
+    operator("Where", (3,), (2, 3), scalars=(None, -1e9, None), dtype=["bool", "float16"]),
+    operator("Select", (2, 3), scalars=(None, 0.5, 1), dtype="bool"),
+    operator("Clip", (2, 3), min=0, max=0.5),
+    operator("Dropout", (4, 3), p=0.25),
+    operator("Tril", (2, 4, 6), diagonal=1),
+    operator("Triu", (6, 4), diagonal=-2),
+    operator("ReLUV2", (2, 3)),
+    operator("LogSoftmax", (4, 6), axis=0),
     operator("Add", (2, 1, 3), (4, 3)),
     operator("Mul", (4, 6), ()),
     operator("Mul", (), ()),
@@ -75,15 +89,115 @@ EXAMPLES = [
     operator("Attention", (2, 4, 24), (2, 4, 8), (2, 4, 8), causal=True, heads=12),
 ]
 
+_ONE_HALO = {"stride": (2, 1), "padding": ((0, 0), (1, 2))}
+_CHANNELS = [(6,)] * 4
+_INDEXED = ["float32", "int64", "int32"]
+
+EXAMPLES = [
+    *ENUMERATED,
+    operator("EmbeddingLookup", (12, 2), (2,)),
+    operator("Attention", (2, 4, 2, 2), (2, 2, 3, 2), (2, 2, 3, 5), (4, 2, 3), scale=0.3),
+    operator("Attention", (2, 4, 8), (2, 3, 4), (2, 3, 6), (2, 1, 1, 3), heads=4, dropout=0.1),
+    operator("RotaryEmbedding", (2, 2, 3, 4), (2, 1, 3, 4), (1, 1, 1, 3, 4)),
+    operator("RotaryEmbedding", (2, 2, 8), (1, 2, 4), (4,), heads=2),
+    operator("PReLU", (2, 6, 2), (6,)),
+    operator("PReLU", (2, 3), (1,)),
+    operator("PReLU", (4,), ()),
+    operator("Linear", (2, 3, 4), (6, 4), (6,)),
+    operator("Linear", (6,), (2, 6)),
+    operator("Addmm", (4,), (2, 6), (6, 4)),
+    operator("Addmm", (3, 1), (3, 4), (4, 2)),
+    operator("Einsum", (2, 3, 4), (4, 2), equation="bij, jk -> kbi"),
+    operator("Einsum", (2, 1, 2, 4), (3, 4, 2), equation="...ij,...jA"),
+    operator("Einsum", (4, 1), (6, 2), equation="ij,jk->k"),
+    operator("Einsum", (2, 4, 4), (4, 3), equation="bii,ij->bij"),
+    operator("Einsum", (4, 4, 6), equation="iij"),
+    operator("Einsum", (2, 3), equation="ij->"),
+    operator("Conv", (2, 4, 4, 2), (6, 4, 2, 3), **_ONE_HALO),
+    operator("Conv1D", (1, 8, 6), (12, 4, 2), group=2, dilation=(2,)),
+    operator("Conv2D", (1, 6, 4, 6), (6, 1, 1, 2), group=6, stride=(2, 3)),
+    operator("Conv3D", (1, 2, 5, 2, 4), (2, 2, 2, 1, 3), stride=(2, 1, 1)),
+    operator("ConvTranspose", (2, 4, 2, 4), (4, 3, 2, 3), **_ONE_HALO),
+    operator("ConvTranspose", (1, 4, 2), (4, 2, 2), group=2, stride=(2,), output_padding=(1,)),
+    operator(
+        "ConvTranspose", (1, 1, 4), (1, 2, 2), stride=(4,), dilation=(2,), output_padding=(1,)
+    ),
+    operator("MaxPool", (2, 3, 4, 4), kernel_size=(2, 3), **_ONE_HALO),
+    operator("MaxPool", (2, 7), kernel_size=(2,), stride=(2,), ceil_mode=True),
+    operator("AvgPool", (2, 12, 4), kernel_size=(2, 2), stride=(3, 1), ceil_mode=True),
+    operator("AdaptiveAvgPool", (3, 8, 6), output_size=(2, 4)),
+    operator("AdaptiveMaxPool", (2, 4, 6), output_size=(1, 3)),
+    operator("Resize", (2, 3, 4), shape=(2, 3, 6)),
+    operator("BatchNorm", (4, 6, 2), *_CHANNELS),
+    operator("BatchNorm", (4, 6), *_CHANNELS, training=False),
+    operator("BatchNormReLU", (3, 2, 2, 2)),
+    operator("BatchNormAddReLU", (4, 6), (4, 6), (6,)),
+    operator("GroupNorm", (2, 12, 3), (12,), (12,), groups=2),
+    operator("GroupNorm", (2, 4), groups=1),
+    operator("ReduceSum", (2, 3, 4), axis=(0, -1)),
+    operator("ReduceSum", (2, 3), axis=()),
+    operator("ReduceMean", (4, 6), axis=1, keep_dims=True),
+    operator("ReduceMax", (4, 6), axis=0),
+    operator("ReduceMin", (2, 3), keep_dims=True),
+    operator("ReduceProd", (2, 3), axis=(1,)),
+    operator("ReduceAll", (6, 2), axis=-1, dtype="bool"),
+    operator("ReduceAny", (2, 6), axis=0, dtype="bool"),
+    operator("ArgMax", (2, 6)),
+    operator("ArgMin", (4, 3), axis=None, keep_dims=True),
+    operator("CumSum", (4, 6), axis=1, dtype="bool"),
+    operator("TopK", (4, 6), k=2),
+    operator("Sort", (4, 6), axis=0, descending=True),
+    operator("Reverse", (2, 4, 6), axis=(0, -1)),
+    operator("Roll", (4, 6), shifts=(-1,), axis=(1,)),
+    operator("Tile", (2, 3), multiples=(2, 3, 1)),
+    operator("Tile", (2, 4), multiples=(2,)),
+    operator("BroadcastTo", (3, 1), shape=(2, -1, 4)),
+    operator("OneHot", (2, 3), depth=6, axis=1),
+    operator("Shape", (4, 6)),
+    operator("Concat", (2, 6), (4, 6), (2, 6)),
+    operator("Concat", (3, 4), (3, 4), axis=-1),
+    operator("Stack", (2, 3), (2, 3), axis=-2),
+    operator("Unstack", (4, 2, 3), axis=1),
+    operator("Split", (3, 6), axis=1, sizes=(2, 4)),
+    operator("Split", (3, 8), axis=1, sizes=(4, 4)),
+    operator("Slice", (6, 8, 4), begin=(0, 1, 0), end=(6, 8, 4), step=(1, 2, 2)),
+    operator("Slice", (4, 6), begin=(2, 0), size=(2, -1)),
+    operator("SliceUpdate", (6, 4), (6, 2), begin=(0, 2), end=(6, 4)),
+    operator("Pad", (6, 4, 2), paddings=((0, 0), (1, -1), (0, 2)), value=7),
+    operator("Pad", (2, 4), paddings=((0, 0), (1, 1)), mode="reflect"),
+    operator("InplaceAdd", (4, 6), (2, 6), indices=(3, 0)),
+    operator("InplaceSub", (4, 2), (1, 2), indices=2),
+    operator("InplaceUpdate", (2, 3), (2, 3), indices=(1, 0)),
+    operator("Gather", (2, 6, 2), (2, 3), axis=1),
+    operator("Gather", (3, 4), (), axis=-1),
+    operator("Index", (2, 4, 3), (2, 1), (2,), axis=1, dtype=_INDEXED),
+    operator("GatherElements", (2, 6, 4), (2, 4, 2), axis=1),
+    operator("Scatter", (2, 6, 4), (2, 4, 2), (2, 6, 4), axis=1, reduction="add"),
+    operator("Scatter", (4, 3), (2, 3), ()),
+    operator("IndexPut", (2, 4, 3), (2, 1), (2,), (2, 1, 2), axis=1, dtype=[*_INDEXED, "float32"]),
+    operator("IndexPut", (4, 6), (6,), (6, 6), accumulate=True),
+]
+
 
 def for_each(infos):
     """Run a test once for each of these operators."""
     return pytest.mark.parametrize("info", infos, ids=repr)
 
 
+def _choices(info, position):
+    """How many values an integer input may take."""
+    if info.elementwise or info.type == "OneHot":
+        return getattr(info, "depth", 9)
+    first = getattr(info, "axis", -1 if info.type == "CrossEntropy" else 0)
+    return info.inputs[0][first + position - 1]
+
+
 def random_inputs(info, rng):
-    values = [rng.standard_normal(shape) for shape in info.inputs]
-    if info.type in ("Embedding", "CrossEntropy"):
-        choices = info.inputs[0][0 if info.type == "Embedding" else -1]
-        values[1] = rng.integers(choices, size=info.inputs[1])
+    values = []
+    for position, (shape, dtype) in enumerate(zip(info.inputs, info.dtypes, strict=True)):
+        if is_float(dtype):
+            values.append(rng.standard_normal(shape))
+        else:
+            count = 2 if dtype == "bool" else _choices(info, position)
+            values.append(rng.integers(count, size=shape).astype(dtype))
     return values

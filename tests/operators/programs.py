@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.operators import references
+from tests.operators import array_programs, references
 from tests.shards import devices, owned, peers
 
 
@@ -37,7 +37,15 @@ def embedding(place, table, ids):
 def softmax(place, x):
     peak = yield np.maximum, x.max(place.info.axis, keepdims=True)
     total = yield np.add, np.exp(x - peak).sum(place.info.axis, keepdims=True)
-    return np.exp(x - peak) / total
+    return x - peak - np.log(total) if place.info.type == "LogSoftmax" else np.exp(x - peak) / total
+
+
+def linear(place, x, weight, bias=0):
+    return x @ weight.T + bias * (0 in place.indices(0, -1))
+
+
+def addmm(place, bias, a, b):
+    return a @ b + bias * (0 in place.indices(1, -1))
 
 
 def cross_entropy(place, logits, labels):
@@ -66,11 +74,11 @@ def _heads(place, x):
     return x.shape[2] // width, width, 1
 
 
-def attention(place, query, key, value):
+def attention(place, query, key, value, *bias):
     info, (heads, _, along) = place.info, _heads(place, query)
     whole_mask = references.visible(info.inputs[0][along], info.inputs[1][along], info.window)
     mask = whole_mask[place.indices(0, along)] if info.causal else True
-    return references.attention(query, key, value, heads=heads, mask=mask)
+    return references.attention(query, key, value, *bias, heads=heads, scale=info.scale, mask=mask)
 
 
 def rotary(place, x, *tables):
@@ -79,11 +87,15 @@ def rotary(place, x, *tables):
     return references.rotary(x, *tables, heads=heads)
 
 
-PROGRAMS = {
+PROGRAMS = array_programs.PROGRAMS | {
+    "Addmm": addmm,
     "Attention": attention,
     "CrossEntropy": cross_entropy,
     "Embedding": embedding,
+    "EmbeddingLookup": embedding,
     "LayerNorm": normalization,
+    "Linear": linear,
+    "LogSoftmax": softmax,
     "Reshape": reshape,
     "RMSNorm": normalization,
     "RotaryEmbedding": rotary,

@@ -1,41 +1,8 @@
 """What each operator computes on whole tensors, in plain numpy, from its textbook definition."""
 
-import math
-
 import numpy as np
 
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
-
-
-ELEMENTWISE = {
-    "Abs": np.abs,
-    "Add": np.add,
-    "AddN": lambda *terms: sum(terms),
-    "BiasAdd": np.add,
-    "Div": np.divide,
-    "Exp": np.exp,
-    "FastGeLU": lambda x: x * sigmoid(1.702 * x),
-    "FloorDiv": np.floor_divide,
-    "GeLU": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-    "Identity": np.copy,
-    "Log": lambda x: np.log(abs(x)),
-    "Maximum": np.maximum,
-    "Minimum": np.minimum,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Pow": lambda x, exponent: abs(x) ** exponent,
-    "RealDiv": np.divide,
-    "ReLU": lambda x: np.maximum(x, 0),
-    "Rsqrt": lambda x: abs(x) ** -0.5,
-    "Sigmoid": sigmoid,
-    "SiLU": lambda x: x * sigmoid(x),
-    "Sqrt": lambda x: abs(x) ** 0.5,
-    "Square": np.square,
-    "Sub": np.subtract,
-    "Tanh": np.tanh,
-}
+from tests.operators import array_references, elementwise_references, image_references
 
 
 def matmul(a, b, transpose_a=False, transpose_b=False):
@@ -77,14 +44,17 @@ def visible(queries, keys, window=None):
     return (distance >= 0) & (distance < (window or keys))
 
 
-def attention(query, key, value, causal=False, heads=None, window=None, mask=None):
+def attention(query, key, value, bias=0, *, heads=None, scale=None, mask=None, **causality):
     if heads:
-        unpacked = (unpack_heads(x, query.shape[2] // heads) for x in (query, key, value))
-        return pack_heads(attention(*unpacked, causal, None, window, mask))
+        kv_heads = key.shape[2] * heads // query.shape[2]
+        counts = zip((query, key, value), (heads, kv_heads, kv_heads), strict=True)
+        unpacked = (unpack_heads(x, x.shape[2] // count) for x, count in counts)
+        return pack_heads(attention(*unpacked, bias, scale=scale, mask=mask, **causality))
     if mask is None:
-        mask = visible(query.shape[2], key.shape[2], window) if causal else True
+        window = causality.get("window")
+        mask = visible(query.shape[2], key.shape[2], window) if causality.get("causal") else True
     key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
-    scores = query @ key.mT / math.sqrt(query.shape[3])
+    scores = query @ key.mT * (scale or query.shape[3] ** -0.5) + bias
     return softmax(np.where(mask, scores, -np.inf)) @ value
 
 
@@ -98,23 +68,29 @@ def rotary(x, *tables, heads=None):
         return pack_heads(rotary(unpack_heads(x, x.shape[2] // heads), *tables))
     cos, sin = tables or rotary_tables(np.arange(x.shape[2]), x.shape[3])
     first, second = np.split(x, 2, axis=-1)
-    return x * cos + np.concatenate([-second, first], axis=-1) * sin
+    return (x * cos + np.concatenate([-second, first], axis=-1) * sin).reshape(x.shape)
 
 
 # Each takes the inputs, then the operator's attributes by name. Several outputs are a list.
-REFERENCES = ELEMENTWISE | {
+REFERENCES = {
+    **array_references.REFERENCES,
+    **elementwise_references.REFERENCES,
+    **image_references.REFERENCES,
+    "Addmm": lambda bias, a, b: bias + a @ b,
     "Attention": attention,
     "BatchMatMul": matmul,
-    "Cast": lambda x, to: x.astype(to),
     "CrossEntropy": cross_entropy,
+    "Einsum": lambda *inputs, equation: np.einsum(equation, *inputs),
     "Embedding": lambda table, ids: table[ids],
+    "EmbeddingLookup": lambda table, ids: table[ids],
     "LayerNorm": layer_norm,
+    "Linear": lambda x, weight, bias=0: x @ weight.T + bias,
+    "LogSoftmax": lambda x, axis=-1: np.log(softmax(x, axis)),
     "MatMul": matmul,
     "Reshape": lambda x, shape: x.reshape(shape),
     "RMSNorm": rms_norm,
     "RotaryEmbedding": rotary,
     "Softmax": softmax,
-    "Split": lambda x, output_num, axis=0: np.split(x, output_num, axis),
     "Transpose": lambda x, perm=None: x.transpose(perm),
 }
 

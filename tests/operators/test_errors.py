@@ -36,6 +36,7 @@ HEADS = [(1, 8, 16, 64), (1, 2, 16, 64), (1, 2, 16, 64)]
         ("LayerNorm", [(8, 4), (8,)], {}, "of shape (4,), not (8,)"),
         ("RMSNorm", [(8, 10)], {"heads": 4}, "width 10 into 4 heads"),
         ("RMSNorm", [()], {}, "() has no axis -1"),
+        ("RMSNorm", [()], {"heads": 0}, "() has no axis -1"),
         ("Reshape", [(8, 4)], {"shape": (5, -1)}, "(8, 4), with 32 elements, into (5, -1)"),
         ("Reshape", [(8, 4)], {"shape": (-1, -1)}, "at most one -1"),
         ("Transpose", [(8, 4)], {"perm": (0, 0)}, "(8, 4) has perm [0, 0]"),

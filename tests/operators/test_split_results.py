@@ -41,6 +41,8 @@ def assert_gives_unsplit_result(info, cases):
     values = random_inputs(info, rng)
     expected = unsplit(info, values)
     assert info.outputs == tuple(each.shape for each in expected)
+    for dtype, whole in zip(info.output_dtypes, expected, strict=True):
+        assert np.dtype(dtype.replace("bfloat", "float")).kind == whole.dtype.kind
     for mesh, strategy in cases:
         inputs, outputs = operand_layouts(info, strategy)
         results, exchanged = run_split(info, strategy, mesh, cut(values, inputs, mesh, rng))
@@ -52,7 +54,9 @@ def assert_gives_unsplit_result(info, cases):
 
 
 def test_every_registered_operator_has_a_reference_and_an_example():
-    assert set(operator_types().values()) == set(REFERENCES) == {info.type for info in EXAMPLES}
+    """Unknown stands for any function, and is never split."""
+    registered = set(operator_types().values()) - {"Unknown"}
+    assert registered == set(REFERENCES) == {info.type for info in EXAMPLES}
 
 
 @for_each(EXAMPLES)
@@ -82,7 +86,10 @@ def test_reshapes_between_any_two_shapes_give_the_unsplit_result():
 
 def test_views_and_sums_pass_a_pending_sum_on():
     linear = [info for info in EXAMPLES if info.linear]
-    assert {info.type for info in linear} == {"Add", "AddN", "Sub", "Neg", "Reshape", "Transpose"}
+    assert {info.type for info in linear} == {
+        *("Add", "AddN", "Sub", "Neg", "Mul", "Div", "Reshape", "Transpose", "Slice", "Einsum"),
+        *("ReduceSum", "ReduceMean", "AvgPool", "AdaptiveAvgPool"),
+    }
     for info in linear:
         assert ((2, 2), (PENDING, PENDING)) in strategies(info)
 

@@ -9,7 +9,14 @@ import pytest
 
 import shardplan as sp
 from shardplan.layout.arrangements import arrangements
-from tests.operators.examples import EXAMPLES, PRODUCTS, for_each, operator, random_inputs
+from tests.operators.examples import (
+    ENUMERATED,
+    EXAMPLES,
+    PRODUCTS,
+    for_each,
+    operator,
+    random_inputs,
+)
 from tests.operators.programs import operand_layouts
 from tests.operators.references import unsplit
 from tests.operators.tensor_maps import ranks_along, shard_of
@@ -23,7 +30,7 @@ def assert_cheapest_first(strategies):
     assert (np.diff([each.seconds for each in strategies]) > -1e-12).all()
 
 
-@for_each([info for info in EXAMPLES if info.type != "Reshape"])
+@for_each([info for info in ENUMERATED if info.type != "Reshape"])
 def test_strategies_are_the_valid_splits_cheapest_first(info):
     for devices in (4, 6):
         listed = info.strategies(sp.Cluster.preset("h100", devices))

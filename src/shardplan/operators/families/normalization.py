@@ -23,7 +23,7 @@ class Normalization(OperatorInfo):
     def declare(self) -> Rule:
         self.require_inputs("x", "weight", "bias", optional=2)
         x, *vectors = self.inputs
-        if self.heads < 1 or x[self.require_axis(-1)] % self.heads:
+        if x[self.require_axis(-1)] % max(1, self.heads) or self.heads < 1:
             raise ShardplanError(f"{self.type} can't cut width {x[-1]} into {self.heads} heads")
         width = x[-1] // self.heads
         if any(vector != (width,) for vector in vectors):

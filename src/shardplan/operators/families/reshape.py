@@ -12,7 +12,7 @@ from shardplan.sizes import common_factor
 
 @dataclass(frozen=True, repr=False)
 class Reshape(OperatorInfo):
-    """One size in `shape` may be -1."""
+    """A view that splits the factors which both shapes share. One size in `shape` may be -1."""
 
     shape: tuple[int, ...]
 
