@@ -7,7 +7,8 @@ from shardplan.hardware.dtypes import element_bytes, is_float
 from shardplan.hardware.kernels import Kernel
 from shardplan.layout.layout import Layout
 
-OPTIMIZER_TENSORS = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0}
+OPTIMIZER_TENSORS = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, "sparse_adam": 2}
+LAZY_TENSORS = {"lazy_adam": 2, "ftrl": 2, "proximal_adagrad": 1}
 
 
 @dataclass(eq=False)
@@ -153,6 +154,14 @@ class Parameter(Value):
         state = precision["optimizer_state"]
         self.state_width = element_bytes(state) if state else max(4, self.weight_width)
 
+    def optimizer(self):
+        """Its name, then the bytes of an element's state, and those that an update moves."""
+        request, master = self.walk.request, self.state_width > self.weight_width
+        name = request["optimizer_for"].get(self.name, request["optimizer"])  # by exact name
+        state_bytes = self.state_width * ((OPTIMIZER_TENSORS | LAZY_TENSORS)[name] + master)
+        read = state_bytes + (0 if master else self.weight_width)
+        return name, state_bytes, read + state_bytes + self.weight_width
+
     def resident(self, stop, width, kind):
         buffer = self.allocate(self.layouts[stop], width, 0, kind=kind)
         buffer.use(self.walk.end)
@@ -182,16 +191,12 @@ class Parameter(Value):
 
     def finish_gradient(self, layout, moment):
         """Reduce it, run the optimiser on each device's share, and spread the new weights."""
-        state, master = self.layouts["state"], self.state_width > self.weight_width
-        state_bytes = self.state_width * (
-            OPTIMIZER_TENSORS[self.walk.request["optimizer"]] + master
-        )
+        state, (_, state_bytes, rewritten) = self.layouts["state"], self.optimizer()
         self.resident("gradient", self.gradient_width, "gradients")
         self.resident("state", state_bytes, "optimizer")
         self.send("backward", layout, state, self.gradient_width, first_leg=True)
-        read = self.gradient_width + state_bytes + (0 if master else self.weight_width)
-        written = state_bytes + self.weight_width
-        self.walk.run("optimizer", [Kernel(self.elements(state) * (read + written), launches=0)])
+        moved = self.elements(state) * (self.gradient_width + rewritten)
+        self.walk.run("optimizer", [Kernel(moved, launches=0)])
         self.send("update", state, self.source.layout, self.weight_width, first_leg=True)
 
     def exposed_ticks(self):
@@ -206,3 +211,24 @@ class Parameter(Value):
             elements = sum(math.prod(tensor.shape) for tensor in operands if tensor.parameter)
             compute += ticks * (math.prod(self.shape) / elements)
         return math.ceil(max(0.1 * self.first_leg_ticks, self.first_leg_ticks - compute))
+
+
+class SparseTable(Parameter):
+    """It never moves, and its gradient is the rows that were looked up."""
+
+    def read(self, phase, layout, moment):
+        assert layout == self.source.layout
+        return self.source
+
+    def return_gradient(self, layout, moment):
+        assert layout == self.source.layout == self.layouts["state"]
+        self.gradients_back += 1
+        if self.gradients_back == 1:
+            ids = sum(int(math.prod(reader.info.inputs[1])) for reader, _ in self.readers)
+            rows, columns = layout.shard_shape(self.shape, self.walk.mesh_sizes)
+            found, (name, state_bytes, rewritten) = min(ids, rows) * columns, self.optimizer()
+            self.resident("state", state_bytes, "optimizer")
+            self.resident("gradient", 0, "gradients").bytes = found * self.gradient_width
+            touched = found if name in LAZY_TENSORS else rows * columns
+            moved = found * self.gradient_width + touched * rewritten
+            self.walk.run("optimizer", [Kernel(moved, launches=0)])

@@ -60,6 +60,16 @@ def parse_assignments(texts: Sequence[str] | None, option: str, example: str) ->
     return values
 
 
+def parse_optimizers(texts: Sequence[str] | None) -> dict[str, str]:
+    """`GLOB=NAME` words. A name alone is for `*`."""
+    names: dict[str, str] = {}
+    for text in texts or ():
+        pattern, _, name = (part.strip() for part in text.rpartition("="))
+        if names.setdefault(pattern or "*", name) != name:
+            raise ShardplanError(f"--optimizer gives {pattern or '*'} two values; remove one")
+    return names
+
+
 def _with_words_quoted(text: str) -> str:
     def quoted(word: re.Match[str]) -> str:
         return _CONSTANTS.get(word[1].lower(), repr(word[1]))

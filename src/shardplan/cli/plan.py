@@ -11,13 +11,14 @@ from shardplan.cli.progress import progress_bar
 from shardplan.errors import ShardplanError
 from shardplan.importers.load import load_with_default, model_file
 from shardplan.planner import entry
-from shardplan.planner.precision import OPTIMIZER_STATES, PRECISIONS
+from shardplan.planner.precision import DEFAULT_OPTIMIZER, OPTIMIZERS, PRECISIONS
 
 _MODEL = (
     "A built-in name, like llama3-8b; a Hugging Face id, config.json or its folder; a graph file;"
     " or an .onnx, .pt2 or .mindir file."
 )
 _DIM = "A traced file's dynamic dimension: batch=64, or 'batch=[MIN,MAX,MULTIPLE]'. Repeatable."
+_TIME_LIMIT = "Then return the best plan so far, or else the first that fits."
 _PARAMETERS = "The inputs of an ONNX file that are weights. Repeatable."
 _BATCH = "Sequences in a step, over all devices. Default: one per device."
 _SEQ = "Tokens in a sequence. Default: 2048, or the model's longest if that is less."
@@ -26,6 +27,10 @@ _MEMORY = "Limit per device, like 70GiB. Default: the device's, less its reserve
 _PIN = (
     "Fix an operator's splits, 'up=[[2,4],[4,1]]', or a tensor's, 'w=[2,1]'. An axis name may"
     " stand for a count, and NAME may be a glob. Repeatable."
+)
+_OPTIMIZER = (
+    f"{', '.join(OPTIMIZERS)}. For some parameters only: 'table*=lazy_adam'. Repeatable."
+    f" Default: {DEFAULT_OPTIMIZER}."
 )
 _PRECISION = f"{', '.join(PRECISIONS)}. Default: the model's own types; for a config, bf16-mixed."
 
@@ -49,11 +54,11 @@ def plan(
     zero: Annotated[int | None, _option("STAGE", "Hold parameters to ZeRO 0, 1, 2 or 3.")] = None,
     allow_uneven: arguments.UnevenOption = False,
     gap: Annotated[str, _option("SHARE", "Stop once proven this close to the best.")] = "1%",
-    time_limit: Annotated[float | None, _option("SECONDS", "Then return the best so far.")] = None,
+    time_limit: Annotated[float | None, _option("SECONDS", _TIME_LIMIT)] = None,
     inference: Annotated[
         bool, _option("", "One forward pass; no KV cache.", "--inference")
     ] = False,
-    optimizer: Annotated[str, _option("NAME", f"{', '.join(OPTIMIZER_STATES)}.")] = "adamw",
+    optimizer: Annotated[list[str] | None, _option("[GLOB=]NAME", _OPTIMIZER)] = None,
     precision: Annotated[str | None, _option("NAME", _PRECISION)] = None,
     weights: Annotated[str | None, _option("TYPE", "Override the weights' type.")] = None,
     compute: Annotated[str | None, _option("TYPE", "Override the activations' type.")] = None,
@@ -81,7 +86,7 @@ def plan(
             gap=gap,
             time_limit=time_limit,
             inference=inference,
-            optimizer=optimizer,
+            optimizer=arguments.parse_optimizers(optimizer),
             precision=precision,
             weights=weights,
             compute=compute,

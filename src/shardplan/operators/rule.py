@@ -49,6 +49,7 @@ class Rule:
         whole: Collection[str] = (),
         reduced: Collection[str] = (),
         last_resort: Collection[str] = (),
+        uneven: Collection[str] = (),
         roles: Mapping[str, str] | None = None,
     ) -> "Rule":
         """`(a b)` is one dimension of two factors, and `1` is a dimension of none.
@@ -72,7 +73,9 @@ class Rule:
             )
 
         factors = (
-            Factor(name, size, kind(name), (roles or {}).get(name), name in last_resort)
+            Factor(
+                name, size, kind(name), (roles or {}).get(name), name in last_resort, name in uneven
+            )
             for name, size in sizes.items()
         )
         return cls(tuple(factors), inputs, outputs)

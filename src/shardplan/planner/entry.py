@@ -15,9 +15,15 @@ from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MeshLike, parse_mesh
 from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.outcome import make_plan
+from shardplan.planner.parameters import with_sparse_tables
 from shardplan.planner.pins import Pins, written_pins
 from shardplan.planner.plan import Plan
-from shardplan.planner.precision import Precision, find_optimizer, find_precision
+from shardplan.planner.precision import (
+    DEFAULT_OPTIMIZER,
+    Precision,
+    find_optimizers,
+    find_precision,
+)
 from shardplan.planner.request import (
     Request,
     checked_time_limit,
@@ -39,7 +45,7 @@ def plan(
     gap: str | float = "1%",
     time_limit: float | None = None,
     inference: bool = False,
-    optimizer: str = "adamw",
+    optimizer: str | Mapping[str, str] = DEFAULT_OPTIMIZER,
     precision: str | None = None,
     weights: str | None = None,
     compute: str | None = None,
@@ -62,7 +68,7 @@ def plan(
         raise ShardplanError(f"{cluster!r} is not a Cluster; make one with Cluster.preset")
     if not graph.nodes:
         raise ShardplanError(f"{graph.name} has no operators; add at least one")
-    optimizer = find_optimizer(optimizer)
+    optimizer, optimizer_for = find_optimizers(optimizer)
     request = Request(
         mesh=None if mesh is None else parse_mesh(mesh, cluster.devices),
         memory_limit_bytes=memory_limit(memory, cluster),
@@ -70,6 +76,7 @@ def plan(
         gap=parse_gap(gap),
         time_limit_seconds=checked_time_limit(time_limit),
         optimizer=None if inference else optimizer,
+        optimizer_for=optimizer_for,
         precision=find_precision(
             precision, Precision(weights, compute, gradients, optimizer_state)
         ),
@@ -77,7 +84,7 @@ def plan(
         zero=checked_zero(zero),
         allow_uneven=bool(allow_uneven),
     )
-    graph = _as_run(graph, request)
+    graph = with_sparse_tables(_as_run(graph, request), request)
     pinned = Pins.on(graph, request.pins, cluster.devices, request.mesh, request.allow_uneven)
     step = Step(graph, request, pinned)
     seconds = request.time_limit_seconds

@@ -106,7 +106,8 @@ def value_spans(
         if keepers:
             hold("shared", None, clock.backward(max(keepers)), clock.backward(min(keepers)) + 1, 0)
         covered = max(covered, forward_end)
-    for reading in () if route.held_whole and not route.constant else readings:
+    in_place = route.looked_up or (route.held_whole and not route.constant)
+    for reading in () if in_place else readings:
         hold(reading.port, reading, reading.moment, reading.moment + 1, reading.reach)
         if reading.port.kept:
             again = clock.backward(reading.moment)
@@ -129,7 +130,7 @@ def gradient_spans(
             stop, "gradient", "temporaries", route.before(stop) if route.storage else None
         )
 
-    for reading, moment in arrivals.items():
+    for reading, moment in () if route.looked_up else arrivals.items():
         yield passing(reading.port), reading, moment, moment + 1
     if "shared" in route.stops:
         yield passing("shared"), None, first if route.storage else first + 1, last + 1

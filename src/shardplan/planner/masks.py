@@ -17,6 +17,8 @@ from shardplan.solver.problem import Indices, Problem
 
 def kept_options(options: Options, recipe: Recipe | None = None) -> list[Indices] | None:
     """The options of each kind of node that the pins and a recipe allow; None if one has none."""
+    if recipe and not recipe.applies(options.step.operators, options.fabric.mesh):
+        return None
     strategies = []
     for kind in range(len(options.operators)):
         strategies.append(_strategies(options, kind, recipe))
@@ -65,7 +67,7 @@ def _stop(options: Options, key: OnRoute[Stop], strategies: list[list[int]] | No
 
 
 def masked(pricing: Pricing, kept: list[Indices], zero: int | None) -> Problem:
-    """The problem with these options, and with every parameter at a ZeRO stage if one is given."""
+    """The problem with these options, and all but sparse tables at a ZeRO stage if one is given."""
     problem = pricing.problem
     if zero is not None:
         costs = list(problem.costs)
@@ -76,7 +78,7 @@ def masked(pricing: Pricing, kept: list[Indices], zero: int | None) -> Problem:
                 and key.part.earlier == "source"
             ):
                 own = pricing.options.routes[key.route]
-                if own.stored:
+                if own.stored and not own.route.looked_up:
                     costs[index] = np.where(
                         _at_stage(own, key.part, zero, pricing), costs[index], np.inf
                     )

@@ -57,8 +57,10 @@ class RouteOptions:
         self.stored: list[Stored] = []
         if route.storage:
             sizes = fabric.mesh.sizes
-            self.stored = storage_options(
-                route.shape, self._ends, self.values, sizes, route.gradient
+            self.stored = (
+                [Stored(layout, layout, layout) for layout in self._ends]
+                if route.looked_up
+                else storage_options(route.shape, self._ends, self.values, sizes, route.gradient)
             )
             weights, _, states = map(list, zip(*self.stored, strict=True))
             self.stops["source"] = StopOptions(weights, states)

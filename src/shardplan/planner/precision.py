@@ -1,12 +1,32 @@
 """Element types and optimisers: how many bytes a parameter's element needs, and for what."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 from shardplan.errors import ShardplanError, unknown
 from shardplan.hardware.dtypes import canonical_dtype, element_bytes, is_float
 
-# How many tensors shaped like the parameter each optimiser keeps.
-OPTIMIZER_STATES = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0}
+
+class Optimizer(NamedTuple):
+    """What an optimiser keeps and touches."""
+
+    states: int  # tensors shaped like the parameter
+    sparse: bool = False  # it makes a table sparse
+    lazy: bool = False  # of a sparse table, it touches only the rows that were looked up
+
+
+DEFAULT_OPTIMIZER = "adamw"
+OPTIMIZERS = {
+    "adamw": Optimizer(2),
+    "adam": Optimizer(2),
+    "momentum": Optimizer(1),
+    "sgd": Optimizer(0),
+    "sparse_adam": Optimizer(2, sparse=True),
+    "lazy_adam": Optimizer(2, sparse=True, lazy=True),
+    "ftrl": Optimizer(2, sparse=True, lazy=True),
+    "proximal_adagrad": Optimizer(1, sparse=True, lazy=True),
+}
 
 
 @dataclass(frozen=True)
@@ -46,11 +66,16 @@ def find_precision(name: str | None, overrides: Precision) -> Precision:
     return precision
 
 
-def find_optimizer(name: str) -> str:
-    """Its usual spelling."""
-    if str(name).lower() not in OPTIMIZER_STATES:
-        raise unknown("optimizer", name, OPTIMIZER_STATES)
-    return name.lower()
+def find_optimizers(asked: str | Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """In their usual spelling: the one for `*`, and the others by their globs."""
+    by_letters = {name.replace("_", ""): name for name in OPTIMIZERS}
+    found = {}
+    for pattern, name in (asked if isinstance(asked, Mapping) else {"*": asked}).items():
+        letters = str(name).lower().replace("_", "").replace("-", "")
+        if letters not in by_letters:
+            raise unknown("optimizer", name, OPTIMIZERS)
+        found[str(pattern)] = by_letters[letters]
+    return found.pop("*", DEFAULT_OPTIMIZER), found
 
 
 @dataclass(frozen=True)
@@ -62,6 +87,7 @@ class Storage:
     optimizer_state: str | None = None
     states: int = 0  # tensors of `optimizer_state`, a master copy among them
     master: bool = False
+    lazy: bool = False
 
     @classmethod
     def of(cls, dtype: str, precision: Precision, optimizer: str | None) -> "Storage":
@@ -71,8 +97,8 @@ class Storage:
             return cls(weights)
         state = precision.optimizer_state or max("float32", weights, key=element_bytes)
         master = element_bytes(state) > element_bytes(weights)
-        states = OPTIMIZER_STATES[optimizer] + master
-        return cls(weights, precision.gradients or weights, state, states, master)
+        states, _, lazy = OPTIMIZERS[optimizer]
+        return cls(weights, precision.gradients or weights, state, states + master, master, lazy)
 
     @property
     def state_bytes(self) -> int:
@@ -81,8 +107,10 @@ class Storage:
 
     @property
     def update_bytes(self) -> int:
-        """Memory traffic per element: read the gradient, rewrite the state and the weight."""
-        if self.gradients is None:
-            return 0
-        weight = element_bytes(self.weights) * (1 if self.master else 2)
-        return element_bytes(self.gradients) + 2 * self.state_bytes + weight
+        """Memory traffic per element, to rewrite the state and the weight."""
+        return 2 * self.state_bytes + element_bytes(self.weights) * (1 if self.master else 2)
+
+    @property
+    def gradient_bytes(self) -> int:
+        """Per element."""
+        return element_bytes(self.gradients or self.weights)

@@ -10,7 +10,7 @@ from shardplan.hardware.device import Device
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.kernels import Amount, Kernel, kernel_seconds
 from shardplan.hardware.units import TICKS_PER_SECOND
-from shardplan.layout.layout import Layout
+from shardplan.layout.layout import Layout, at_end
 from shardplan.operators.work import Shard
 from shardplan.planner.options import Options, RouteOptions
 from shardplan.planner.routes import Leg, Operator, Port, Stop
@@ -79,12 +79,23 @@ class Pricing:
             terms = sum(reader.gradient for reader in own.route.readers)
             size = own.gradients.shard_bytes[own.numbers("shared", gradient=True)]
             return self._kernel_ticks([Kernel((terms + 1) * size)] * (terms > 1), len(size))
-        assert own.route.storage  # the optimiser: one launch serves all the parameters
-        moved = _elements(own, "source", gradient=True) * own.route.storage.update_bytes
+        storage = own.route.storage
+        assert storage  # the optimiser: one launch serves all the parameters
+        touched = _elements(own, "source", gradient=True)
+        read = self._looked_up_elements(own) if own.route.looked_up else touched
+        moved = read * storage.gradient_bytes
+        moved += (read if storage.lazy else touched) * storage.update_bytes
         return self._kernel_ticks([Kernel(moved, launches=0)], len(moved))
 
+    def _looked_up_elements(self, own: RouteOptions) -> Table:
+        """A sparse table's gradient on one device, which at worst has every row that was read."""
+        (rows,) = at_end((own.route.looked_up,), least=self._fabric.least)
+        sizes = self._fabric.mesh.sizes
+        shards = np.array([each.weights.shard_shape(own.route.shape, sizes) for each in own.stored])
+        return np.asarray(np.minimum(shards[:, 0], rows) * shards[:, 1], dtype=float)
+
     def _leg_cost(self, own: RouteOptions, leg: Leg) -> Table:
-        if own.route.fused:
+        if own.route.stays:
             return np.where(
                 own.numbers(leg.earlier)[:, None] == own.numbers(leg.later), 0.0, np.inf
             )
@@ -125,6 +136,8 @@ class Pricing:
                 return _elements(own, stop, gradient=True) * storage.state_bytes
             if content == "value":
                 return _elements(own, stop) * element_bytes(storage.weights)
+            if own.route.looked_up:
+                return self._looked_up_elements(own) * storage.gradient_bytes
             return own.gradients.shard_bytes[own.gradient_buffers(stop)]
         if content == "gradient":
             size = own.gradients.shard_bytes[own.numbers(stop, gradient=True)]

@@ -114,7 +114,7 @@ class Readout:
             own = self._options.routes[route]
             self._moves[key] = [
                 (_PHASES[trip], move)
-                for trip in (() if own.route.fused else leg.trips)
+                for trip in (() if own.route.stays else leg.trips)
                 for move in own.trip(trip, leg.earlier, leg.later).steps(earlier, later)
                 if move.kind in get_args(CollectiveKind)
             ]

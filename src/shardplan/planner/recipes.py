@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from shardplan.graph.slots import INNER_ROLES
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import REPLICATED, Layout, Placement
+from shardplan.operators.families.embedding import Embedding
 from shardplan.planner.routes import Operator
 
 
@@ -37,8 +38,17 @@ class Recipe:
     baseline: Baseline
     tensor_axes: tuple[int, ...]
 
+    def applies(self, operators: Sequence[Operator], mesh: Mesh) -> bool:
+        """Whether each axis has something to split. A batch of one has not."""
+        roles = {role for operator in operators for role in operator.roles}
+        splits_batch = mesh.devices_along(self.tensor_axes) < mesh.devices
+        lacks_inner = bool(self.tensor_axes) and roles.isdisjoint(INNER_ROLES)
+        return not lacks_inner and ("batch" in roles or not splits_batch)
+
     def allowed(self, operator: Operator, strategies: Sequence[Layout], mesh: Mesh) -> list[bool]:
         """Whether the recipe would split an operator each of these ways."""
+        if isinstance(operator.info, Embedding) and operator.info.is_sparse:
+            return [True] * len(strategies)  # a recommender splits its tables under any recipe
         tensor_roles = self._tensor_roles(operator, mesh)
         placements = set().union(*strategies)
         degree, heads = mesh.devices_along(self.tensor_axes), _heads(operator)

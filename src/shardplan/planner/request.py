@@ -24,6 +24,7 @@ class Request:
     gap: float
     time_limit_seconds: float | None
     optimizer: str | None  # None for inference
+    optimizer_for: dict[str, str]  # by glob, for the parameters that have another
     precision: Precision
     freeze: tuple[str, ...]
     zero: int | None

@@ -74,6 +74,12 @@ class Route:
     fused: bool
     pin: TensorPin | None  # for a parameter or an input
     constant: bool = False  # each reader makes its own shard, when it runs
+    looked_up: int = 0  # for a sparse table, how many rows a step reads
+
+    @property
+    def stays(self) -> bool:
+        """Whether it is read only as it lies: a value inside a kernel, or a sparse table."""
+        return self.fused or bool(self.looked_up)
 
     @cached_property
     def gradient(self) -> bool:
@@ -97,7 +103,7 @@ class Route:
         stops: list[Stop] = ["source"]
         if self.kept and self.producer:
             stops.append("held")
-        if len(self.readers) > 1 and not self.held_whole:
+        if len(self.readers) > 1 and not (self.held_whole or self.looked_up):
             stops.append("shared")
         return tuple(stops)
 

@@ -8,7 +8,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardplan.errors import ShardplanError, suggest
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.slots import SlotMap
 from shardplan.graph.usage import fused_tensors, usages, with_gradients
@@ -17,7 +16,8 @@ from shardplan.operators.registry import build
 from shardplan.operators.work import Usage
 from shardplan.planner import lifetimes
 from shardplan.planner.lifetimes import Birth, Clock, Holding, Reading
-from shardplan.planner.pins import Pins, matching
+from shardplan.planner.parameters import is_sparse_lookup, optimizers, trained
+from shardplan.planner.pins import Pins
 from shardplan.planner.precision import Storage
 from shardplan.planner.request import Request
 from shardplan.planner.routes import Leg, Operator, Port, Route, Stop
@@ -60,7 +60,11 @@ class Step:
 
     def __init__(self, graph: Graph, request: Request, pins: Pins) -> None:
         self.graph, self.request, self._pins = graph, request, pins
-        self.gradients = with_gradients(graph, _trained(graph, request))
+        self.gradients = with_gradients(graph, trained(graph, request))
+        self._optimizers = optimizers(graph, request)
+        self._looked_up: dict[str, int] = defaultdict(int)
+        for table, ids in (node.inputs for node in graph.nodes if is_sparse_lookup(node)):
+            self._looked_up[table] += math.prod(graph.tensors[ids].shape)
         self._fused = fused_tensors(graph, pins.on_results(graph))
         self.clock = Clock(len(graph.nodes), training=bool(self.gradients))
         self.operator_nodes: list[int] = []
@@ -167,7 +171,7 @@ class Step:
             self._readings[name][::-1],
             self.request,
         )
-        optimizer = request.optimizer if name in self.gradients else None
+        optimizer = self._optimizers.get(name) if name in self.gradients else None
         route = Route(
             tensor.shape,
             tensor.dtype,
@@ -177,6 +181,7 @@ class Step:
             name in self._fused,
             None if producer or tensor.constant else self._pins.tensors.get(name),
             tensor.constant,
+            self._looked_up.get(name, 0),
         )
         number = _number(self._route_numbers, route)
         nodes: dict[Stop, int] = {}
@@ -239,16 +244,3 @@ class Step:
                 nodes = [placed.node(stop, reading) for stop in stops]
                 self._uses[OnRoute(placed.route, holding)].append((start, end, *nodes))
         return covered
-
-
-def _trained(graph: Graph, request: Request) -> set[str]:
-    parameters = {name for name, tensor in graph.tensors.items() if tensor.parameter}
-    trained = {name for name, tensor in graph.tensors.items() if tensor.requires_grad}
-    for pattern in request.freeze:
-        frozen = matching(pattern, parameters) or matching(f"{pattern}.*", parameters)
-        if not frozen:
-            raise ShardplanError(
-                f"freeze {pattern!r} matches no parameter; {suggest(pattern, sorted(parameters))}"
-            )
-        trained.difference_update(frozen)
-    return trained if request.optimizer else set()

@@ -12,9 +12,10 @@ from shardplan.planner.pins import show_pins
 from shardplan.planner.plan import OPTIMAL_GAP, BaselineRecord, Plan, spelled
 from shardplan.report.folding import fold
 from shardplan.report.text import compact, counted, labelled, listed, table
-from shardplan.report.words import PRODUCTS, in_words
+from shardplan.report.words import in_words
 from shardplan.sizes import Range
 
+_PRODUCTS = ("MatMul", "BatchMatMul", "Linear", "Addmm", "Einsum", "Attention", "Conv")
 _MAX_PRODUCT_ROWS = 16
 
 
@@ -89,7 +90,8 @@ def _model(plan: Plan) -> Iterator[str]:
         yield text
         yield "Inference: one forward pass, which counts no KV cache."
     elif plan.trained_parameter_count:
-        yield f"{text}, one {optimizer} step"
+        others = [f"{n} for {glob}" for glob, n in plan._context.request.optimizer_for.items()]
+        yield f"{text}, one {optimizer} step" + (f", with {listed(others)}" if others else "")
     else:
         yield f"{text}; no parameter is trained"
     if declared := [Range(**each) for each in graph.get("dimensions", ())]:
@@ -155,7 +157,7 @@ def _baselines(plan: Plan) -> str:
 
 
 def _products(plan: Plan) -> str:
-    """The MatMuls, with repeated layers folded. Of too many rows, the slowest are shown."""
+    """The matrix products, with repeated layers folded. Of too many rows, the slowest are shown."""
     graph = plan._context.graph
     axes = [axis for axis, size in enumerate(plan.mesh) if size > 1]
 
@@ -171,12 +173,12 @@ def _products(plan: Plan) -> str:
         roles = [operator["roles"][axis] or "-" for axis in axes]
         return compact(operator["splits"]), *roles, " ".join(stored) or "-"
 
-    nodes = (node for node in graph["nodes"] if node["op"] in PRODUCTS)
+    nodes = (node for node in graph["nodes"] if node["op"].startswith(_PRODUCTS))
     groups = fold({node["name"]: describe(node["name"], node["inputs"]) for node in nodes})
     seconds = [sum(plan.operators[name]["seconds"] for name in names) for _, names, _ in groups]
     shown = sorted(sorted(range(len(groups)), key=lambda i: -seconds[i])[:_MAX_PRODUCT_ROWS])
     rows = [[groups[i][0], *groups[i][2], show_seconds(seconds[i])] for i in shown]
-    headers = ["MatMul", "Splits", *(plan.mesh_axes[axis] for axis in axes), "Stored", "Compute"]
+    headers = ["Product", "Splits", *(plan.mesh_axes[axis] for axis in axes), "Stored", "Compute"]
     text = table(headers, rows, ["Compute"]) if rows else ""
     if left := sum(len(names) for _, names, _ in groups) - sum(len(groups[i][1]) for i in shown):
         text += f"\n... and {left:,} more, which the plan's JSON lists"

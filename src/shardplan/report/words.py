@@ -10,8 +10,6 @@ from shardplan.layout.layout import Layout
 from shardplan.planner.plan import OperatorRecord, Plan
 from shardplan.report.text import counted, listed
 
-PRODUCTS = ("MatMul", "BatchMatMul")
-
 _ROLE_WORDS = {
     "batch": "the batch (data parallel)",
     "sequence": "the sequence",
@@ -22,23 +20,22 @@ _ROLE_WORDS = {
     None: "nothing (repeated work)",
 }
 # A role with less of the time than this goes unmentioned.
-_WORTH_SAYING = 0.005
+_WORTH_SAYING = 0.02
 
 
 def in_words(plan: Plan) -> list[str]:
     """A sentence for each axis, one for the parameters and one for the traffic."""
     if math.prod(plan.mesh) == 1:
         return ["One device runs everything, so nothing is split or sent."]
-    products = [each for each in plan.operators.values() if each["type"] in PRODUCTS]
     axes: dict[str, list[int]] = {}
     for axis in (axis for axis, size in enumerate(plan.mesh) if size > 1):
-        axes.setdefault(_what_it_splits(products or plan.operators.values(), axis), []).append(axis)
+        axes.setdefault(_what_it_splits(plan.operators.values(), axis), []).append(axis)
     sentences = [
         f"{listed(f'{plan.mesh_axes[axis]}={plan.mesh[axis]}' for axis in alike)}"
         f" split{'s' * (len(alike) == 1)} {what}."
         for what, alike in axes.items()
     ]
-    return [*sentences, *_storage(plan), _traffic(plan)]
+    return [*sentences, *_storage(plan), *_sparse_tables(plan), _traffic(plan)]
 
 
 def _what_it_splits(operators: Iterable[OperatorRecord], axis: int) -> str:
@@ -77,6 +74,22 @@ def _storage(plan: Plan) -> Iterator[str]:
             shares.append(f"{_share(held, whole)} the {kind}")
     if shares:
         yield f"Each device stores {listed(shares)}."
+
+
+def _sparse_tables(plan: Plan) -> Iterator[str]:
+    tables = {node["inputs"][0]: 0 for node in plan._context.graph["nodes"] if node.get("sparse")}
+    alike: dict[str, list[str]] = defaultdict(list)
+    for name in tables:
+        counts = (math.prod(plan.mesh[a] for a in axes) for axes in plan.tensors[name]["axes"])
+        pairs = zip(counts, ("rows", "columns"), strict=True)
+        ways = [f"{count:,} ways by {what}" for count, what in pairs if count > 1]
+        alike[f"split {listed(ways)}" if ways else "repeated"].append(name)
+    for how, names in alike.items():
+        many = len(names) > 1
+        subject = (
+            f"{len(names):,} sparse tables are" if many else f"The sparse table {names[0]!r} is"
+        )
+        yield f"{subject} {how}; only the rows looked up travel."
 
 
 def _share(part: int, whole: int) -> str:

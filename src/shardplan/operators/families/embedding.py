@@ -11,20 +11,31 @@ from shardplan.operators.work import Kept, Shard, Usage
 
 @dataclass(frozen=True, repr=False)
 class Embedding(OperatorInfo):
-    """With the rows split, a device gives zeros for those it lacks, which leaves a pending sum."""
+    """With the rows split, a device gives zeros for those it lacks, which leaves a pending sum.
+    A `sparse` lookup, as EmbeddingLookup is by default, takes the ids whole and its rows unevenly.
+    """
 
-    types = ("Embedding",)
+    sparse: bool | None = None
+
+    types = ("Embedding", "EmbeddingLookup")
     index_inputs = (1,)
+
+    @property
+    def is_sparse(self) -> bool:
+        """With the ids whole, the table's gradient is never pending: the result's travels."""
+        return self.type == "EmbeddingLookup" if self.sparse is None else self.sparse
 
     def declare(self) -> Rule:
         self.require_inputs("table", "ids")
         table, ids = self.inputs
         if len(table) != 2:
-            raise ShardplanError(f"Embedding's table has shape {table}; it must be (rows, width)")
+            raise ShardplanError(f"{self.type}'s table has shape {table}; it must be (rows, width)")
         places = " ".join(named("d", ids))
         return Rule.parse(
             f"rows width, {places} -> {places} width",
             named("d", ids) | {"rows": table[0], "width": table[1]},
+            whole=list(named("d", ids)) * self.is_sparse,
+            uneven=["rows"] * self.is_sparse,
             roles={"rows": "vocabulary", "width": "hidden"},
         )
 
@@ -36,6 +47,8 @@ class Embedding(OperatorInfo):
 
     def backward(self, shard: Shard, usage: Usage) -> list[Kernel]:
         """Clear a dense gradient, then add into the rows that were read."""
+        if self.is_sparse:  # the gradient is those rows alone
+            return self.forward(shard, usage)
         return [
             Kernel(shard.input_bytes[0]),
             Kernel(shard.input_bytes[1] + 3 * shard.output_bytes[0]),
