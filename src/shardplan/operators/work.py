@@ -48,7 +48,7 @@ class Shard:
     ) -> None:
         splits = np.array(factor_splits, dtype=float).reshape(len(factor_splits), len(rule.sizes))
         self._sizes = list(np.ceil(np.array(at_end(rule.sizes, least=least)) / splits).T)
-        self._rule, self._ones, self.least = rule, np.ones(len(splits)), least
+        self._rule, self._ones = rule, np.ones(len(splits))
         sizes = map(self.product, rule.places)
         operands = [size * width for size, width in zip(sizes, element_bytes, strict=True)]
         self.input_bytes: list[Amount] = operands[: len(rule.inputs)]
