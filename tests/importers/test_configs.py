@@ -44,7 +44,6 @@ def test_training_ends_in_a_loss_and_inference_in_the_logits(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' has no builder; use one of llama, mistral"),
         ({"num_hidden_layers": 10_001}, "10,001 layers is past the limit of 10,000"),
         ({"hidden_size": 0}, "hidden_size"),
         ({"num_key_value_heads": 3}, "8.*3"),

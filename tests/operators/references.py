@@ -23,10 +23,11 @@ def rms_norm(x, weight=1, bias=0, *, heads=1, epsilon=1e-5):
     return (scaled * weight + bias).reshape(x.shape)
 
 
-def layer_norm(x, *vectors, heads=1):
+def layer_norm(x, *vectors, **attributes):
+    heads = attributes.get("heads", 1)
     rows = x.reshape(*x.shape[:-1], heads, -1)
     centred = rows - rows.mean(-1, keepdims=True)
-    return rms_norm(centred.reshape(x.shape), *vectors, heads=heads)
+    return rms_norm(centred.reshape(x.shape), *vectors, **attributes)
 
 
 def unpack_heads(x, width):

@@ -1,4 +1,4 @@
-"""Hugging Face configs, read without transformers."""
+"""Hugging Face configs. The common types are read without transformers."""
 
 from numbers import Integral
 from typing import Any
@@ -7,11 +7,10 @@ import msgspec
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
-from shardplan.importers.decoder import DecoderConfig
+from shardplan.importers.decoder import DEFAULT_SEQUENCE, DecoderConfig
 from shardplan.importers.gpt2 import GPT2
 from shardplan.importers.llama import Llama, Mistral, Qwen2, Qwen3
-
-DEFAULT_SEQUENCE = 2048
+from shardplan.importers.torch.pretrained import from_transformers
 
 MODEL_TYPES: dict[str, type[DecoderConfig]] = {
     "llama": Llama,
@@ -24,17 +23,14 @@ MODEL_TYPES: dict[str, type[DecoderConfig]] = {
 
 def from_config(content: dict[str, Any], name: str, batch: int, seq: int | None) -> Graph:
     """The causal language model of a config, in bfloat16, ending in a mean cross-entropy loss."""
-    model_type = str(content["model_type"]).lower()
-    if model_type not in MODEL_TYPES:
-        raise ShardplanError(
-            f"model_type {content['model_type']!r} has no builder; use one of"
-            f" {', '.join(MODEL_TYPES)}, or describe the model in a graph file"
-        )
-    config = msgspec.convert(content, MODEL_TYPES[model_type], strict=False)
-    seq = min(DEFAULT_SEQUENCE, config.positions) if seq is None else seq
-    for what, count in (("batch", batch), ("seq", seq)):
+    for what, count in (("batch", batch), ("seq", 1 if seq is None else seq)):
         if not isinstance(count, Integral) or count < 1:
             raise ShardplanError(f"{what} is {count!r}; use a whole number, 1 or more")
+    model_type = str(content["model_type"]).lower()
+    if model_type not in MODEL_TYPES:
+        return from_transformers(content, name, batch, seq)
+    config = msgspec.convert(content, MODEL_TYPES[model_type], strict=False)
+    seq = min(DEFAULT_SEQUENCE, config.positions) if seq is None else seq
     graph = Graph(name, tokens=int(batch * seq))
     logits = config.build(graph, graph.input("input_ids", (batch, seq), "int64"))
     graph.op(

@@ -9,6 +9,7 @@ from shardplan.errors import ShardplanError, unknown
 from shardplan.graph.graph import Graph, Tensor
 
 MAX_LAYERS = 10_000
+DEFAULT_SEQUENCE = 2048
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 

@@ -91,10 +91,17 @@ def _extreme(word: str) -> Callable[..., Any]:
     return handler
 
 
-def _variance(out: Specs, x: Value, dim: Any = None, *_: Any, **__: Any) -> Value:
-    axes = None if isinstance(dim, bool) else dim
-    centred = op("Sub", x, _reduce("ReduceMean", x, axes, True))
-    return _reduce("ReduceMean", op("Square", centred), axes, len(out[0].shape) == x.rank)
+def _variance(
+    out: Specs, x: Value, dim: Any = None, unbiased: bool = True, *_: Any, **keywords: Any
+) -> Value:
+    axes, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
+    mean = _reduce("ReduceMean", x, axes, True)
+    found = _reduce(
+        "ReduceMean", op("Square", op("Sub", x, mean)), axes, len(out[0].shape) == x.rank
+    )
+    count = int(math.prod(x.shape) // math.prod(mean.shape))
+    correction = unbiased if keywords.get("correction") is None else keywords["correction"]
+    return op("Mul", found, count / max(1, count - correction))
 
 
 def _norm(out: Specs, x: Value, ord: Any = 2, dim: Axes = None, keepdim: bool = False) -> Value:
@@ -147,7 +154,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "tril": lambda out, x, diagonal=0: op("Tril", x, diagonal=diagonal),
     "triu": lambda out, x, diagonal=0: op("Triu", x, diagonal=diagonal),
     "var": _variance,
-    "std": lambda *arguments, **_: op("Sqrt", _variance(*arguments)),
+    "std": lambda *arguments, **keywords: op("Sqrt", _variance(*arguments, **keywords)),
     "logsumexp": _log_sum_exp,
     "cumsum": lambda out, x, dim: op("CumSum", cast(x, out[0].dtype), axis=dim),
     "diff": _diff,

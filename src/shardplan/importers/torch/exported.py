@@ -1,8 +1,13 @@
 """`shardplan.from_torch`: a module, through torch.export."""
 
+import io
 import operator
+import os
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stderr
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from shardplan.errors import ShardplanError
@@ -38,31 +43,48 @@ def from_torch(
     """
     torch = require("torch", "torch", "from_torch")
     if isinstance(module, torch.export.ExportedProgram):
-        return _Reader(torch, module, dims or {}).graph("model")
+        return assemble("model", *_Reader(torch, module, dims or {}).values())
     if not isinstance(module, torch.nn.Module):
         raise ShardplanError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}")
-    name = type(module).__name__
+    if isinstance(example_args, Mapping) and not example_kwargs:
+        example_args, example_kwargs = (), example_args
     examples = tuple(example_args) if isinstance(example_args, list | tuple) else (example_args,)
+    traced = trace(module, examples, example_kwargs or {}, dynamic_shapes, dims or {})
+    return assemble(type(module).__name__, *traced)
+
+
+def trace(
+    module: Any,
+    arguments: tuple[Any, ...],
+    keywords: Mapping[str, Any],
+    dynamic_shapes: Any,
+    dimensions: Dimensions,
+) -> tuple[list[Value], list[Value]]:
+    """A module's parameters and inputs, and its outputs."""
+    torch = require("torch", "torch", "from_torch")
     try:
-        program = torch.export.export(
-            module, examples, dict(example_kwargs or {}), dynamic_shapes=dynamic_shapes
-        )
+        with redirect_stderr(io.StringIO()):  # a failed export prints all that it had traced
+            program = torch.export.export(
+                module, arguments, dict(keywords), dynamic_shapes=dynamic_shapes
+            )
     except Exception as error:
-        raise ShardplanError(f"torch.export can't trace {name}: {_why(error)}") from error
-    return _Reader(torch, program, dims or {}).graph(name)
+        name = type(module).__name__
+        raise ShardplanError(f"torch.export can't trace {name}{_why(error, torch)}") from error
+    return _Reader(torch, program, dimensions).values()
 
 
-def _why(error: Exception) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
-    if "DataDependent" not in type(error).__name__:
-        return f"{lines[0]}; check that the module runs on the examples, and returns only tensors"
-    places = [
-        " ".join(lines[i : i + 2]) for i, line in enumerate(lines) if line.startswith("File ")
-    ]
-    return (
-        f"its control flow depends on data ({(places or lines[:1])[-1]}); trace the branch that"
-        " runs, or choose between results with torch.where"
-    )
+def _why(error: Exception, torch: Any) -> str:
+    library = str(Path(torch.__file__).parent) + os.sep
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    theirs = [each for each in frames if each.line and not each.filename.startswith(library)]
+    place = f" at {theirs[-1].filename}:{theirs[-1].lineno}, `{theirs[-1].line}`" if theirs else ""
+    if "DataDependent" in type(error).__name__:
+        return (
+            f"{place}: its control flow depends on data; trace the branch that runs, or choose"
+            " between results with torch.where"
+        )
+    first = (str(error).strip().splitlines() or [repr(error)])[0]
+    return f"{place}: {first}; check that it runs on the examples, and returns only tensors"
 
 
 class _Reader:
@@ -88,19 +110,19 @@ class _Reader:
         shape = tuple([self._symbols.size(self._size(size)) for size in tensor.shape])
         return Spec(shape, canonical_dtype(tensor.dtype))
 
-    def graph(self, name: str) -> Graph:
-        signature, tied = self._program.graph_signature, {}  # type: ignore[var-annotated]
+    def values(self) -> tuple[list[Value], list[Value]]:
+        signature, body = self._program.graph_signature, self._body(self._program.graph_module)
+        tied: dict[int, Value] = {}
         sources = []
         for each in signature.input_specs:
             with naming(each.target or each.arg.name):
                 sources.append(self._source(each, tied))
-        body = self._body(self._program.graph_module)
-        returned = {
-            each.arg.name for each in signature.output_specs if "USER_OUTPUT" in str(each.kind)
+        others = {
+            each.arg.name for each in signature.output_specs if each.kind.name != "USER_OUTPUT"
         }
-        wanted = [output for output in body.outputs if output in returned or ":" in output]
+        wanted = [name for name in body.outputs if name not in others]
         outputs = run(body._replace(outputs=wanted), sources)
-        return assemble(name, [each for each in sources if isinstance(each, Value)], outputs)
+        return [each for each in sources if isinstance(each, Value)], outputs
 
     def _source(self, described: Any, tied: dict[int, Value]) -> Any:
         example = self._placeholders[described.arg.name].meta.get("val")

@@ -1,5 +1,6 @@
 """ATen's layers: products, attention, convolutions, pooling, norms and losses."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -207,7 +208,8 @@ def _nll_loss(
     out: Specs, x: Value, target: Value, _: Any = None, reduction: int = _MEAN, *__: Any
 ) -> Value:
     if x.type == "LogSoftmax" and x.info.axis % x.rank == 1 and reduction != _NO_REDUCTION:
-        return building.cross_entropy(x.inputs[0], target)
+        count = 1 if reduction == _MEAN else math.prod(target.shape)
+        return op("Mul", building.cross_entropy(x.inputs[0], target), count)
     column = reshape(target, (*target.shape[:1], 1, *target.shape[1:]))
     picked = reshape(op("GatherElements", x, column, axis=1), target.shape)
     return _reduced(op("Neg", picked), reduction)

@@ -108,7 +108,10 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 def split(x: Value, axis: int, sizes: Sequence[int]) -> tuple[Value, ...]:
     """Into parts of these sizes."""
-    if len(sizes) == 1:
+    if 0 in sizes:
+        parts = iter(split(x, axis, [size for size in sizes if size != 0]))
+        return tuple([sliced(x, axis, 0, 0) if size == 0 else next(parts) for size in sizes])
+    if len(sizes) <= 1:
         return (x,)
     if len(set(sizes)) == 1:
         return results("Split", x, axis=axis % x.rank, output_num=len(sizes))

@@ -52,10 +52,12 @@ def _declared_by_the_user(label: str, inputs: Sequence[Value]) -> Handler:
 
 
 def _unknown(label: str, inputs: Sequence[Value], specs: Sequence[Spec]) -> Sequence[Value]:
-    if all(each.origin == Origin.CONSTANT for each in inputs) or any(0 in s.shape for s in specs):
+    filled = [spec for spec in specs if 0 not in spec.shape]
+    if not filled or all(each.origin == Origin.CONSTANT for each in inputs):
         return ()
-    shapes, types = zip(*specs, strict=True)
-    return results("Unknown", *inputs, label=label, output_shapes=shapes, output_types=types)
+    shapes, types = zip(*filled, strict=True)
+    made = iter(results("Unknown", *inputs, label=label, output_shapes=shapes, output_types=types))
+    return [constant(spec) if 0 in spec.shape else next(made) for spec in specs]
 
 
 def declared_size(name: str, dimensions: Dimensions, stated: Range | None) -> int:

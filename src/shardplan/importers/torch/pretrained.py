@@ -1,0 +1,103 @@
+"""Configs with no built-in builder: transformers builds the model on the meta device."""
+
+import re
+from typing import Any
+
+from shardplan.errors import ShardplanError, unknown
+from shardplan.graph.graph import Graph
+from shardplan.importers.decoder import DEFAULT_SEQUENCE, layer_numbers
+from shardplan.importers.extras import require
+from shardplan.importers.torch.exported import trace
+from shardplan.importers.tracing.assembly import assemble
+from shardplan.importers.tracing.values import Spec, model_input, name_calls, op
+
+# These can name code in a repository, or kernels to download. The weights' format is not planned.
+_IGNORED = ("auto_map", "custom_pipelines", "_implementation", "quantization_config")
+_DEPTHS = ("layers", "n_layer")
+_AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
+
+
+def from_transformers(content: dict[str, Any], name: str, batch: int, seq: int | None) -> Graph:
+    """The config's own architecture, in bfloat16. One with a head ends in a cross-entropy loss."""
+    purpose = f"model_type {content['model_type']!r} has no built-in builder, so it"
+    transformers = require("transformers", "transformers", purpose)
+    torch = require("torch", "transformers", purpose)
+    module = _module(torch, transformers, _cleaned(content))
+    with torch.device("meta"):
+        inputs = {
+            key: torch.zeros(shape, dtype=torch.long if key.endswith("ids") else torch.bfloat16)
+            for key, shape in _input_shapes(module, batch, seq).items()
+        }
+    sources, outputs = trace(module, (), inputs, None, {})
+    if re.search("For[A-Z]|LMHead", type(module).__name__):
+        sources.append(model_input("labels", Spec(outputs[0].shape[:-1], "int64")))
+        outputs = [op("CrossEntropy", outputs[0], sources[-1], training_only=True)]
+        name_calls(outputs, "")
+    return assemble(name, sources, outputs)
+
+
+def _cleaned(content: dict[str, Any]) -> dict[str, Any]:
+    cleaned = {}
+    for key, value in content.items():
+        if key.endswith(_DEPTHS) and isinstance(value, int):
+            layer_numbers(value)
+        if not any(word in key for word in _IGNORED):
+            cleaned[key] = _cleaned(value) if isinstance(value, dict) else value
+    return cleaned
+
+
+def _module(torch: Any, transformers: Any, content: dict[str, Any]) -> Any:
+    model_type = content["model_type"] = str(content["model_type"]).lower()
+    if model_type not in transformers.CONFIG_MAPPING:
+        error = unknown("model_type", model_type, transformers.CONFIG_MAPPING.keys())
+        raise ShardplanError(
+            f"{error} A repository's own code is never run: build the model, and use from_torch"
+        )
+    try:
+        config = transformers.AutoConfig.for_model(**content)
+        config.use_cache = config.get_text_config().use_cache = False
+        with torch.device("meta"):
+            module = _architecture(transformers, config)(config).to(torch.bfloat16).eval()
+    except Exception as error:
+        raise ShardplanError(f"transformers can't build it: {error!r}; check the config") from error
+    # In training mode, models that drop layers at random have control flow that can't be traced.
+    for each in module.modules():
+        each.training = "BatchNorm" in type(each).__name__
+    return module
+
+
+def _architecture(transformers: Any, config: Any) -> Any:
+    for name in config.architectures or ():
+        named = getattr(transformers, name, None)
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return named
+    kinds = ["CAUSAL_LM", "IMAGE_CLASSIFICATION"]
+    kinds = ["SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"] if config.is_encoder_decoder else kinds
+    mappings = [getattr(transformers, f"MODEL_FOR_{kind}_MAPPING") for kind in kinds]
+    mapping = next((each for each in mappings if type(config) in each), transformers.MODEL_MAPPING)
+    found = mapping[type(config)]
+    return found[0] if isinstance(found, tuple) else found
+
+
+def _input_shapes(module: Any, batch: int, seq: int | None) -> dict[str, tuple[int, ...]]:
+    config, text, main = module.config, module.config.get_text_config(), module.main_input_name
+    limits = (
+        getattr(text, key, None) for key in ("max_position_embeddings", "max_target_positions")
+    )
+    # Some models keep their first two positions for padding.
+    longest = min(
+        [DEFAULT_SEQUENCE, *(limit - limit % 8 for limit in limits if limit and limit > 8)]
+    )
+    tokens = (batch, seq or longest)
+    shapes = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
+    if main == "input_ids":
+        return {main: tokens, **shapes}
+    if main == "input_values":
+        return {main: (batch, seq or _AUDIO_SAMPLES), **shapes}
+    if main == "input_features" and hasattr(config, "num_mel_bins"):
+        return {main: (batch, config.num_mel_bins, 2 * config.max_source_positions), **shapes}
+    if main == "pixel_values" and hasattr(config, "num_channels"):
+        size = getattr(config, "image_size", None) or 224
+        sides = (size, size) if isinstance(size, int) else size
+        return {main: (batch, config.num_channels, *sides), **shapes}
+    raise ShardplanError(f"the shape of {main} is not known; use from_torch, with example inputs")
