@@ -11,6 +11,8 @@ from shardplan.operators.strategy import Strategy
 from shardplan.planner.entry import plan
 from shardplan.planner.plan import Plan
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Cluster",
     "Graph",

@@ -28,12 +28,29 @@ def naming(subject: PathLike) -> Iterator[None]:
     except RecursionError:
         raise ShardplanError(f"{subject}: nested too deeply to read") from None
     except (ShardplanError, msgspec.ValidationError) as error:
-        raise ShardplanError(f"{subject}: {error}") from None
+        raise ShardplanError(f"{subject}: {_plainly(error)}") from None
+
+
+def _plainly(error: Exception) -> str:
+    """msgspec's messages, with the key first and a remedy."""
+    if not isinstance(error, msgspec.ValidationError):
+        return str(error)
+    problem, _, place = str(error).replace("`", "").partition(" - at $.")
+    if missing := problem.partition("missing required field ")[2]:
+        return f"{place and place + '.'}{missing} is missing; add it"
+    return f"{place and place + ': '}{problem[0].lower()}{problem[1:]}; correct it"
+
+
+def checked_path(path: PathLike) -> PathLike:
+    """Refuse what is not a path, such as an open file."""
+    if not isinstance(path, str | os.PathLike):
+        raise ShardplanError(f"expected a name or a path, not a {type(path).__name__}")
+    return path
 
 
 def read(path: PathLike, parse: Callable[[str], T]) -> T:
     """Parse a UTF-8 text file. A `ValueError` from `parse` means that its syntax is broken."""
-    with naming(path):
+    with naming(checked_path(path)):
         size_bytes = Path(path).stat().st_size
         if size_bytes > MAX_FILE_BYTES:
             raise ShardplanError(f"{size_bytes:,} bytes is past the limit of {MAX_FILE_BYTES:,}")
@@ -69,7 +86,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def write(path: PathLike, content: bytes) -> None:
     """Replace a file in one step, so that a failure leaves what was there."""
-    with naming(path):
+    with naming(checked_path(path)):
         if Path(path).exists() and not Path(path).is_file():
             Path(path).write_bytes(content)  # a pipe or a device must not be replaced
             return

@@ -88,7 +88,7 @@ def test_the_way_a_file_is_written_does_not_matter(load, content):
 
 
 BAD_FILES = {
-    "missing required field `devices`": "",
+    "devices is missing; add it": "",
     "cut short or has a syntax error": CUSTOM[: CUSTOM.index("TFLOP")],
     "not UTF-8 text; save it as UTF-8": CUSTOM.encode("utf-16"),
     "nested too deeply": "devices = " + "[" * 5000,
@@ -97,14 +97,14 @@ BAD_FILES = {
     "devices is given twice": PRESET + "Devices = 8",
     "unknown device 'h10'; did you mean h100": PRESET.replace("h100", "h10"),
     "the device count is 0": PRESET.replace("16", "0"),
-    "Expected `int`, got `str` - at `$.devices`": PRESET.replace("16", '"many"'),
+    "devices: expected int, got str": PRESET.replace("16", '"many"'),
     "devices per node is -1": PRESET + "per_node = -1",
     "missing device.flops, device.memory, device.memory_bandwidth, link.bandwidth;": "devices = 8",
     "missing network.bandwidth; add": CUSTOM[: CUSTOM.index("[network]")],
     "device.memory '96' has no unit": CUSTOM.replace('"96 GiB"', "96"),
     "device.flops is 0 TFLOP/s": CUSTOM.replace("400 T", "0 T"),
     "device.reserve 96 GiB leaves nothing of 96.00 GiB": CUSTOM.replace("2 GiB", "96 GiB"),
-    "<= 1.0 - at `$.link.efficiency`": CUSTOM.replace("0.75", "75"),
+    "link.efficiency: expected float <= 1.0": CUSTOM.replace("0.75", "75"),
     "network.bandwidth '100 gb/s' could be bits or bytes": CUSTOM.replace("Gb/s", "gb/s"),
     "unknown topology 'ring'; choose from switch, full_mesh": CUSTOM.replace("full_mesh", "ring"),
     "network.topology can only be switch": CUSTOM + 'topology = "torus_2d"',

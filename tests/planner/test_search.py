@@ -155,3 +155,27 @@ def test_a_constant_is_made_by_each_reader_and_never_sent():
     plan = sp.plan(graph, h100(4), pins={"[ab]": [4, 1], "c": [1, 4]}, inference=True)
     assert [each["tensor"] for each in plan.collectives] == ["b"]
     assert plan.peak_memory_bytes == 3 * 64 * 64 * 4 // 4
+
+
+def test_a_baseline_is_its_best_over_the_meshes():
+    graph, cluster = chain(2, width=512), sp.Cluster.preset("h100", 8, per_node=4)
+    searched = sp.plan(graph, cluster).baselines
+    each = [sp.plan(graph, cluster, mesh=mesh).baselines for mesh in ("8", "2x4", "4x2", "2x2x2")]
+    for name, baseline in searched.items():
+        assert baseline["step_seconds"] == min(own[name]["step_seconds"] for own in each)
+    assert searched["ZeRO-3"]["step_seconds"] < each[0]["ZeRO-3"]["step_seconds"]  # in two stages
+
+
+def test_one_sequence_cannot_be_data_parallel(tmp_path):
+    baselines = sp.plan(llama(tmp_path, batch=1), h100(2)).baselines
+    assert baselines["data parallel"]["step_seconds"] is None
+    assert baselines["tensor parallel"]["tensor_parallel"] == 2
+
+
+def test_split_causal_queries_wait_for_the_last_shard():
+    def seconds(queries, splits):
+        shapes = [(1, 32, queries, 128), (1, 8, 8192, 128), (1, 8, 8192, 128)]
+        info = sp.operator_info("Attention", shapes, causal=True)
+        return info.strategy(h100(8), [[1, 1, splits, 1], [1] * 4, [1] * 4]).seconds
+
+    assert seconds(8192, splits=8) == seconds(1024, splits=1)

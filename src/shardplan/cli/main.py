@@ -1,11 +1,14 @@
 """The `shardplan` command, and how it ends."""
 
 import gc
+import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+import shardplan
 from shardplan.cli.plan import plan
 from shardplan.cli.strategies import strategies
 from shardplan.errors import NoPlanFitsError, ShardplanError
@@ -28,6 +31,21 @@ app.command()(plan)
 app.command()(strategies)
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"shardplan {shardplan.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run one command, and exit."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
@@ -38,3 +56,6 @@ def main(arguments: list[str] | None = None) -> None:
         except ShardplanError as error:
             typer.echo(f"error: {error}", err=True)
             sys.exit(NO_PLAN_FITS if isinstance(error, NoPlanFitsError) else BAD_INPUT)
+        except OSError as error:  # files are read and saved with their own messages
+            typer.echo(f"error: can't write the output: {error.strerror}", err=True)
+            os._exit(1)  # an ordinary exit would flush it, and fail again

@@ -1,6 +1,5 @@
 """`shardplan.load`: a graph from whatever names a model."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -41,9 +40,7 @@ def load(
 
 def model_file(model: files.PathLike) -> Path:
     """The file that holds a model, if it is not a built-in one."""
-    if not isinstance(model, str | os.PathLike):
-        raise ShardplanError(f"a model is a name or a path, not a {type(model).__name__}")
-    with files.naming(model):
+    with files.naming(files.checked_path(model)):
         return Path(model) / "config.json" if Path(model).is_dir() else Path(model)
 
 

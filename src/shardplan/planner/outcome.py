@@ -136,9 +136,10 @@ def _why_no_plan(search: MeshSearch, step: Step, cluster: Cluster) -> ShardplanE
     kinds = Readout(search.leanest).memory_bytes_by_kind()
     parts = sorted((item for item in kinds.items() if item[1]), key=lambda item: -item[1])
     remedies = ["raise the limit", "add devices"]
-    remedies += ["shrink the batch or the sequence"] * (
-        parts[0][0] in ("activations", "temporaries")
-    )
+    if parts[0][0] in ("activations", "temporaries"):
+        first = next((each for each in step.graph.tensors.values() if not each.parameter), None)
+        now = f" ({first.name} is {' x '.join(map(str, first.shape))})" if first else ""
+        remedies[1:] = [f"shrink the batch or the sequence{now}", "add devices for the same batch"]
     remedies += [f"relax {each}" for each in constraints]
     proven = search.bound == math.inf or search.least_memory_bound > request.memory_limit_bytes
     verdict = "no plan fits" if proven else "found no plan that fits"

@@ -11,7 +11,7 @@ from shardplan.layout.resharding import Fabric, TooManyLayoutsError
 from shardplan.planner.masks import kept_options, masked
 from shardplan.planner.options import Options
 from shardplan.planner.pricing import Pricing, least_ticks
-from shardplan.planner.recipes import BASELINES, recipes
+from shardplan.planner.recipes import BASELINES, Recipe, recipes
 from shardplan.planner.step import Step
 from shardplan.solver.least_memory import least_memory
 from shardplan.solver.problem import Indices, Point, Problem
@@ -44,7 +44,6 @@ class Scored:
     ticks: float
     peak_bytes: int
     fits: bool
-    mesh: Mesh
     tensor_parallel: int
 
 
@@ -76,7 +75,6 @@ class MeshSearch:
         self.searched: list[Mesh] = []
         self.too_large: list[Mesh] = []
         self.finished = False
-        self._priced_recipes: set[tuple[str, int]] = set()
         self._prices: Prices = {}
         self._open: dict[Mesh, tuple[_Candidate, Search]] = {}
         self._maybe_leaner: list[tuple[float, _Candidate]] = []
@@ -192,34 +190,35 @@ class MeshSearch:
         return not (simpler and near_tie and self.ticks <= search.bound * (1 + self._gap))
 
     def _price_baselines(self, pricing: Pricing) -> None:
-        """Each degree of each recipe is priced once, on the first mesh that can express it."""
         mesh, request = pricing.options.fabric.mesh, self._step.request
+        kept_by_splits: dict[Recipe, list[Indices] | None] = {}
         for name, baseline in BASELINES.items():
             for recipe in recipes(baseline, mesh) if request.zero in (None, baseline.zero) else ():
-                degree = mesh.devices_along(recipe.tensor_axes)
-                if (name, degree) in self._priced_recipes:
-                    continue
-                if kept := kept_options(pricing.options, recipe):
+                splits = replace(recipe, baseline=replace(baseline, zero=0))
+                if splits not in kept_by_splits:
+                    kept_by_splits[splits] = kept_options(pricing.options, recipe)
+                if kept := kept_by_splits[splits]:
                     candidate = _Candidate(pricing, kept, masked(pricing, kept, baseline.zero))
-                    if self._score(name, degree, candidate):
-                        self._priced_recipes.add((name, degree))
+                    self._score(name, mesh.devices_along(recipe.tensor_axes), candidate)
 
-    def _score(self, name: str, degree: int, candidate: _Candidate) -> bool:
-        """A baseline's quickest plan that fits, or else its quickest. False if it has none."""
-        unlimited = Search(replace(candidate.problem, limit=math.inf), self._gap)
+    def _score(self, name: str, degree: int, candidate: _Candidate) -> None:
+        """Keep a baseline's quickest plan that fits, or else its quickest."""
+        problem, known = candidate.problem, self.baselines.get(name)
+        standing = (not known.fits, known.ticks) if known else (True, math.inf)
+        may_fit = problem.least_profile().max() <= problem.limit
+        if (not may_fit, problem.least_cost()) >= standing:
+            return
+        unlimited = Search(replace(problem, limit=math.inf), self._gap)
         unlimited.price()
         if (point := unlimited.best) is None:
-            return False
-        known = self.baselines.get(name)
+            return
         rival = known.ticks if known and known.fits else math.inf
-        if point.peak > candidate.problem.limit and point.cost < rival:
-            limited = Search(candidate.problem, self._gap)
+        if may_fit and point.peak > problem.limit and point.cost < rival:
+            limited = Search(problem, self._gap)
             limited.price(rival)
             point = limited.best or point
-        fits = point.peak <= candidate.problem.limit
-        if known is None or (not fits, point.cost) < (not known.fits, known.ticks):
-            mesh = candidate.pricing.options.fabric.mesh
-            self.baselines[name] = Scored(point.cost, point.peak, fits, mesh, degree)
+        fits = point.peak <= problem.limit
+        if (not fits, point.cost) < standing:
+            self.baselines[name] = Scored(point.cost, point.peak, fits, degree)
         if fits and point.cost < self.ticks:
             self.best = candidate.found(point)
-        return True

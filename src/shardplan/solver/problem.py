@@ -103,6 +103,14 @@ class Problem:
         amounts = [sites.entries(table, choices) for sites, table in self.use_terms()]
         return Point(choices, cost, self.structure.profile(amounts))
 
+    def least_cost(self) -> float:
+        """A quick bound: every table at its smallest entry."""
+        return sum(float(table.min()) * len(sites.nodes) for sites, table in self.cost_terms())
+
+    def least_profile(self) -> Table:
+        """The same for the memory at each moment."""
+        return self.structure.profile([np.asarray(table.min()) for table in self.uses])
+
     def restricted(self, kept: Sequence[Indices]) -> "Problem":
         """The same problem with only these options of each kind."""
 

@@ -30,7 +30,7 @@ def possible_options(problem: Problem) -> list[Indices]:
 
 def _drop_too_big(problem: Problem, possible: list[NDArray[np.bool_]]) -> None:
     structure = problem.structure
-    floor = structure.profile([np.asarray(table.min()) for table in problem.uses])
+    floor = problem.least_profile()
     worst = int(floor.argmax())
     counts = np.bincount(structure.kinds, minlength=len(possible))
     for sites, table in problem.use_terms():

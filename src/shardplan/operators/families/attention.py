@@ -96,17 +96,18 @@ class Attention(OperatorInfo):
     def statistic_bytes(self, shard: Shard) -> Amount:
         return STATISTIC_BYTES * shard.size("batch", "KV_heads", "groups", "queries")
 
-    def _visible_share(self) -> float:
-        """The share of scores that the mask leaves. Split queries are taken to share it evenly."""
+    def _visible_share(self, shard: Shard) -> Amount:
+        """The share of scores that the mask leaves to the last queries, which see the most."""
         if not self.causal:
             return 1.0
-        (_, _, queries, _), (_, _, keys, _), _ = self._unpacked()
-        reach = min(keys, self.window or keys)
-        growing = max(0, reach - max(0, keys - queries))  # the queries that see fewer than `reach`
-        return (min(queries, keys) * reach - growing**2 / 2) / (queries * keys)
+        queries, keys = shard.size("queries"), shard.size("keys")
+        reach = np.minimum(keys, int(self.window) if self.window else keys)
+        growing = np.maximum(0, reach - np.maximum(0, keys - queries))  # those that see fewer
+        share: Amount = (np.minimum(queries, keys) * reach - growing**2 / 2) / (queries * keys)
+        return share
 
     def _product(self, shard: Shard, products: tuple[int, int]) -> Product:
-        count = shard.size("batch", "KV_heads") * sum(products) * self._visible_share()
+        count = shard.size("batch", "KV_heads") * sum(products) * self._visible_share(shard)
         rows = shard.size("groups", "queries")
         _, key, value = self._unpacked()
         width = (products[0] * key[3] + products[1] * value[3]) / sum(products)
