@@ -145,6 +145,11 @@ class _Evaluation:
         own = zip(index[value.rank - x.rank :], x.shape, strict=True)
         return self.at(x, [at % int(size) for at, size in own])
 
+    def _reverse(self, value: Value, x: Value, index: Index) -> Any:
+        turned = {axis % x.rank for axis in value.info.axis}
+        own = enumerate(zip(index, map(int, x.shape), strict=True))
+        return self.at(x, [np.asarray(n - 1 - at if a in turned else at) for a, (at, n) in own])
+
     def _slice(self, value: Value, x: Value, index: Index) -> Any:
         own = zip(index, value.info.begin, value.info.step or [1] * x.rank, strict=True)
         return self.at(x, [np.asarray(int(begin) + at * int(step)) for at, begin, step in own])

@@ -28,7 +28,7 @@ def translate(
     """
     made: Sequence[Value] = ()
     with suppress(ShardplanError):
-        found = (handler or _declared_by_the_user(label, inputs))()
+        found = (handler or declared_by_the_user(label, inputs))()
         made = [found] if isinstance(found, Value) else found
     if not made or not all(map(_agrees, made, specs)):
         made = _unknown(label, [each for each in inputs if 0 not in each.shape], specs)
@@ -42,7 +42,7 @@ def _agrees(value: Value, spec: Spec) -> bool:
     return value.shape == spec.shape or ends[0] == ends[1]
 
 
-def _declared_by_the_user(label: str, inputs: Sequence[Value]) -> Handler:
+def declared_by_the_user(label: str, inputs: Sequence[Value]) -> Handler:
     """A user's `OperatorInfo` applies to the operator of its name, with or without a namespace."""
     for type, family in FAMILIES.items():
         theirs = not family.__module__.startswith("shardplan.")
