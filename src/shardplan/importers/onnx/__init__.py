@@ -1,0 +1,1 @@
+"""ONNX files. Their weights are never needed, and never read from other files."""

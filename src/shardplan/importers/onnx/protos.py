@@ -1,0 +1,90 @@
+"""ONNX's messages as Python values: types, tensors, attributes and the exporters' names."""
+
+import ast
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.dtypes import is_float
+from shardplan.importers.extras import require
+from shardplan.importers.tracing.evaluation import Array
+from shardplan.importers.tracing.values import MAX_CONSTANT_BUFFER, Spec
+
+# TensorProto.DataType, from 1.
+_TYPES = """float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64
+complex64 complex128 bfloat16""".split()
+_EXTERNAL = 1
+# What reading a message with missing or senseless fields raises.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+def library() -> Any:
+    """The onnx package."""
+    return require("onnx", "onnx", "reading an ONNX file")
+
+
+def dtype_of(number: int) -> str:
+    """Shardplan's name for an element type."""
+    if 0 < number <= len(_TYPES) and not _TYPES[number - 1].startswith(("string", "complex")):
+        return _TYPES[number - 1]
+    raise ShardplanError(
+        f"type {library().TensorProto.DataType.Name(number)} can't be planned; export the model"
+        " with floats of 16 bits or more, and integers of 8 or more"
+    )
+
+
+def number_of(dtype: str) -> int:
+    """ONNX's number for an element type."""
+    return _TYPES.index(dtype) + 1
+
+
+def spec_of(tensor: Any) -> Spec:
+    """Of an initializer, or a constant's tensor."""
+    if min(tensor.dims, default=0) < 0:
+        raise ValueError(f"a tensor has shape {list(tensor.dims)}")
+    return Spec(tuple(tensor.dims), dtype_of(tensor.data_type))
+
+
+def contents(tensor: Any) -> Array | None:
+    """Its elements, unless they are in another file or are too many."""
+    if tensor.data_location == _EXTERNAL or math.prod(tensor.dims) > MAX_CONSTANT_BUFFER:
+        return None
+    if math.prod(tensor.dims) and not any(f.name.endswith("_data") for f, _ in tensor.ListFields()):
+        return None
+    found: Array = library().numpy_helper.to_array(tensor)
+    dtype = dtype_of(tensor.data_type)
+    if dtype in ("bool", "float32", "float64"):
+        return found
+    return found.astype(np.float32 if is_float(dtype) else np.int64, copy=False)
+
+
+def attribute_value(attribute: Any) -> Any:
+    """A number, text, a list, or a message such as a tensor or a graph."""
+    found = library().helper.get_attribute_value(attribute)
+    return found.decode(errors="replace") if isinstance(found, bytes) else found
+
+
+def metadata(message: Any, key: str) -> str:
+    """What an exporter noted under a key, or nothing."""
+    return next((each.value for each in message.metadata_props if each.key == key), "")
+
+
+def listed(text: str) -> list[str]:
+    """The strings in the text of a Python list."""
+    try:
+        return [each for each in ast.literal_eval(text) if isinstance(each, str)]
+    except (SyntaxError, TypeError, ValueError):
+        return []
+
+
+def scope_of(node: Any) -> str:
+    """The module that a node came from, or else its own name."""
+    if scopes := listed(metadata(node, "pkg.torch.onnx.name_scopes"))[-2:-1]:
+        return "" if scopes[0].startswith("_empty_nn_module_stack") else scopes[0]
+    if not node.name.startswith("/"):
+        return str(node.name or next(iter(node.output), ""))
+    # torch repeats a container's name in its members': /stage/stage.0/conv/Conv.
+    return re.sub(r"/([^/]+)(?=/\1\.)", "", node.name).rpartition("/")[0][1:].replace("/", ".")

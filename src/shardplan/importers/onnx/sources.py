@@ -1,0 +1,126 @@
+"""Which of a file's inputs and initializers are parameters, which constants and which data."""
+
+import math
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from shardplan.errors import ShardplanError, suggest
+from shardplan.files import naming
+from shardplan.hardware.dtypes import element_bytes, is_float
+from shardplan.importers.onnx.protos import contents, listed, metadata, scope_of, spec_of
+from shardplan.importers.onnx.symbols import Symbols
+from shardplan.importers.tracing.building import swap
+from shardplan.importers.tracing.translation import Dimensions
+from shardplan.importers.tracing.values import Spec, Value, constant, model_input, parameter
+
+_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+# The inputs of an operator that are never learned, even if they are floats.
+_NOT_LEARNED = {
+    "BatchNormalization": slice(3, None),
+    "RotaryEmbedding": slice(1, None),
+    **dict.fromkeys(("Resize", "Upsample", "OneHot"), slice(1, None)),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), slice(1, None)),
+}
+
+
+class Sources:
+    """The values that no node makes. `values` grows as the graph's branches are entered."""
+
+    def __init__(self, graph: Any, dimensions: Dimensions, globs: Sequence[str]) -> None:
+        self.values: list[Value] = []
+        held = {tensor.name for tensor in _initializers(graph)}
+        self._inputs = [each for each in graph.input if each.name not in held]
+        self._chosen = _matching(globs, [*(each.name for each in self._inputs), *sorted(held)])
+        self._learned = set(re.findall(r"PARAMETER target='(.*)'", metadata(graph, _SIGNATURE)))
+        self.symbols = Symbols(graph, self._inputs, dimensions)
+
+    def inputs(self, graph: Any) -> dict[str, Value]:
+        """The main graph's, by name."""
+        found, fixed = {}, _not_learned(graph)
+        for each in self._inputs:
+            name, kind = each.name, metadata(each, _KIND)
+            with naming(f"input {name}"):
+                spec = self.symbols.input_spec(each)
+            wanted = name in self._chosen or kind == "PARAMETER"
+            if wanted and name not in fixed:
+                found[name] = parameter(name, spec, is_float(spec.dtype))
+            elif wanted or kind in ("BUFFER", "CONSTANT_TENSOR"):
+                found[name] = constant(spec, name=name)
+            else:
+                found[name] = model_input(name, spec)
+        self.values += found.values()
+        return found
+
+    def initializers(self, graph: Any) -> dict[str, Value]:
+        """A graph's, by name."""
+        found, fixed = {}, _not_learned(graph)
+        notes = {each.name: each for each in (*graph.input, *graph.value_info)}
+        specs = {tensor.name: tensor for tensor in _initializers(graph)}
+        readers = {name: node for node in reversed(graph.node) for name in node.input}
+        turned = {}
+        for name, tensor in specs.items():
+            with naming(f"initializer {name}"):
+                spec, note = spec_of(tensor), notes.get(name, tensor)
+                origins = listed(metadata(note, _FOLDED_FROM))
+                if name in fixed or not self._is_weight(name, spec, metadata(note, _KIND), origins):
+                    found[name] = constant(spec, contents(tensor), name)
+                elif _is_transposed_copy(spec, [specs.get(each) for each in origins]):
+                    turned[name] = origins[0]
+                else:
+                    known = [each for each in origins if each in self._learned]
+                    own = known[0] if len(known) == 1 else _name(name, spec, readers.get(name))
+                    found[name] = parameter(own, spec, is_float(spec.dtype))
+        self.values += found.values()
+        return found | {name: swap(found[origin], 0, 1) for name, origin in turned.items()}
+
+    def _is_weight(self, name: str, spec: Spec, kind: str, origins: Sequence[str]) -> bool:
+        if 0 in spec.shape or name in self._chosen or kind:
+            return 0 not in spec.shape and (name in self._chosen or kind == "PARAMETER")
+        if origins and self._learned:
+            return not self._learned.isdisjoint(origins)
+        quantised = spec.dtype != "bool" and element_bytes(spec.dtype) == 1 and len(spec.shape) > 1
+        return quantised or (is_float(spec.dtype) and math.prod(spec.shape) > 1)
+
+
+def _initializers(graph: Any) -> Sequence[Any]:
+    if graph.sparse_initializer:
+        raise ShardplanError(
+            f"initializer {graph.sparse_initializer[0].values.name} is sparse; export it dense"
+        )
+    return list(graph.initializer)
+
+
+def _matching(globs: Sequence[str], names: Sequence[str]) -> set[str]:
+    chosen = set()
+    for glob in globs:
+        if not (found := {name for name in names if name == glob or fnmatchcase(name, glob)}):
+            raise ShardplanError(f"--parameters {glob!r} matches no input; {suggest(glob, names)}")
+        chosen |= found
+    return chosen
+
+
+def _not_learned(graph: Any) -> set[str]:
+    """Exporters store equal tensors once, and give each further name an Identity."""
+    copies = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Identity"}
+    nodes = (node for node in graph.node if node.op_type in _NOT_LEARNED)
+    names = {name for node in nodes for name in node.input[_NOT_LEARNED[node.op_type]]}
+    learned = {name for node in graph.node if node.op_type != "Identity" for name in node.input}
+    learned = {copies.get(name, name) for name in learned - names}
+    return {copies.get(name, name) for name in names} - learned
+
+
+def _is_transposed_copy(spec: Spec, origins: Sequence[Any]) -> bool:
+    """torch's optimiser stores a small tied weight again, transposed for its second reader."""
+    if len(origins) != 1 or origins[0] is None or len(spec.shape) != 2:
+        return False
+    return spec_of(origins[0]) == Spec(spec.shape[::-1], spec.dtype)
+
+
+def _name(name: str, spec: Spec, reader: Any) -> str:
+    """A weight that the exporter folded has lost its name, so it takes its module's."""
+    scope = scope_of(reader) if reader and name.startswith("onnx::") else ""
+    return f"{scope}.{'weight' if len(spec.shape) > 1 else 'bias'}" if scope else name
