@@ -179,3 +179,35 @@ def test_split_causal_queries_wait_for_the_last_shard():
         return info.strategy(h100(8), [[1, 1, splits, 1], [1] * 4, [1] * 4]).seconds
 
     assert seconds(8192, splits=8) == seconds(1024, splits=1)
+
+
+def test_an_override_changes_only_what_it_names():
+    alone, stated = (
+        sp.plan(chain(1), h100(1), weights="float32", precision=name)
+        for name in (None, "bf16-mixed")
+    )
+    assert alone.memory_bytes_by_kind == stated.memory_bytes_by_kind
+
+
+def test_tensors_stand_for_their_names():
+    graph = chain(2)
+    first, second = graph.tensors["w.0"], graph.tensors["w.1"]
+    plan = sp.plan(graph, h100(2), pins={first: [1, 2]}, freeze=second, memory=70e9)
+    assert plan == sp.plan(graph, h100(2), pins={"w.0": [1, 2]}, freeze="w.1", memory="70GB")
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"progress": True}, "give a function"),
+        ({"freeze": True}, "give names or globs"),
+        ({"weights": "int4"}, "can't be int4; use bfloat16"),
+        ({"pins": {"w.0": "[2,1]"}}, r"w.0='\[2,1\]' is not a list"),
+        ({"pins": {"layers.{0-1}": [[2, 1], [1, 1]]}}, r"write \* for"),
+        ({"pins": {"w.0": [1, 1]}, "zero": 3}, "contradict each other"),
+        ({"pins": {"x": ["y+x", 1]}, "mesh": "2x2", "zero": 3}, "out of mesh order"),
+    ],
+)
+def test_a_mistake_in_python_gets_its_remedy(asked, message):
+    with pytest.raises(sp.ShardplanError, match=message):
+        sp.plan(chain(2), h100(4), **asked)

@@ -102,3 +102,11 @@ def test_both_commands_take_the_flag(command, tmp_path):
     assert status == 2 and "--allow-uneven" in errors
     status, output, _ = command(*words, "--allow-uneven")
     assert status == 0 and "uneven" in output
+
+
+def test_an_odd_vocabulary_stays_split_through_the_loss():
+    graph = head(32001)
+    graph.op("CrossEntropy", "head", graph.input("labels", (2048,), "int64"), name="loss")
+    plan = sp.plan(graph, h100(2), pins=COLUMNS, allow_uneven=True)
+    assert plan.operators["loss"]["splits"] == [[1, 2], [1]]
+    assert "head" not in {each["tensor"] for each in plan.collectives}

@@ -25,7 +25,7 @@ _SEQ = "Tokens in a sequence. Default: 2048, or the model's longest if that is l
 _MESH = "Like 32x8 or dp=32,tp=8, slowest links first. Default: searched."
 _MEMORY = "Limit per device, like 70GiB. Default: the device's, less its reserve."
 _PIN = (
-    "Fix an operator's splits, 'up=[[2,4],[4,1]]', or a tensor's, 'w=[2,1]'. An axis name may"
+    "Fix an operator's splits, 'up=[[2,1],[4,1]]', or a tensor's, 'w=[2,1]'. An axis name may"
     " stand for a count, and NAME may be a glob. Repeatable."
 )
 _OPTIMIZER = (
@@ -72,7 +72,7 @@ def plan(
 ) -> None:
     """Find the quickest layout of a model that fits in memory."""
     hardware = arguments.parse_cluster(cluster, per_node, network)
-    pins = arguments.parse_assignments(pin, "--pin", "'up=[[2,4],[4,1]]' or 'w=[2,1]'")
+    pins = arguments.parse_assignments(pin, "--pin", "'up=[[2,1],[4,1]]' or 'w=[2,1]'")
     dims = arguments.parse_assignments(dim, "--dim", "batch=64 or 'batch=[8,64,8]'")
     if output is not None:
         _check_output(output, [model_file(model), Path(cluster)])

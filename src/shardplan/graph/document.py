@@ -8,7 +8,7 @@ import msgspec
 from shardplan.errors import ShardplanError, unknown
 from shardplan.files import naming
 from shardplan.graph.dimensions import Dimensions
-from shardplan.graph.graph import Graph, check_operator_count
+from shardplan.graph.graph import Graph, check_operator_count, check_tokens
 
 
 class _Tensor(msgspec.Struct):
@@ -73,6 +73,7 @@ def from_document(content: dict[str, Any], name: str = "graph") -> Graph:
     graph.output(*document.outputs)
     with naming("tokens"):
         graph.tokens = graph.dimensions.read(document.tokens)
+    check_tokens(graph.tokens)
     return graph
 
 

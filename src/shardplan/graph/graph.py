@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from shardplan.errors import ShardplanError, suggest
@@ -48,6 +49,12 @@ def check_operator_count(count: int) -> None:
         raise ShardplanError(
             f"{count:,} operators is past the limit of {MAX_OPERATORS:,}; plan a part of the model"
         )
+
+
+def check_tokens(tokens: object) -> None:
+    """Refuse a count that would make nonsense of tokens per second."""
+    if tokens is not None and not (isinstance(tokens, Integral) and int(tokens) > 0):
+        raise ShardplanError(f"tokens is {tokens!r}; use a positive whole number, or leave it out")
 
 
 class Graph:

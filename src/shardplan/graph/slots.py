@@ -106,7 +106,10 @@ class SlotMap:
         for first in inputs[:1]:
             names = ["batch", "sequence"][: len(first.shape) - is_float(first.dtype)]
             roles = dict(enumerate(names or ["batch"]))
-            if is_float(first.dtype):
+            readers = (graph.nodes[number].info.type for number, _ in self._operands[first.name])
+            if len(first.shape) > 3 or any(each.startswith("Conv") for each in readers):
+                roles = {0: "batch"}  # images and sound have channels, not a sequence
+            elif is_float(first.dtype):
                 roles.setdefault(len(first.shape) - 1, "hidden")
             for dimension, role in roles.items():
                 for place in self._places(first.name, dimension, 1, whole=True):
@@ -125,7 +128,8 @@ class SlotMap:
         summed = [role for s, role in slots.items() if rule.factors[s.dimension].kind == "summed"]
         for slot in rule.slots if summed else ():
             own = [each for each in slots if each.dimension == slot.dimension]
-            readers = [slot.dimension in places for places in rule.places[: len(rule.inputs)]]
+            inputs = zip(rule.inputs, rule.places, strict=False)
+            readers = [slot.dimension in own and len(shape) > 1 for shape, own in inputs]  # no bias
             is_new = sum(readers) == 1 and not any(slots[each] for each in own)
             if is_new and not self._has_batch(number, readers.index(True), slots):
                 best = next((each for each in own[1:] if not each.last_resort), own[0])

@@ -69,3 +69,9 @@ class Cluster:
         if nodes > 1:
             text += f", network at {self.network.bytes_per_second * 8 / 1e9:g} Gb/s per device"
         return text
+
+
+def check_cluster(cluster: object) -> None:
+    """Refuse anything else, such as the command line's `h100:8`."""
+    if not isinstance(cluster, Cluster):
+        raise ShardplanError(f"{cluster!r} is not a Cluster; make one with Cluster.preset")

@@ -41,7 +41,7 @@ def _parse(text: object, units: Mapping[str, float], what: str, example: str) ->
     return number * units[unit.lower()]
 
 
-def parse_bytes(size: str | int, what: str) -> int:
+def parse_bytes(size: str | float, what: str) -> int:
     """`70GiB`, `80 GB` or an integer of bytes."""
     if isinstance(size, Integral) and not isinstance(size, bool):
         return int(size)

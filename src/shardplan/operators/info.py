@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shardplan.errors import ShardplanError
-from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.cluster import Cluster, check_cluster
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.kernels import Amount, Kernel, Product, kernel_seconds
 from shardplan.hardware.mesh import Mesh, MeshLike, parse_mesh
@@ -211,6 +211,7 @@ class OperatorInfo(ABC):
         self, cluster: Cluster, mesh: MeshLike | None = None, *, allow_uneven: bool = False
     ) -> list[Strategy]:
         """Every valid set of splits, each on its own device matrix or on `mesh`, cheapest first."""
+        check_cluster(cluster)
         rule = self.rule.uneven if allow_uneven else self.rule
         if mesh is not None:
             fabric = Fabric(cluster, parse_mesh(mesh, cluster.devices))
@@ -226,6 +227,7 @@ class OperatorInfo(ABC):
         self, cluster: Cluster, splits: Sequence[Sequence[int]], *, allow_uneven: bool = False
     ) -> Strategy:
         """The strategy with these splits, a list for each input, or an error that says why not."""
+        check_cluster(cluster)
         rule = self.rule.uneven if allow_uneven else self.rule
         options = factor_splits_for(rule, splits, cluster.devices)
         return min((self._alone(cluster, each) for each in options), key=_cheapest_first)

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import cache, lru_cache
 from numbers import Integral
@@ -103,6 +103,8 @@ def operator_info(
     `dtype` is one type for all the inputs that hold values, or a type for each input. A size of -1
     is any multiple of `multiple_of` between its entries in `min_shapes` and `max_shapes`.
     """
+    if not isinstance(inputs, Iterable) or not isinstance(outputs or (), Iterable):
+        raise ShardplanError("inputs and outputs are lists of shapes, like [(8192, 4096)]")
     type, shapes = _canonical_type(type), tuple(map(_open_shape, inputs))
     if isinstance(dtype, list | tuple):
         dtypes = list(map(canonical_dtype, dtype))

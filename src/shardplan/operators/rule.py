@@ -124,9 +124,15 @@ class Rule:
     def uneven(self) -> "Rule":
         """With uneven splits allowed wherever padding the shards with zeros would do no harm.
 
-        Padding would shift the other factors of a dimension, and enter a reduced one's statistics.
+        Padding would shift the other factors of a dimension, and enter a reduced one's statistics,
+        but a loss can mask the padding of its vocabulary.
         """
-        numbers = {n for n, factor in enumerate(self.factors) if factor.kind in ("free", "summed")}
+        numbers = {
+            number
+            for number, factor in enumerate(self.factors)
+            if factor.kind in ("free", "summed")
+            or (factor.kind, factor.role) == ("reduced", "vocabulary")
+        }
         for operand in (*self.inputs, *self.outputs):
             for factors in operand:
                 if sum(self.sizes[factor] > 1 for factor in factors) > 1:

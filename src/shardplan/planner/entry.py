@@ -8,9 +8,9 @@ from typing import Any
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.document import from_document, to_document
-from shardplan.graph.graph import Graph
+from shardplan.graph.graph import Graph, Tensor, check_tokens
 from shardplan.graph.inference import without_training_loss
-from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.cluster import Cluster, check_cluster
 from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MeshLike, parse_mesh
 from shardplan.planner.fallbacks import describe_fallbacks
@@ -26,6 +26,7 @@ from shardplan.planner.precision import (
 )
 from shardplan.planner.request import (
     Request,
+    checked_globs,
     checked_time_limit,
     checked_zero,
     memory_limit,
@@ -40,8 +41,8 @@ def plan(
     cluster: Cluster,
     *,
     mesh: MeshLike | None = None,
-    memory: str | int | None = None,
-    pins: Mapping[str, Sequence[Any]] | None = None,
+    memory: str | float | None = None,
+    pins: Mapping[Any, Sequence[Any]] | None = None,
     gap: str | float = "1%",
     time_limit: float | None = None,
     inference: bool = False,
@@ -51,7 +52,7 @@ def plan(
     compute: str | None = None,
     gradients: str | None = None,
     optimizer_state: str | None = None,
-    freeze: str | Sequence[str] = (),
+    freeze: str | Tensor | Sequence[str | Tensor] = (),
     zero: int | None = None,
     allow_uneven: bool = False,
     progress: Callable[[int, int], None] | None = None,
@@ -64,8 +65,10 @@ def plan(
     started = time.monotonic()
     if not isinstance(graph, Graph):
         raise ShardplanError(f"{graph!r} is not a Graph; make one with shardplan.load or Graph()")
-    if not isinstance(cluster, Cluster):
-        raise ShardplanError(f"{cluster!r} is not a Cluster; make one with Cluster.preset")
+    check_cluster(cluster)
+    if not (progress is None or callable(progress)):
+        raise ShardplanError(f"progress is {progress!r}; give a function of (done, total), or None")
+    check_tokens(graph.tokens)
     if not graph.nodes:
         raise ShardplanError(f"{graph.name} has no operators; add at least one")
     optimizer, optimizer_for = find_optimizers(optimizer)
@@ -78,9 +81,11 @@ def plan(
         optimizer=None if inference else optimizer,
         optimizer_for=optimizer_for,
         precision=find_precision(
-            precision, Precision(weights, compute, gradients, optimizer_state)
+            precision,
+            Precision(weights, compute, gradients, optimizer_state),
+            {tensor.dtype for tensor in graph.tensors.values() if tensor.parameter},
         ),
-        freeze=(freeze,) if isinstance(freeze, str) else tuple(map(str, freeze or ())),
+        freeze=checked_globs(freeze),
         zero=checked_zero(zero),
         allow_uneven=bool(allow_uneven),
     )

@@ -6,6 +6,7 @@ from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.graph.document import to_document
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.kernels import peak_flops_per_second
+from shardplan.hardware.mesh import MAX_SEARCHED_AXES
 from shardplan.hardware.units import TICKS_PER_SECOND, show_bytes
 from shardplan.layout.resharding import Fabric
 from shardplan.planner.fallbacks import fallback_seconds
@@ -24,6 +25,7 @@ from shardplan.planner.plan import (
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.readout import Readout
 from shardplan.planner.recipes import BASELINES
+from shardplan.planner.request import Request
 from shardplan.planner.search import Found, MeshSearch, Scored
 from shardplan.planner.step import Step
 from shardplan.sizes import ranges
@@ -43,13 +45,12 @@ def make_plan(search: MeshSearch, step: Step, cluster: Cluster) -> Plan:
             name: {stop: str(each) for stop, each in own.items()} for name, own in stops.items()
         },
     )
-    searched = Searched(
-        len(search.bounds), len(search.searched), len(search.too_large), not search.finished
-    )
+    searched = Searched(len(search.bounds), len(search.searched), len(search.too_large))
     storages = list(dict.fromkeys(route.storage for route in step.routes if route.storage))
     return Plan(
         format=FORMAT,
         status="optimal" if search.ticks <= search.bound * (1 + OPTIMAL_GAP) else "feasible",
+        stopped_early=not search.finished,
         step_seconds=seconds,
         smallest_step_seconds=_smallest_seconds(search.best, step, cluster),
         lower_bound_seconds=search.bound / TICKS_PER_SECOND,
@@ -127,10 +128,7 @@ def _why_no_plan(search: MeshSearch, step: Step, cluster: Cluster) -> ShardplanE
             else f"no mesh of {cluster.devices} devices can"
         )
         return ShardplanError(
-            f"{meshes} satisfy {' and '.join(constraints) or 'this graph'}; each count must be a"
-            " product of axis sizes, with no axis used twice, so change a pin or give another mesh"
-            + "; a split that doesn't divide needs --allow-uneven"
-            * (not request.allow_uneven)
+            f"{meshes} satisfy {' and '.join(constraints) or 'this graph'}; {_why_not(search, request)}"
         )
     least = search.leanest.point.peak
     kinds = Readout(search.leanest).memory_bytes_by_kind()
@@ -152,3 +150,16 @@ def _why_no_plan(search: MeshSearch, step: Step, cluster: Cluster) -> ShardplanE
         f" {', or '.join(remedies)}",
         least,
     )
+
+
+def _why_not(search: MeshSearch, request: Request) -> str:
+    if search.searched:
+        return "each can be met alone, but they contradict each other, so drop one"
+    reasons = ["each count must be a product of axis sizes, with no axis used twice"]
+    if any("+" in str(pin) for pin in request.pins.values()):
+        reasons.append("only a parameter's axes may be out of mesh order")
+    if not request.allow_uneven:
+        reasons.append("a split that doesn't divide needs --allow-uneven")
+    if request.mesh is None:
+        reasons.append(f"a mesh of more than {MAX_SEARCHED_AXES} axes must be given with --mesh")
+    return f"{'; '.join(reasons)}; change a pin or the mesh"

@@ -29,13 +29,18 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
     return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
 
 
-def written_pins(pins: Mapping[str, Any]) -> WrittenPins:
+def name_of(target: object) -> str:
+    """A tensor stands for its name."""
+    return target.name if isinstance(target, Tensor) else str(target)
+
+
+def written_pins(pins: Mapping[Any, Any]) -> WrittenPins:
     """Pins as nested lists of counts and axis names."""
 
     def entry(value: Any, name: str) -> int | str:
         if isinstance(value, bool) or not isinstance(value, Integral | str):
             raise ShardplanError(
-                f"pin {name}={pins[name]} is not a list of counts, like [2,1], or a list of them"
+                f"pin {name_of(name)}={pins[name]!r} is not a list of counts, like [2,1], or a list of them"
                 " for each input, like [[2,4],[4,1]]"
             )
         return value if isinstance(value, str) else int(value)
@@ -49,7 +54,7 @@ def written_pins(pins: Mapping[str, Any]) -> WrittenPins:
 
     if not isinstance(pins, Mapping):
         raise ShardplanError(f"pins is {pins!r}; give a mapping, like {{'up': [[2, 1], [4, 1]]}}")
-    return {str(name): written(name, pin) for name, pin in pins.items()}
+    return {name_of(name): written(name, pin) for name, pin in pins.items()}
 
 
 def show_pins(pins: WrittenPins) -> str:
@@ -121,6 +126,8 @@ def _targets(
     pattern: str, what: str, ranks: Mapping[str, list[int]], wanted: list[int]
 ) -> Sequence[str]:
     names = matching(pattern, ranks)
+    if not names and "{" in pattern:
+        raise ShardplanError(f"pin {pattern!r} matches no {what}; write * for the layers in braces")
     if not names:
         form = (
             "a list for each input pins an operator"

@@ -84,7 +84,6 @@ class Searched(msgspec.Struct, frozen=True):
     meshes: int
     solved: int
     too_large: int
-    stopped_early: bool
 
 
 class Context(msgspec.Struct, frozen=True):
@@ -104,6 +103,7 @@ class Plan(msgspec.Struct, frozen=True, rename={"_context": "private"}):
 
     format: int
     status: Literal["optimal", "feasible"]
+    stopped_early: bool
     step_seconds: float
     smallest_step_seconds: float | None
     lower_bound_seconds: float

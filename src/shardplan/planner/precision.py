@@ -1,6 +1,7 @@
 """Element types and optimisers: how many bytes a parameter's element needs, and for what."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
@@ -50,9 +51,11 @@ _ALIASES = dict.fromkeys(("mixed", "bf16", "bfloat16"), "bf16-mixed")
 _ALIASES |= {"fp16": "fp16-mixed", "float16": "fp16-mixed", "float32": "fp32"}
 
 
-def find_precision(name: str | None, overrides: Precision) -> Precision:
-    """A named set of types, with any of them overridden."""
-    precision = Precision()
+def find_precision(name: str | None, overrides: Precision, stored: Set[str]) -> Precision:
+    """A named set of types, or else the type that the parameters are `stored` in, with overrides."""
+    precision, floats = Precision(), sorted(filter(is_float, stored))
+    if len(floats) == 1 and overrides != precision:  # an override changes only what it names
+        precision = Precision(weights=floats[0], gradients=floats[0])
     if name is not None:
         key = str(name).lower().replace("_", "-")
         if _ALIASES.get(key, key) not in PRECISIONS:
@@ -60,8 +63,12 @@ def find_precision(name: str | None, overrides: Precision) -> Precision:
         precision = PRECISIONS[_ALIASES.get(key, key)]
     for field in fields(overrides):
         if (dtype := getattr(overrides, field.name)) is not None:
-            if not is_float(dtype := canonical_dtype(dtype)):
-                raise ShardplanError(f"{field.name} can't be {dtype}; use a type such as bfloat16")
+            with suppress(ShardplanError):
+                dtype = canonical_dtype(dtype)
+            if not is_float(str(dtype)):
+                raise ShardplanError(
+                    f"{field.name} can't be {dtype}; use bfloat16, float16, float32 or float64"
+                )
             precision = replace(precision, **{field.name: dtype})
     return precision
 

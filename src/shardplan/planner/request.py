@@ -3,15 +3,20 @@
 import math
 import re
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
 
 from shardplan.errors import ShardplanError
+from shardplan.graph.graph import Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import Mesh
 from shardplan.hardware.units import parse_bytes, show_bytes
-from shardplan.planner.pins import WrittenPins
+from shardplan.planner.pins import WrittenPins, name_of
 from shardplan.planner.precision import Precision
+
+# 70e9 means bytes, but 70.0 has lost its unit.
+_LEAST_PLAIN_BYTES = 10**6
 
 
 @dataclass(frozen=True)
@@ -31,11 +36,13 @@ class Request:
     allow_uneven: bool
 
 
-def memory_limit(memory: str | int | None, cluster: Cluster) -> int:
+def memory_limit(memory: str | float | None, cluster: Cluster) -> int:
     """By default the device's memory, less its reserve."""
     device = cluster.device
     if memory is None:
         return device.memory_bytes - device.reserve_bytes
+    if isinstance(memory, float) and _LEAST_PLAIN_BYTES < memory < math.inf:
+        memory = int(memory)
     limit = parse_bytes(memory, "memory")
     if not 0 < limit < 2**62:
         raise ShardplanError(f"memory {memory!r} is out of range; give a size such as 70GiB")
@@ -61,6 +68,14 @@ def checked_time_limit(seconds: float | None) -> float | None:
     if seconds is not None and not (isinstance(seconds, Real) and float(seconds) >= 0):
         raise ShardplanError(f"time limit {seconds!r} is not a number of seconds, 0 or more")
     return None if seconds is None or seconds == math.inf else float(seconds)
+
+
+def checked_globs(globs: object) -> tuple[str, ...]:
+    """One or several names, globs or tensors."""
+    listed = [globs] if isinstance(globs, str | Tensor) else globs or []
+    if not isinstance(listed, Iterable):
+        raise ShardplanError(f"freeze is {globs!r}; give names or globs, like 'model.layers.0.*'")
+    return tuple(map(name_of, listed))
 
 
 def checked_zero(stage: int | None) -> int | None:

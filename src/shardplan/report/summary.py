@@ -128,7 +128,7 @@ def _searched(plan: Plan) -> str:
     if request.zero is not None:
         text += f", at ZeRO stage {request.zero}"
     text += "; no pipeline stages, micro-batches or recomputation"
-    if searched.stopped_early:
+    if plan.stopped_early:
         text += f". Stopped early, with {searched.solved} of {searched.meshes} meshes tried"
     elif plan.gap > request.gap + OPTIMAL_GAP:
         text += f". The solver's work ran out before a gap of {request.gap:.2%}"
@@ -140,7 +140,7 @@ def _baselines(plan: Plan) -> str:
     def row(name: str, baseline: BaselineRecord) -> list[str]:
         seconds, peak_bytes = baseline["step_seconds"], baseline["peak_memory_bytes"]
         if seconds is None or peak_bytes is None:
-            return [name, "-", "-", "-", "not tried" if stopped else "can't apply"]
+            return [name, "-", "-", "-", "not tried" if plan.stopped_early else "can't apply"]
         degree = baseline["tensor_parallel"] or 1
         return [
             name + f", {degree} ways" * (degree > 1),
@@ -150,7 +150,6 @@ def _baselines(plan: Plan) -> str:
             "yes" if baseline["fits"] else "no",
         ]
 
-    stopped = plan._context.searched.stopped_early
     numbers = ("Step time", "Against plan", "Memory")
     rows = [row(*each) for each in plan.baselines.items()]
     return table(["Baseline", *numbers, "Fits"], rows, numbers)
