@@ -27,6 +27,19 @@ MODELS = {
         {"input_features": (BATCH, 80, 3000), "decoder_input_ids": (BATCH, 64)},
     ),
 }
+# Others of different kinds: text, vision, speech and encoder-decoder.
+MORE_MODELS = {
+    "gpt_neox": ("AutoModelForCausalLM", {"model_type": "gpt_neox"}, _TEXT),
+    "gemma2": ("AutoModelForCausalLM", {"model_type": "gemma2"}, _TEXT),
+    "swin": (
+        "AutoModelForImageClassification",
+        {"model_type": "swin", "depths": [2, 2], "num_heads": [3, 6]},
+        {"pixel_values": _IMAGES},
+    ),
+    "convnext": ("AutoModel", {"model_type": "convnext"}, {"pixel_values": _IMAGES}),
+    "wav2vec2": ("AutoModelForCTC", {"model_type": "wav2vec2"}, {"input_values": (BATCH, 16000)}),
+    "bart": ("AutoModelForSeq2SeqLM", {"model_type": "bart"}, _PAIRS),
+}
 _DEPTHS = "n_layer num_layers num_decoder_layers encoder_layers decoder_layers num_hidden_layers"
 
 

@@ -35,7 +35,7 @@ F.layer_norm(x, (8,), v, v) + F.layer_norm(x, (6, 8)) + F.rms_norm(x, (8,), v, 0
 v * (x - x.mean(-1, True)) / torch.sqrt((x - x.mean(-1, True)).pow(2).mean(-1, True) + 0.1) + v
 x * torch.rsqrt(x.pow(2).mean(-1, True) + 0.1) * v + x * torch.rsqrt(y.pow(2).mean(-1, True) + 0.1)
 F.conv2d(x, k, v[:6], 2, 1, groups=2).sum(2) + F.conv2d(x, k, padding="same", groups=2)[:, :, 0, :4]
-F.max_pool2d(x, 2) + F.avg_pool2d(x, 2) + F.adaptive_avg_pool2d(x, (3, 4)) + F.max_pool2d(x, 3, 2, 1)
+F.pixel_shuffle(x, 2)[..., :3, :4] + F.max_pool2d(x, 2) + F.avg_pool2d(x, 2) + F.adaptive_avg_pool2d(x, (3, 4)) + F.max_pool2d(x, 3, 2, 1)
 F.scaled_dot_product_attention(x, y, y, is_causal=True) + F.scaled_dot_product_attention(x, y, x, w[:6, :6])
 F.scaled_dot_product_attention(x, y, y, torch.ones(6, 6).tril().triu(-2).bool(), scale=0.1)
 F.scaled_dot_product_attention(x, y, y, torch.ones(6, 6).triu().bool())

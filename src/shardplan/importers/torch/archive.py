@@ -39,7 +39,10 @@ def from_archive(path: Path, dimensions: Dimensions) -> Graph:
 def _member(archive: zipfile.ZipFile, ending: str) -> Any:
     found = next((each for each in archive.infolist() if each.filename.endswith(ending)), None)
     if found is None:
-        raise ShardplanError(f"it holds no {ending[1:]}; save it with a recent torch.export.save")
+        raise ShardplanError(
+            f"cut short or damaged, or too old: it holds no {ending[1:]}; save it again with"
+            " torch.export.save"
+        )
     if found.file_size > MAX_FILE_BYTES:
         raise ShardplanError(f"its graph is past the limit of {MAX_FILE_BYTES:,} bytes")
     return json.loads(archive.read(found))

@@ -124,6 +124,11 @@ def _roll(out: Specs, x: Value, shifts: list[int], dims: Sequence[int] = ()) -> 
     )
 
 
+def _pixel_shuffle(out: Specs, x: Value, factor: int) -> Value:
+    blocks = reshape(x, (-1, out[0].shape[-3], factor, factor, *x.shape[-2:]))
+    return reshape(transpose(blocks, (0, 1, 4, 2, 5, 3)), out[0].shape)
+
+
 def _grid(out: Specs, vectors: list[Value], indexing: str = "ij") -> list[Value]:
     axes = [1, 0, *range(2, len(vectors))] if indexing == "xy" else range(len(vectors))
     columns = (
@@ -171,6 +176,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "constant_pad_nd": lambda out, x, pad, value=0: _pad(out, x, pad, "constant", value),
     "flip": lambda out, x, dims: op("Reverse", x, axis=dims),
     "roll": _roll,
+    "pixel_shuffle": _pixel_shuffle,
     "repeat_interleave": _repeat_interleave,
     "one_hot": lambda out, x, *_: op("OneHot", x, depth=out[0].shape[-1], to=out[0].dtype),
     "index": _index,
