@@ -99,3 +99,22 @@ def write(path: PathLike, content: bytes) -> None:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def outlined(content: Any, opened: dict[str, Any]) -> str:
+    """JSON with a line for each entry of the parts named in `opened`, so that files diff well."""
+    return _outline(content, opened, "") + "\n"
+
+
+def _outline(value: Any, opened: dict[str, Any] | None, indent: str) -> str:
+    if opened is None or not value:
+        return msgspec.json.encode(value).decode()
+    inner = indent + " "
+    if isinstance(value, dict):
+        pairs = (
+            (_outline(k, None, ""), _outline(v, opened.get(k), inner)) for k, v in value.items()
+        )
+        lines, brackets = [f"{key}: {text}" for key, text in pairs], "{}"
+    else:
+        lines, brackets = [_outline(each, opened.get("*"), inner) for each in value], "[]"
+    return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{brackets[1]}"

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import shardplan as sp
-from shardplan.graph.document import from_document, to_document
+from shardplan.graph.document import from_document
 from tests.models import MLP, llama, saved
 
 UP, ACT = MLP["nodes"]
@@ -34,9 +34,10 @@ def test_a_file_as_people_save_it_equals_the_built_graph(tmp_path, retyped):
     assert (graph.tensors, graph.nodes, graph.outputs) == (built().tensors, built().nodes, ["act"])
 
 
-def test_a_graph_survives_its_document(tmp_path):
+def test_a_graph_survives_its_file(tmp_path):
     graph = llama(tmp_path)
-    again = from_document(json.loads(json.dumps(to_document(graph))))
+    graph.save(tmp_path / "graph.json")
+    again = sp.load(tmp_path / "graph.json")
     assert (again.tensors, again.nodes, again.outputs) == (graph.tensors, graph.nodes, ["loss"])
 
 

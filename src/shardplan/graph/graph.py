@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from shardplan.errors import ShardplanError, suggest
-from shardplan.files import naming
+from shardplan.files import PathLike, naming, outlined, write
 from shardplan.graph.dimensions import Dimensions
 from shardplan.hardware.dtypes import canonical_dtype, is_float
 from shardplan.layout.layout import Shape
@@ -142,6 +142,12 @@ class Graph:
             return list(dict.fromkeys(self._outputs))
         read = {name for node in self.nodes for name in node.inputs}
         return [name for node in self.nodes for name in node.results if name not in read]
+
+    def save(self, path: PathLike) -> None:
+        """Write a graph file, so that a traced model can be planned again without its framework."""
+        from shardplan.graph.document import to_document  # it builds graphs, so it imports this
+
+        write(path, outlined(to_document(self), {"tensors": {}, "nodes": {}}).encode())
 
     def _sizes(self, attribute: str, value: Any) -> Any:
         try:

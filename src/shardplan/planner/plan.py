@@ -146,7 +146,7 @@ class Plan(msgspec.Struct, frozen=True, rename={"_context": "private"}):
 
     def to_json(self) -> str:
         """The text that `save` writes: a line for each operator, tensor and collective."""
-        return _outline(msgspec.to_builtins(self), _OPENED, "") + "\n"
+        return files.outlined(msgspec.to_builtins(self), _OPENED)
 
     def save(self, path: files.PathLike) -> None:
         """Write the plan as JSON. If that fails, a file already at `path` stays as it was."""
@@ -174,17 +174,3 @@ class Plan(msgspec.Struct, frozen=True, rename={"_context": "private"}):
 # The objects and lists that get a line for each entry, so that two plans diff well.
 _LISTS: dict[str, Any] = {name: {} for name in ("baselines", "operators", "tensors", "nodes")}
 _OPENED = _LISTS | {"collectives": {}, "private": {"graph": _LISTS, "stages": {"*": _LISTS}}}
-
-
-def _outline(value: Any, opened: dict[str, Any] | None, indent: str) -> str:
-    if opened is None or not value:
-        return msgspec.json.encode(value).decode()
-    inner = indent + " "
-    if isinstance(value, dict):
-        pairs = (
-            (_outline(k, None, ""), _outline(v, opened.get(k), inner)) for k, v in value.items()
-        )
-        lines, brackets = [f"{key}: {text}" for key, text in pairs], "{}"
-    else:
-        lines, brackets = [_outline(each, opened.get("*"), inner) for each in value], "[]"
-    return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{brackets[1]}"
