@@ -11,11 +11,11 @@ from shardplan.importers.onnx.protos import dtype_of
 from shardplan.importers.tracing.building import add_bias, cast, reshape
 from shardplan.importers.tracing.values import Origin, Spec, Value, constant, op, results
 from shardplan.importers.tracing.views import uncast
-from shardplan.sizes import Dynamic
 
 # Those that have shardplan's name, and then the others. No attribute of theirs changes a cost.
-_PLAIN = """Abs Atan BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Elu Equal Erf Exp Floor Greater IsInf
-Less Log Mish Mod Mul Neg Reciprocal Round Selu Sigmoid Sign Sin Softplus Sqrt Sub Tan Tanh Where"""
+_PLAIN = """Abs Atan BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Elu Equal Erf Exp Expm1 Floor Greater
+IsInf Less Log Log1p Mish Mul Neg Reciprocal Round Selu Sigmoid Sign Sin Softplus Sqrt Sub Tan Tanh
+Where"""
 _RENAMED = """And:LogicalAnd Or:LogicalOr Xor:LogicalXor Not:LogicalNot Relu:ReLU Gelu:GeLU Celu:Elu
 IsNaN:IsNan LessOrEqual:LessEqual GreaterOrEqual:GreaterEqual HardSigmoid:HSigmoid HardSwish:HSwish
 Swish:SiLU"""
@@ -48,26 +48,37 @@ def _add(node: Node, a: Value, b: Value) -> Value:
 def _div(node: Node, a: Value, b: Value) -> Value:
     if is_float(a.dtype):
         return op("Div", a, b)
-    quotient = op("FloorDiv", op("Abs", a), op("Abs", b))  # ONNX rounds towards zero
-    exact = a.origin == b.origin == Origin.CONSTANT
-    return op("Mul", quotient, op("Sign", op("Mul", a, b))) if exact else op("FloorDiv", a, b)
+    fixed = a.origin == b.origin == Origin.CONSTANT
+    if fixed and not is_all(op("Less", op("Minimum", a, b), 0), False):
+        quotient = op("FloorDiv", op("Abs", a), op("Abs", b))  # ONNX rounds towards zero
+        return op("Mul", quotient, op("Sign", op("Mul", a, b)))
+    return op("FloorDiv", a, b)
+
+
+def _mod(node: Node, a: Value, b: Value) -> Value:
+    if node.get("fmod") and a.origin == b.origin == Origin.CONSTANT:
+        return op("Mul", op("Mod", op("Abs", a), op("Abs", b)), op("Sign", a))
+    return op("Mod", a, b)
 
 
 def _cast(x: Value, dtype: str) -> Value:
     """A dynamic size stays one when it is held as a float."""
-    sizes = x.elements is not None and x.elements.dtype == object and dtype != "bool"
-    if sizes and x.elements is not None and all(isinstance(n, int) for n in x.elements.flat):
-        return constant(Spec(x.shape, dtype), x.elements)
-    return cast(x, dtype)
+    known = x.elements
+    sizes = (
+        known is not None and known.dtype == object and all(isinstance(n, int) for n in known.flat)
+    )
+    return constant(Spec(x.shape, dtype), known) if sizes and dtype != "bool" else cast(x, dtype)
 
 
 def _clip(node: Node, x: Value, least: Value | None = None, most: Value | None = None) -> Value:
-    if any(each and each.elements is None for each in (least, most)):
+    if any(
+        each and (each.elements is None or x.origin == Origin.CONSTANT) for each in (least, most)
+    ):
         x = op("Maximum", x, least) if least else x
         return op("Minimum", x, most) if most else x
     limits = {"min": node.number("min", least), "max": node.number("max", most)}
     finite = {name: n for name, n in limits.items() if n is not None and math.isfinite(n)}
-    return op("Clip", x, **{k: int(n) if isinstance(n, Dynamic) else n for k, n in finite.items()})
+    return op("Clip", x, **finite)
 
 
 def _dropout(node: Node, x: Value, ratio: Any = None, training: Value | None = None) -> Value:
@@ -138,6 +149,9 @@ HANDLERS: Handlers = {
     **dict.fromkeys(("ArgMax", "ArgMin"), _position),
     "Add": _add,
     "Div": _div,
+    "Mod": _mod,
+    "GeGLU": lambda node, gate, x: op("Mul", op("GeLU", gate), x),
+    "SwiGLU": lambda node, gate, x: op("Mul", op("SiLU", gate), x),
     "Sum": _chained("Add"),
     "Max": _chained("Maximum"),
     "Min": _chained("Minimum"),

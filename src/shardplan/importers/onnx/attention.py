@@ -152,8 +152,15 @@ def _attention(
         concat([*filter(None, [past]), _unpacked(new, node.get("kv_num_heads"))], 2)
         for past, new in ((past_key, key), (past_value, value))
     )
+    if mask and mask.rank and 1 < mask.shape[-1] < key.shape[2]:  # the other keys are padding
+        rest = key.shape[2] - mask.shape[-1]
+        mask = op("Pad", mask, paddings=[*[(0, 0)] * (mask.rank - 1), (0, rest)])
     operands = [_unpacked(query, node.get("q_num_heads")), key, value, *filter(None, [mask])]
-    found = op("Attention", *operands, causal=bool(node.get("is_causal")), scale=node.get("scale"))
+    causal = bool(node.get("is_causal")) or node.get("right_window_size") == 0
+    window = node.get("left_window_size", -1) + 1 if causal else 0
+    found = op(
+        "Attention", *operands, causal=causal, window=window or None, scale=node.get("scale")
+    )
     return _packed_like(query, found), key, value
 
 

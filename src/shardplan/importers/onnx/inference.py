@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardplan.errors import ShardplanError
-from shardplan.importers.onnx.protos import library, number_of
+from shardplan.importers.onnx.protos import domain_of, library, number_of
 from shardplan.importers.onnx.symbols import Stated, Symbols
 from shardplan.importers.tracing.evaluation import elements
 from shardplan.importers.tracing.values import Value
@@ -21,7 +21,7 @@ def inferred(
     node: Any, inputs: Sequence[Any], opsets: Mapping[str, int], symbols: Symbols
 ) -> list[Stated]:
     """For each of the node's outputs. An operator that onnx doesn't define tells nothing."""
-    onnx, domain = library(), node.domain.removeprefix("ai.onnx") and node.domain
+    onnx, domain = library(), domain_of(node)
     tensors = {n: x for n, x in zip(node.input, inputs, strict=True) if isinstance(x, Value)}
     nested = any(each.HasField("g") or each.ref_attr_name for each in node.attribute)
     known = onnx.defs.has(node.op_type, opsets.get(domain, 0), domain)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from shardplan.graph.graph import MAX_OPERATORS
 from shardplan.importers.onnx import arithmetic, attention, control, indexing, layers, shapes
 from shardplan.importers.onnx.inference import inferred
 from shardplan.importers.onnx.node import DataDependentError, Handlers, Node, folded
-from shardplan.importers.onnx.protos import MALFORMED, attribute_value, scope_of
+from shardplan.importers.onnx.protos import MALFORMED, attribute_value, domain_of, scope_of
 from shardplan.importers.onnx.sources import Sources
 from shardplan.importers.onnx.symbols import Stated
 from shardplan.importers.tracing.building import cast
@@ -39,11 +39,12 @@ class _Frame:
 
     values: ChainMap[str, Any]
     opsets: Mapping[str, int]
-    stated: Mapping[str, Stated] = field(default_factory=dict)
-    hints: Mapping[str, Stated] = field(default_factory=dict)
-    attributes: Mapping[str, Any] = field(default_factory=dict)
     scope: str = ""
     depth: int = 0
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    stated: Mapping[str, Stated] = field(default_factory=dict)
+    hints: Mapping[str, Stated] = field(default_factory=dict)
+    initializers: Container[str] = ()
 
     def read(self, name: str) -> Any:
         if name not in self.values:
@@ -62,11 +63,7 @@ def run(model: Any, sources: Sources) -> list[Value]:
 
 
 def _opsets(owner: Any) -> dict[str, int]:
-    return {_domain(each): each.version for each in owner.opset_import}
-
-
-def _domain(message: Any) -> str:
-    return "" if message.domain == "ai.onnx" else str(message.domain)
+    return {domain_of(each): each.version for each in owner.opset_import}
 
 
 def _tensors(values: Sequence[Any]) -> Iterator[Value]:
@@ -86,8 +83,9 @@ class _Interpreter:
         stated = {each.name: read(each.type) for each in graph.value_info}
         stated |= {each.name: read(each.type, symbolic=False) for each in graph.output}
         hints = {each.name: read(each.type) for each in graph.output}
-        values = outer.values.new_child(self._sources.initializers(graph))
-        return replace(outer, values=values, stated=stated, hints=hints, depth=outer.depth + 1)
+        held = self._sources.initializers(graph)
+        own = replace(outer, values=outer.values.new_child(held), depth=outer.depth + 1)
+        return replace(own, stated=stated, hints=hints, initializers=set(held))
 
     def graph(self, graph: Any, frame: _Frame) -> list[Any]:
         self._nodes(graph.node, frame)
@@ -109,6 +107,8 @@ class _Interpreter:
                     ) from None
 
     def _step(self, proto: Any, frame: _Frame) -> None:
+        if proto.op_type == "Identity" and proto.output[0] in frame.initializers:
+            return  # it stands for an initializer of its own
         inputs = [frame.read(name) if name else None for name in proto.input]
         scope = ".".join(filter(None, [frame.scope, scope_of(proto)]))
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
@@ -146,15 +146,12 @@ class _Interpreter:
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         defaults = {each.name: attribute_value(each) for each in function.attribute_proto}
         opsets = {**outer.opsets, **_opsets(function)}
-        frame = _Frame(
-            ChainMap(values), opsets, {}, {}, {**defaults, **given}, scope, outer.depth + 1
-        )
+        frame = _Frame(ChainMap(values), opsets, scope, outer.depth + 1, {**defaults, **given})
         self._nodes(function.node, frame)
         return list(map(frame.read, function.output))
 
     def _operator(self, proto: Any, inputs: list[Any], frame: _Frame, scope: str) -> list[Any]:
-        domain = _domain(proto)
-        label = f"{domain}.{proto.op_type}".removeprefix(".")
+        label = f"{domain_of(proto)}.{proto.op_type}".removeprefix(".")
         stated = [frame.stated.get(name, Stated()) for name in proto.output]
         node = Node(
             label, frame.opsets.get("", 0), self._attributes(proto, frame), len(proto.output)
@@ -198,9 +195,13 @@ class _Interpreter:
 
 
 def _handled(node: Node, inputs: Sequence[Any]) -> list[Any]:
-    if node.type not in HANDLERS:
-        return list(declared_by_the_user(node.type, list(_tensors(inputs)))())
-    found = HANDLERS[node.type](node, *inputs)
+    tensors = list(_tensors(inputs))
+    computes = node.type in arithmetic.HANDLERS or node.type in layers.HANDLERS
+    operands = tensors[:1] if node.type.startswith("Reduce") else tensors  # axes may be empty
+    if computes and any(0 in each.shape for each in operands):
+        raise UnsupportedError("an operand is empty")
+    handler = HANDLERS.get(node.type)
+    found = handler(node, *inputs) if handler else declared_by_the_user(node.type, tensors)()
     return list(found) if isinstance(found, tuple) else [found]
 
 

@@ -12,12 +12,30 @@ from shardplan.importers.tracing.values import Origin, Value, op, results
 
 
 def _gemm(node: Node, a: Value, b: Value, bias: Value | None = None) -> Value:
-    a, b = (swap(x, 0, 1) if node.get(flag) else x for x, flag in ((a, "transA"), (b, "transB")))
+    a = swap(a, -1, -2) if node.get("transA") and a.rank > 1 else a
+    b = swap(b, -1, -2) if node.get("transB") else b
     bias = _unless_all(bias, 0) if node.get("beta", 1) else None
     scaled = bias and op("Mul", bias, node.get("beta", 1))
     if node.get("alpha", 1) == 1:
         return building.linear(a, b, scaled)
     return building.add_bias(op("Mul", matmul(a, b), node.get("alpha")), scaled)
+
+
+def _einsum(node: Node, first: Value, *others: Value) -> Value:
+    """More than two operands are taken from the left, keeping the letters needed later."""
+    equation = node.attributes["equation"].replace(" ", "")
+    left, arrow, output = equation.partition("->")
+    if len(others) < 2 or not arrow or "." in equation:
+        return op("Einsum", first, *others, equation=equation)
+    term, *terms = left.split(",")
+    for operand in others:
+        own = terms.pop(0)
+        needed = "".join(
+            each for each in dict.fromkeys(term + own) if each in "".join(terms) + output
+        )
+        kept = needed if terms else output
+        first, term = op("Einsum", first, operand, equation=f"{term},{own}->{kept}"), kept
+    return first
 
 
 def _unless_all(value: Value | None, number: float) -> Value | None:
@@ -127,7 +145,7 @@ HANDLERS: Handlers = {
     **dict.fromkeys(("GroupNormalization", "InstanceNormalization"), _group_norm),
     "MatMul": lambda node, a, b: written_out(a, b) or matmul(a, b),
     "Gemm": _gemm,
-    "Einsum": lambda node, *operands: op("Einsum", *operands, equation=node.attributes["equation"]),
+    "Einsum": _einsum,
     "BatchNormalization": _batch_norm,
     "NegativeLogLikelihoodLoss": _likelihood,
     "SoftmaxCrossEntropyLoss": _cross_entropy,

@@ -41,6 +41,11 @@ def number_of(dtype: str) -> int:
     return _TYPES.index(dtype) + 1
 
 
+def domain_of(message: Any) -> str:
+    """Of a node or an opset. The standard's has two names."""
+    return "" if message.domain == "ai.onnx" else str(message.domain)
+
+
 def spec_of(tensor: Any) -> Spec:
     """Of an initializer, or a constant's tensor."""
     if min(tensor.dims, default=0) < 0:
@@ -48,11 +53,15 @@ def spec_of(tensor: Any) -> Spec:
     return Spec(tuple(tensor.dims), dtype_of(tensor.data_type))
 
 
+def is_embedded(tensor: Any) -> bool:
+    """Whether its elements are in the model's own file."""
+    typed = (getattr(tensor, f"{kind}_data") for kind in "float double int32 int64 uint64".split())
+    return tensor.data_location != _EXTERNAL and (tensor.HasField("raw_data") or any(typed))
+
+
 def contents(tensor: Any) -> Array | None:
-    """Its elements, unless they are in another file or are too many."""
-    if tensor.data_location == _EXTERNAL or math.prod(tensor.dims) > MAX_CONSTANT_BUFFER:
-        return None
-    if math.prod(tensor.dims) and not any(f.name.endswith("_data") for f, _ in tensor.ListFields()):
+    """Its elements, unless they are elsewhere or are too many."""
+    if not is_embedded(tensor) or math.prod(tensor.dims) > MAX_CONSTANT_BUFFER:
         return None
     found: Array = library().numpy_helper.to_array(tensor)
     dtype = dtype_of(tensor.data_type)

@@ -198,7 +198,8 @@ def _depth_to_space(node: Node, x: Value) -> Value:
 def _space_to_depth(node: Node, x: Value) -> Value:
     (batch, channels, height, width), block = x.shape, node.attributes["blocksize"]
     cut = reshape(x, (batch, channels, height // block, block, width // block, block))
-    return reshape(transpose(cut, (0, 3, 5, 1, 2, 4)), (batch, -1, *cut.shape[2::2]))
+    perm = (0, 3, 5, 1, 2, 4) if node.get("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    return reshape(transpose(cut, perm), (batch, -1, *cut.shape[2::2]))
 
 
 def _one_hot(node: Node, indices: Value, depth: Value, values: Value) -> Value:

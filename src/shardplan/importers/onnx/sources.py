@@ -2,14 +2,22 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from shardplan.errors import ShardplanError, suggest
 from shardplan.files import naming
 from shardplan.hardware.dtypes import element_bytes, is_float
-from shardplan.importers.onnx.protos import contents, listed, metadata, scope_of, spec_of
+from shardplan.importers.onnx.protos import (
+    contents,
+    is_embedded,
+    library,
+    listed,
+    metadata,
+    scope_of,
+    spec_of,
+)
 from shardplan.importers.onnx.symbols import Symbols
 from shardplan.importers.tracing.building import swap
 from shardplan.importers.tracing.translation import Dimensions
@@ -18,6 +26,7 @@ from shardplan.importers.tracing.values import Spec, Value, constant, model_inpu
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_UNNAMED = "onnx::"
 # The inputs of an operator that are never learned, even if they are floats.
 _NOT_LEARNED = {
     "BatchNormalization": slice(3, None),
@@ -32,9 +41,9 @@ class Sources:
 
     def __init__(self, graph: Any, dimensions: Dimensions, globs: Sequence[str]) -> None:
         self.values: list[Value] = []
-        held = {tensor.name for tensor in _initializers(graph)}
+        held = _initializers(graph)
         self._inputs = [each for each in graph.input if each.name not in held]
-        self._chosen = _matching(globs, [*(each.name for each in self._inputs), *sorted(held)])
+        self._chosen = _matching(globs, [*(each.name for each in self._inputs), *held])
         self._learned = set(re.findall(r"PARAMETER target='(.*)'", metadata(graph, _SIGNATURE)))
         self.symbols = Symbols(graph, self._inputs, dimensions)
 
@@ -57,25 +66,25 @@ class Sources:
 
     def initializers(self, graph: Any) -> dict[str, Value]:
         """A graph's, by name."""
-        found, fixed = {}, _not_learned(graph)
+        tensors, fixed = _initializers(graph), _not_learned(graph)
         notes = {each.name: each for each in (*graph.input, *graph.value_info)}
-        specs = {tensor.name: tensor for tensor in _initializers(graph)}
         readers = {name: node for node in reversed(graph.node) for name in node.input}
-        turned = {}
-        for name, tensor in specs.items():
+        tables = [n for n in tensors if n in readers and readers[n].op_type == "Gather"]
+        found, turned = {}, {}
+        for name, tensor in tensors.items():
             with naming(f"initializer {name}"):
                 spec, note = spec_of(tensor), notes.get(name, tensor)
                 origins = listed(metadata(note, _FOLDED_FROM))
                 if name in fixed or not self._is_weight(name, spec, metadata(note, _KIND), origins):
                     found[name] = constant(spec, contents(tensor), name)
-                elif _is_transposed_copy(spec, [specs.get(each) for each in origins]):
-                    turned[name] = origins[0]
+                elif table := _transposed_table(name, origins, tables, tensors):
+                    turned[name] = table
                 else:
                     known = [each for each in origins if each in self._learned]
                     own = known[0] if len(known) == 1 else _name(name, spec, readers.get(name))
                     found[name] = parameter(own, spec, is_float(spec.dtype))
         self.values += found.values()
-        return found | {name: swap(found[origin], 0, 1) for name, origin in turned.items()}
+        return found | {name: swap(found[table], 0, 1) for name, table in turned.items()}
 
     def _is_weight(self, name: str, spec: Spec, kind: str, origins: Sequence[str]) -> bool:
         if 0 in spec.shape or name in self._chosen or kind:
@@ -86,12 +95,15 @@ class Sources:
         return quantised or (is_float(spec.dtype) and math.prod(spec.shape) > 1)
 
 
-def _initializers(graph: Any) -> Sequence[Any]:
+def _initializers(graph: Any) -> dict[str, Any]:
+    """torch's older exporter stores weights that happen to be equal once, with an Identity each."""
     if graph.sparse_initializer:
         raise ShardplanError(
             f"initializer {graph.sparse_initializer[0].values.name} is sparse; export it dense"
         )
-    return list(graph.initializer)
+    found = {tensor.name: tensor for tensor in graph.initializer}
+    copies = (node for node in graph.node if re.fullmatch(r"Identity_\d+", node.name))
+    return found | {n.output[0]: found[n.input[0]] for n in copies if n.input[0] in found}
 
 
 def _matching(globs: Sequence[str], names: Sequence[str]) -> set[str]:
@@ -104,23 +116,32 @@ def _matching(globs: Sequence[str], names: Sequence[str]) -> set[str]:
 
 
 def _not_learned(graph: Any) -> set[str]:
-    """Exporters store equal tensors once, and give each further name an Identity."""
-    copies = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Identity"}
     nodes = (node for node in graph.node if node.op_type in _NOT_LEARNED)
-    names = {name for node in nodes for name in node.input[_NOT_LEARNED[node.op_type]]}
-    learned = {name for node in graph.node if node.op_type != "Identity" for name in node.input}
-    learned = {copies.get(name, name) for name in learned - names}
-    return {copies.get(name, name) for name in names} - learned
+    return {name for node in nodes for name in node.input[_NOT_LEARNED[node.op_type]]}
 
 
-def _is_transposed_copy(spec: Spec, origins: Sequence[Any]) -> bool:
-    """torch's optimiser stores a small tied weight again, transposed for its second reader."""
-    if len(origins) != 1 or origins[0] is None or len(spec.shape) != 2:
+def _transposed_table(
+    name: str, origins: Sequence[str], tables: Sequence[str], tensors: Mapping[str, Any]
+) -> str | None:
+    """Exporters store a tied embedding again, transposed for the product that reads it."""
+    tensor = tensors[name]
+    for table in tables if len(tensor.dims) == 2 and name not in tables else ():
+        if tensors[table].dims[::-1] != tensor.dims[:]:
+            continue
+        if origins == [table] or (name.startswith(_UNNAMED) and _turns(tensors[table], tensor)):
+            return table
+    return None
+
+
+def _turns(table: Any, copy: Any) -> bool:
+    """Judged by the last row, since the first is often padding."""
+    if not (is_embedded(table) and is_embedded(copy)):
         return False
-    return spec_of(origins[0]) == Spec(spec.shape[::-1], spec.dtype)
+    read = library().numpy_helper.to_array
+    return bool(read(table)[-1].tobytes() == read(copy)[:, -1].tobytes())
 
 
 def _name(name: str, spec: Spec, reader: Any) -> str:
     """A weight that the exporter folded has lost its name, so it takes its module's."""
-    scope = scope_of(reader) if reader and name.startswith("onnx::") else ""
+    scope = scope_of(reader) if reader and name.startswith(_UNNAMED) else ""
     return f"{scope}.{'weight' if len(spec.shape) > 1 else 'bias'}" if scope else name
