@@ -5,6 +5,7 @@ simplified as it is made, so a pattern is found from its last operator, and what
 dropped because no output reaches it.
 """
 
-from shardplan.importers.tracing import activations, attention, norms, products, views
+from shardplan.importers.tracing import activations, attention, norms, products, statistics, views
 
-__all__ = ["activations", "attention", "norms", "products", "views"]  # each adds its rewrites
+# Each adds its rewrites.
+__all__ = ["activations", "attention", "norms", "products", "statistics", "views"]

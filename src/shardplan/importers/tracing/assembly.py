@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
@@ -18,7 +18,7 @@ _WORDS = {"BiasAdd": "add_bias", "RotaryEmbedding": "rotary", "CrossEntropy": "l
 def assemble(name: str, sources: Sequence[Value], outputs: Sequence[Value]) -> Graph:
     """`sources` are the parameters and inputs. Every parameter counts, read or not."""
     outputs = _wanted(outputs)
-    calls = _needed(outputs)
+    calls = needed_calls(outputs)
     if not calls:
         raise ShardplanError(f"{name} computes nothing from its inputs; there is nothing to plan")
     inputs = [each for each in sources if not each.parameter]
@@ -27,7 +27,7 @@ def assemble(name: str, sources: Sequence[Value], outputs: Sequence[Value]) -> G
     for source in dict.fromkeys(sources):
         if source.origin != Origin.CONSTANT and 0 not in source.shape:
             assembly.tensor(source, "")
-    for call, wanted in zip(calls, _names(calls), strict=True):
+    for call, wanted in zip(calls, _names(calls, assembly.graph.tensors), strict=True):
         assembly.add(call, wanted)
     assembly.graph.output(*(assembly.tensor(each, "") for each in outputs))
     return assembly.graph
@@ -37,7 +37,7 @@ def _wanted(outputs: Sequence[Value]) -> list[Value]:
     """Beside a loss, the logits that it was made from get no gradient of their own."""
     live = [each for each in outputs if each.origin != Origin.CONSTANT]
     losses = [each for each in live if not each.shape and is_float(each.dtype)]
-    behind = set(_needed(losses))
+    behind = set(needed_calls(losses))
     return [each for each in live if each in losses or each.call not in behind]
 
 
@@ -49,7 +49,7 @@ def _is_folded(value: Value, reader: Call) -> bool:
     return masks and value.call is not None
 
 
-def _needed(outputs: Sequence[Value]) -> list[Call]:
+def needed_calls(outputs: Sequence[Value]) -> list[Call]:
     """In the order that they were made."""
     found: set[Call] = set()
     waiting = list(outputs)
@@ -60,7 +60,7 @@ def _needed(outputs: Sequence[Value]) -> list[Call]:
     return sorted(found, key=lambda call: call.order)
 
 
-def _names(calls: Sequence[Call]) -> list[str]:
+def _names(calls: Sequence[Call], taken: Container[str]) -> list[str]:
     """A scope's name goes to its only principal call, or a leaf's only one. Others add a type."""
     members: dict[str, list[Call]] = defaultdict(list)
     for call in calls:
@@ -72,6 +72,7 @@ def _names(calls: Sequence[Call]) -> list[str]:
             type = getattr(call.info, "label", call.info.type).rpartition(".")[2]
             word = _WORDS.get(type, type.lower())
             alone = [call] == principal or ([call] == own and scope not in parents)
+            alone = alone and scope not in taken
             names[call] = (scope if alone else scope and f"{scope}.{word}") or word
     return [names[call] for call in calls]
 
