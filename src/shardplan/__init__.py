@@ -3,6 +3,7 @@
 from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.graph.graph import Graph, Tensor
 from shardplan.hardware.cluster import Cluster
+from shardplan.importers.jax.function import from_jax
 from shardplan.importers.load import load
 from shardplan.importers.torch.exported import from_torch
 from shardplan.operators.info import OperatorInfo
@@ -22,6 +23,7 @@ __all__ = [
     "ShardplanError",
     "Strategy",
     "Tensor",
+    "from_jax",
     "from_torch",
     "load",
     "operator_info",
