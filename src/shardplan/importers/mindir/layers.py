@@ -1,0 +1,191 @@
+"""MindSpore's layers: products, convolutions, pooling, norms and losses."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardplan.importers.mindir.tensors import Stated
+from shardplan.importers.tracing import building
+from shardplan.importers.tracing.building import matmul, normalization, reshape, swap
+from shardplan.importers.tracing.translation import UnsupportedError
+from shardplan.importers.tracing.values import Value, op
+
+_SUM, _MEAN = 0, 1  # of MindSpore's Reduction; anything else leaves the terms
+_MAX_POOLS = """MaxPool MaxPool3D MaxPoolWithArgmaxV2 MaxPool3DWithArgmax MaxPoolWithIndices
+MaxPoolWithMask"""
+
+
+def _with_rows_apart(x: Value) -> Value:
+    """nn.Dense flattens its input to a matrix, which would hide the batch and the sequence."""
+    sizes = x.inputs[0].shape if x.type == "Reshape" and x.rank == 2 else ()
+    rows = [sizes[:n] for n in range(2, len(sizes)) if math.prod(sizes[:n]) == x.shape[0]]
+    return reshape(x, (*rows[0], x.shape[1])) if rows else x
+
+
+def _product(stated: Stated, a: Value, b: Value, swap_a: int = 0, swap_b: int = 0) -> Value:
+    a, b = (swap(x, -1, -2) if swapped else x for x, swapped in ((a, swap_a), (b, swap_b)))
+    found = matmul(a, b)
+    return reshape(matmul(_with_rows_apart(a), b), found.shape) if b.rank == 2 else found
+
+
+def _bias_add(stated: Stated, x: Value, bias: Value, channels_last: int = 0) -> Value:
+    if x.rank > 2 and not channels_last:
+        return building.add_channel_bias(x, bias)
+    return reshape(building.add_bias(_with_rows_apart(x), bias), x.shape)
+
+
+def _dense(stated: Stated, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    return building.linear(x, swap(weight, 0, -1), bias)
+
+
+def _geometry(
+    stated: Stated, x: Value, kernel: Sequence[int], stride: Any, dilation: Any = (1,)
+) -> dict[str, Any]:
+    """Padding is whatever gives the file's sizes, so every `pad_mode` is covered."""
+    count = x.rank - 2
+    stride, dilation = ((list(each) * count)[-count:] for each in (stride, dilation))
+    padding = []
+    for size, wanted, length, step, gap in zip(
+        x.shape[2:], stated.specs[0].shape[2:], kernel, stride, dilation, strict=True
+    ):
+        if wanted == -1:
+            raise UnsupportedError("a dynamic height or width")
+        total = max(0, (wanted - 1) * step + gap * (length - 1) + 1 - size)
+        padding.append((total // 2, total - total // 2))
+    return {"stride": stride, "padding": padding, "dilation": dilation}
+
+
+def _convolution(
+    stated: Stated,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = None,
+    padding: Any = None,
+    dilation: Any = None,
+    *_: Any,
+) -> Value:
+    """`ops` states the stride and the dilation as attributes, and `mint` as arguments."""
+    own = stated.attributes
+    stride = stride or own.get("stride") or own["strides"]
+    dilation = dilation or own.get("dilation") or own["dilations"]
+    geometry = _geometry(stated, x, weight.shape[2:], stride, dilation)
+    found = op("Conv", x, weight, group=x.shape[1] // weight.shape[1], **geometry)
+    return building.add_channel_bias(found, bias)
+
+
+def _transposed_convolution(stated: Stated, x: Value, weight: Value, *_: Any) -> Value:
+    """It is cropped to the file's sizes."""
+    own = stated.attributes
+    geometry = {
+        "stride": own["stride"][-2:],
+        "dilation": own["dilation"][-2:],
+        "group": own["group"],
+    }
+    whole = op("ConvTranspose", x, weight, **geometry).shape
+    crops = [(0, a - b) for a, b in zip(whole[2:], stated.specs[0].shape[2:], strict=True)]
+    return op("ConvTranspose", x, weight, padding=crops, **geometry)
+
+
+def _pool(type: str) -> Callable[..., Value]:
+    def handler(stated: Stated, x: Value, kernel: Any = None, stride: Any = None, *_: Any) -> Value:
+        own, count = stated.attributes, x.rank - 2
+        kernel = ((kernel or own.get("kernel_size") or own["ksize"]) * count)[-count:]
+        geometry = _geometry(stated, x, kernel, stride or own.get("strides") or kernel)
+        return op(type, x, kernel_size=kernel, **geometry)
+
+    return handler
+
+
+def _adaptive_pool(type: str) -> Callable[..., Value]:
+    return lambda stated, x, *_: op(type, x, output_size=stated.specs[0].shape[2:])
+
+
+def _layer_norm(stated: Stated, x: Value, weight: Value, bias: Value, *given: Any) -> Value:
+    first, _, epsilon = given
+    return normalization("LayerNorm", x, x.rank - first % x.rank, weight, bias, epsilon)
+
+
+def _batch_norm(stated: Stated, x: Value, *given: Any) -> Value:
+    """The file doesn't mark what is trained, but the moving statistics never are."""
+    vectors = [each for each in given[:4] if each is not None]
+    for statistic in filter(None, given[2:4]):
+        statistic.requires_grad = False
+    return op("BatchNorm", x, *vectors, training=bool(given[4]))
+
+
+def _softmax(type: str) -> Callable[..., Value]:
+    return lambda stated, x, axis, *_: op(type, x, axis=axis[0] if isinstance(axis, list) else axis)
+
+
+def _reduced(losses: Value, reduction: int) -> Value:
+    type = {_SUM: "ReduceSum", _MEAN: "ReduceMean"}.get(reduction)
+    return op(type, losses) if type else losses
+
+
+def _distance(type: str) -> Callable[..., Value]:
+    """The reduction is the last argument."""
+    return lambda stated, x, y, *given: _reduced(op(type, op("Sub", x, y)), given[-1])
+
+
+def _soft_cross_entropy(stated: Stated, logits: Value, shares: Value) -> Value:
+    return op("Neg", op("ReduceSum", op("Mul", op("LogSoftmax", logits), shares), axis=-1))
+
+
+def _nll_loss(stated: Stated, x: Value, labels: Value, _: Any, reduction: int, *__: Any) -> Value:
+    picked = op("GatherElements", x, reshape(labels, (*labels.shape, 1)), axis=1)
+    return _reduced(op("Neg", reshape(picked, labels.shape)), reduction)
+
+
+def _logistic_loss(stated: Stated, x: Value, target: Value, *given: Any) -> Value:
+    terms = op("Sub", op("Softplus", x), op("Mul", x, target))
+    return _reduced(terms, given[-1]) if given else terms
+
+
+def _binary_cross_entropy(stated: Stated, x: Value, target: Value, *given: Any) -> Value:
+    yes = op("Mul", target, op("Log", x))
+    no = op("Mul", op("Sub", 1.0, target), op("Log1p", op("Neg", x)))
+    return _reduced(op("Neg", op("Add", yes, no)), given[-1])
+
+
+HANDLERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("MatMul", "BatchMatMul", "Mm"), _product),
+    **{f"Conv{n}D{ending}": _convolution for n in (1, 2, 3) for ending in ("", "Padding")},
+    **dict.fromkeys(
+        _MAX_POOLS.split(),
+        _pool("MaxPool"),
+    ),
+    **dict.fromkeys(("AvgPool", "AvgPool2D", "AvgPool3D"), _pool("AvgPool")),
+    **{
+        f"Adaptive{word}Pool{n}D": _adaptive_pool(f"Adaptive{word}Pool")
+        for word in ("Avg", "Max")
+        for n in (1, 2, 3)
+    },
+    **dict.fromkeys(("LayerNorm", "LayerNormV3"), _layer_norm),
+    **dict.fromkeys(("L1Loss", "SmoothL1Loss"), _distance("Abs")),
+    **dict.fromkeys(("BCEWithLogitsLoss", "SigmoidCrossEntropyWithLogits"), _logistic_loss),
+    "Conv2DTranspose": _transposed_convolution,
+    "BiasAdd": _bias_add,
+    "Dense": _dense,
+    "Embedding": lambda stated, ids, table, *_: op("Embedding", table, ids),
+    "EmbeddingLookup": lambda stated, table, ids, *_: op("EmbeddingLookup", table, ids),
+    "LayerNormExt": lambda stated, x, shape, weight, bias, epsilon: normalization(
+        "LayerNorm", x, len(shape), weight, bias, epsilon
+    ),
+    "RmsNorm": lambda stated, x, weight, epsilon: normalization(
+        "RMSNorm", x, weight.rank, weight, None, epsilon
+    ),
+    "GroupNorm": lambda stated, x, groups, weight, bias, epsilon: op(
+        "GroupNorm", x, *filter(None, (weight, bias)), groups=groups, epsilon=epsilon
+    ),
+    "BatchNorm": _batch_norm,
+    "Softmax": _softmax("Softmax"),
+    "LogSoftmax": _softmax("LogSoftmax"),
+    "Dropout": lambda stated, x, kept, *_: op("Dropout", x, p=round(1 - kept, 6)),
+    "DropoutExt": lambda stated, x, p, *_: op("Dropout", x, p=round(p, 6)),
+    "SparseSoftmaxCrossEntropyWithLogits": lambda stated, x, labels: op("CrossEntropy", x, labels),
+    "SoftmaxCrossEntropyWithLogits": _soft_cross_entropy,
+    "NLLLoss": _nll_loss,
+    "MSELoss": _distance("Square"),
+    "BinaryCrossEntropy": _binary_cross_entropy,
+}

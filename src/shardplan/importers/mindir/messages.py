@@ -1,0 +1,125 @@
+"""The few fields of MindSpore's `mind_ir.proto` that a plan needs, and the values in them."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.dtypes import element_bytes
+from shardplan.importers.tracing.values import Spec, Value, constant
+
+DAMAGED = "the file is cut short, damaged or encrypted; export it again, without enc_key"
+
+# Each field is `name:number:type`, with `*` if it repeats. The numbers are MindSpore 2.10's.
+_MESSAGES = {
+    "Model": "graph:7:Graph functions:8:Graph* primitives:12:Primitive*",
+    "Graph": "node:1:Node* name:2:string parameter:3:Tensor* input:5:Port* output:6:Port*",
+    "Node": "input:1:string* output:2:string* op_type:4:string attribute:5:Attribute*"
+    " domain:7:string",
+    "Port": "name:1:string tensor:2:Tensor*",
+    "Primitive": "name:1:string op_type:2:string attribute:3:Attribute*",
+    "Tensor": "dims:1:int64* data_type:2:int32 name:7:string raw_data:9:bytes",
+    "Attribute": "name:1:string f:2:float i:3:int64 d:4:double s:5:bytes floats:8:float*"
+    " doubles:9:double* ints:10:int64* strings:11:bytes* tensors:12:Tensor* type:16:int32"
+    " values:17:Attribute*",
+}
+_DTYPES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64"}
+_DTYPES |= {9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64"}
+_DTYPES |= {16: "bfloat16", 17: "float64"}
+# An attribute's types. Those of numbers are the tensors' own.
+_FLOAT, _STRING, _DOUBLE, _TENSORS = 1, 8, 11, 19
+_INTEGERS, _SEQUENCES, _MONADS = (2, 3, 4, 5, 6, 7, 9, 12, 13), (20, 21), (23, 24)
+
+# Stands for the state that orders side effects.
+MONAD = object()
+
+
+@cache
+def _model_type() -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="mindir.proto", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for field, number, kind in (each.split(":") for each in fields.split()):
+            label = kinds.LABEL_REPEATED if kind.endswith("*") else kinds.LABEL_OPTIONAL
+            added = message.field.add(name=field, number=int(number), label=label)
+            if (kind := kind.rstrip("*")) in _MESSAGES:
+                added.type, added.type_name = kinds.TYPE_MESSAGE, f".{kind}"
+            else:
+                added.type = getattr(kinds, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
+
+
+def parse(content: bytes) -> Any:
+    """A file's `ModelProto`."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = _model_type().FromString(content)
+    except DecodeError:
+        raise ShardplanError(f"not readable as MindIR: {DAMAGED}") from None
+    if not model.graph.output:
+        raise ShardplanError(f"no graph with outputs is in it: {DAMAGED}")
+    return model
+
+
+def spec_of(tensor: Any) -> Spec:
+    """A dynamic size is -1."""
+    if tensor.data_type not in _DTYPES:
+        raise ShardplanError(
+            f"element type {tensor.data_type} is not a real number's; export the net with floats"
+        )
+    if min(tensor.dims, default=0) < -1:
+        raise ShardplanError("its rank is dynamic; export the net with inputs of a known rank")
+    return Spec(tuple(tensor.dims), _DTYPES[tensor.data_type])
+
+
+def fixed_spec(tensor: Any) -> Spec:
+    """Of a parameter or a constant."""
+    if -1 in (spec := spec_of(tensor)).shape:
+        raise ShardplanError(f"it is stored with shape {spec.shape}: {DAMAGED}")
+    return spec
+
+
+def stated_specs(attribute: Any) -> list[Spec]:
+    """The tensors in a node's `shape` attribute."""
+    if attribute.type == _TENSORS:
+        return list(map(spec_of, attribute.tensors))
+    return [spec for each in attribute.values for spec in stated_specs(each)]
+
+
+def is_sequence(attribute: Any) -> bool:
+    """Whether it is a tuple or a list."""
+    return attribute.type in _SEQUENCES
+
+
+def value_of(attribute: Any) -> Any:
+    """A number, a text, a constant, `MONAD` or a list of those; anything else is None."""
+    kind = attribute.type
+    if is_sequence(attribute):
+        return list(map(value_of, attribute.values))
+    if kind == _TENSORS and attribute.tensors and attribute.tensors[0].data_type in _DTYPES:
+        return _constant(attribute.tensors[0])
+    if kind == _STRING:
+        return (*attribute.strings, attribute.s)[0].decode(errors="replace")
+    if kind in (_FLOAT, _DOUBLE):
+        return (*attribute.floats, *attribute.doubles, attribute.f or attribute.d)[0]
+    if kind in _INTEGERS:
+        return (*attribute.ints, attribute.i)[0]
+    return MONAD if kind in _MONADS else None
+
+
+def _constant(tensor: Any) -> Value:
+    spec, data = fixed_spec(tensor), tensor.raw_data
+    if not data or len(data) != math.prod(spec.shape) * element_bytes(spec.dtype):
+        return constant(spec)
+    if spec.dtype == "bfloat16":  # the upper half of a float32
+        widened = np.frombuffer(data, np.uint16).astype(np.uint32) << 16
+        return constant(spec, widened.view(np.float32).reshape(spec.shape))
+    return constant(spec, np.frombuffer(data, spec.dtype).reshape(spec.shape))

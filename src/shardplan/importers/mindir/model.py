@@ -1,0 +1,61 @@
+"""The graph of a `.mindir` file. The weights' data is never read, so it may be anywhere."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from shardplan.errors import ShardplanError
+from shardplan.files import naming
+from shardplan.graph.graph import Graph
+from shardplan.importers.mindir import messages
+from shardplan.importers.mindir.program import Interpreter, tensors_in
+from shardplan.importers.tracing.assembly import assemble
+from shardplan.importers.tracing.translation import Dimensions, check_dimensions, declared_size
+from shardplan.importers.tracing.values import Spec, Value, model_input, parameter
+from shardplan.sizes import multiple, smallest
+
+_MAX_FILE_BYTES = 2**31  # protobuf's own limit
+
+
+def from_mindir(path: str | os.PathLike[str], dims: Dimensions) -> Graph:
+    """A dynamic dimension is named for its input and its axis, like `ids_0`."""
+    if Path(path).stat().st_size >= _MAX_FILE_BYTES:
+        raise ShardplanError("no MindIR file has 2 GiB; give the one that ends in _graph.mindir")
+    model = messages.parse(Path(path).read_bytes())
+    weights = {each.name: _parameter(each) for each in model.graph.parameter}
+    inputs = _inputs(model.graph, dims)
+    outputs = Interpreter(model, weights).run(model.graph, inputs)
+    sources = [*weights.values(), *inputs]
+    return assemble(Path(path).stem.removesuffix("_graph"), sources, list(tensors_in(outputs)))
+
+
+def _own_name(name: str) -> str:
+    """The file puts the graph's name first."""
+    return name.split(":", 1)[-1]
+
+
+def _parameter(tensor: Any) -> Value:
+    with naming(name := _own_name(tensor.name)):
+        return parameter(name, messages.fixed_spec(tensor))
+
+
+def _inputs(graph: Any, dims: Dimensions) -> list[Value]:
+    """The file doesn't say which sizes are equal. Those with one axis and one range are."""
+    found: list[Value] = []
+    names: list[str] = []
+    sizes: dict[tuple[int, ...], int] = {}
+
+    def size(name: str, axis: int) -> int:
+        names.append(f"{name}_{axis}")
+        given = declared_size(names[-1], dims, None)
+        return sizes.setdefault((axis, smallest(given), int(given), multiple(given)), given)
+
+    for port in graph.input:
+        with naming(name := _own_name(port.name)):
+            if len(port.tensor) != 1:
+                raise ShardplanError("this input has no shape; export the net with tensor inputs")
+            stated, dtype = messages.spec_of(port.tensor[0])
+            shape = [size(name, axis) if n == -1 else n for axis, n in enumerate(stated)]
+            found.append(model_input(name, Spec(tuple(shape), dtype)))
+    check_dimensions(dims, names)
+    return found

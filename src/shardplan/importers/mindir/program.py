@@ -1,0 +1,181 @@
+"""Run a MindIR graph's nodes as traced values, with calls inlined and side effects dropped."""
+
+import math
+import operator
+import re
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from shardplan.errors import ShardplanError
+from shardplan.files import naming
+from shardplan.graph.graph import check_operator_count
+from shardplan.importers.mindir import layers, messages, tensors
+from shardplan.importers.mindir.messages import DAMAGED, MONAD
+from shardplan.importers.mindir.tensors import Stated
+from shardplan.importers.tracing.translation import translate
+from shardplan.importers.tracing.values import Spec, Value, sizes_constant
+
+# Each takes what the file states of the node, and then the operator's own arguments.
+HANDLERS: dict[str, Callable[..., Any]] = tensors.HANDLERS | layers.HANDLERS
+
+_CONTROL_FLOW = ("Switch", "SwitchLayer", "WhileLoop", "ForiLoop", "Scan")
+# What a file's arguments raise where they are not of the form that a handler takes.
+_WRONG_FORM = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+
+_PLUMBING: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("Load", "Depend", "TupleToList", "ListToTuple"), lambda x=MONAD, *_: x),
+    **dict.fromkeys(("UpdateState", "Print"), lambda *_: MONAD),
+    **dict.fromkeys(("MakeTuple", "MakeList", "make_list"), lambda *items: list(items)),
+    **dict.fromkeys(
+        ("TupleGetItem", "RealTupleGetItem", "ListGetItem", "list_getitem"), operator.getitem
+    ),
+    **dict.fromkeys(("TupleToTensor", "TensorShape"), lambda x, *_: sizes_constant(_sizes(x))),
+    "Shape": lambda x: list(x.shape),
+    "Size": lambda x: math.prod(x.shape),
+    "Rank": lambda x: x.rank,
+    "DType": lambda x: None,
+    "ScalarAdd": lambda a, b: _number(a) + _number(b),
+    "ScalarSub": lambda a, b: _number(a) - _number(b),
+    "ScalarMul": lambda a, b: _number(a) * _number(b),
+    "ScalarDiv": lambda a, b: _number(a) / _number(b),
+    "ScalarFloorDiv": lambda a, b: _number(a) // _number(b),
+    "ScalarMod": lambda a, b: _number(a) % _number(b),
+}
+
+
+def _number(given: Any) -> Any:
+    if not isinstance(given, int | float):
+        raise TypeError(given)
+    return given
+
+
+def _sizes(x: Any) -> list[int]:
+    return list(map(_number, x.shape if isinstance(x, Value) else x))
+
+
+def tensors_in(argument: Any) -> Iterator[Value]:
+    """Those of a nest of tuples."""
+    waiting = [argument]
+    while waiting:
+        if isinstance(each := waiting.pop(), list):
+            waiting += reversed(each)
+        elif isinstance(each, Value):
+            yield each
+
+
+def _handler(type: str) -> Callable[..., Any] | None:
+    """`mint` adds these endings. Where they change the arguments, the name has its own entry."""
+    viewed = type.removesuffix("View") or type
+    plain = re.sub(r"^Inplace|(Ext|Scalar|Tensor)+$", "", viewed)
+    return HANDLERS.get(viewed) or HANDLERS.get(plain)
+
+
+def _resolved(stated: Spec, examples: Sequence[Value]) -> Spec:
+    """The dynamic sizes are those of the first example that has the fixed ones."""
+    if -1 not in stated.shape:
+        return stated
+    for each in examples:
+        pairs = zip(stated.shape, each.shape, strict=False)
+        if each.rank == len(stated.shape) and all(size in (-1, own) for size, own in pairs):
+            return Spec(each.shape, stated.dtype)
+    raise ShardplanError(
+        f"the dynamic sizes in its shape {stated.shape} can't be inferred; export the net with"
+        " inputs of fixed sizes, and use masks where a size would depend on data"
+    )
+
+
+class Interpreter:
+    """Evaluates a model's graphs. A tuple is a list, and a size an integer."""
+
+    def __init__(self, model: Any, weights: Mapping[str, Value]) -> None:
+        self._functions = {each.name: each for each in model.functions}
+        self._primitives = {each.name: each for each in model.primitives}
+        self._values: ChainMap[str, Any] = ChainMap(dict(weights))
+        self._nodes = 0
+
+    def run(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
+        """The values of a graph's outputs. It may read its callers' values too."""
+        if len(arguments) != len(graph.input):
+            raise ShardplanError(
+                f"{graph.name} takes {len(graph.input)} inputs, not {len(arguments)}: {DAMAGED}"
+            )
+        given = {port.name: value for port, value in zip(graph.input, arguments, strict=True)}
+        self._values, moves = self._values.new_child(given), _moves(given)
+        for node in graph.node:
+            self._nodes += 1
+            check_operator_count(self._nodes)
+            scope = _scope(node.domain, moves)
+            with naming(f"node {scope or ', '.join(node.output)}"):
+                self._values.update(dict.fromkeys(node.output, self._node(node, scope)))
+        outputs = [self._read(port.name) for port in graph.output]
+        self._values = self._values.parents
+        return outputs
+
+    def _read(self, name: str) -> Any:
+        if name not in self._values and name not in self._functions:
+            raise ShardplanError(f"nothing makes {name!r}: {DAMAGED}")
+        return self._values.get(name)
+
+    def _node(self, node: Any, scope: str) -> Any:
+        if node.op_type == "Constant":
+            return next(map(messages.value_of, node.attribute), None)
+        arguments, target = list(map(self._read, node.input)), node.op_type.removeprefix("REF::")
+        if target in self._functions:
+            return next(iter(self.run(self._functions[target], arguments)), None)
+        primitive = self._primitives.get(target)
+        if primitive is None and target != node.op_type:
+            raise ShardplanError(f"its operator {target!r} is not in the file: {DAMAGED}")
+        type = primitive.op_type if primitive else target
+        if type in _CONTROL_FLOW:
+            raise ShardplanError(
+                "control flow that depends on data can't be planned; export the branch or the"
+                " steps that run, or choose between results with ops.where"
+            )
+        if type in _PLUMBING:
+            try:
+                return _PLUMBING[type](*arguments)
+            except _WRONG_FORM:
+                raise ShardplanError(
+                    f"{type} reads what is not known before the net runs, or the file is damaged;"
+                    " export it again with inputs of fixed sizes"
+                ) from None
+        attributes = [*(primitive.attribute if primitive else ()), *node.attribute]
+        return self._operator(type, scope, [x for x in arguments if x is not MONAD], attributes)
+
+    def _operator(self, type: str, scope: str, arguments: list[Any], attributes: list[Any]) -> Any:
+        shape = {each.name: each for each in attributes}.get("shape")
+        if shape is None:
+            raise ShardplanError(f"its {type} has no shape; export the net again")
+        if not (specs := messages.stated_specs(shape)):
+            return None
+        own = {each.name: messages.value_of(each) for each in attributes if each is not shape}
+        inputs, made = list(tensors_in(arguments)), []
+        if handler := _handler(type):
+            with suppress(ShardplanError, *_WRONG_FORM):
+                made = list(tensors_in(handler(Stated(specs, own), *arguments)))
+        # What a handler leaves out, such as a mask, is never read.
+        wanted = [_resolved(spec, [*made, *inputs]) for spec in specs[: len(made) or None]]
+        found = translate(type, scope, (lambda: made) if handler else None, inputs, wanted)
+        if not messages.is_sequence(shape):
+            return found[0]
+        return [*found, *[None] * (len(specs) - len(found))]
+
+
+def _moves(given: Mapping[str, Any]) -> dict[tuple[int, str], str]:
+    """How the path of a reused cell's weights differs from their path at its first use."""
+    moves: dict[tuple[int, str], str] = {}
+    for port, value in given.items():
+        if isinstance(value, Value) and value.parameter and ":CR_" in port:
+            pairs = zip(
+                port.partition(":CR_")[2].split("."), str(value.name).split("."), strict=False
+            )
+            moves |= {(depth, old): new for depth, (old, new) in enumerate(pairs, 1) if old != new}
+    return moves
+
+
+def _scope(domain: str, moves: Mapping[tuple[int, str], str]) -> str:
+    """A reused cell's nodes carry the scope of its first use, like `Default/0-Block/Add-op0`."""
+    parts = enumerate(part.partition("-") for part in domain.split("/"))
+    return "/".join(moves.get((depth, key), key) + "".join(rest) for depth, (key, *rest) in parts)
