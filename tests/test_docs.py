@@ -44,3 +44,11 @@ def test_the_example_files_load(tmp_path):
 def test_a_page_names_everything_of_its_kind(page, names):
     text = (ROOT / "docs" / f"{page}.md").read_text()
     assert [name for name in names if not re.search(rf"`{re.escape(name)}[`(.]", text)] == []
+
+
+@pytest.mark.engine
+def test_the_importers_examples_run(engine, capsys):
+    engine("torch"), engine("jax")
+    examples = blocks("docs/importers.md", "python")
+    exec("\n".join(examples), {})
+    assert capsys.readouterr().out.count("Step time") == len(examples)
