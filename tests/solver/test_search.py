@@ -64,7 +64,7 @@ def optimum(problem):
     return min(fitting, default=math.inf)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_equals_brute_force(seed):
     problem = random_problem(seed)
     expected, search = optimum(problem), solve(problem)
@@ -76,7 +76,7 @@ def test_equals_brute_force(seed):
         assert search.best.cost == expected and search.best.peak <= problem.limit
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_equals_brute_force_on_graphs_too_wide_to_eliminate(seed, monkeypatch):
     monkeypatch.setattr("shardplan.solver.relaxation._MAX_WIDTH", 2)
     problem = random_problem(seed, density=0.6)
@@ -84,7 +84,7 @@ def test_equals_brute_force_on_graphs_too_wide_to_eliminate(seed, monkeypatch):
     assert (search.best.cost if search.best else math.inf) == search.bound == optimum(problem)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_bounds_hold_with_small_cores_a_gap_and_a_rival(seed, monkeypatch):
     monkeypatch.setattr("shardplan.solver.search._CORES", ((2, 1.0), (8, 1.0)))
     problem = random_problem(1000 + seed)

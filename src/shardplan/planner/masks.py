@@ -1,18 +1,22 @@
 """Pins, recipes and ZeRO stages all do one thing: they take options away from a problem."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.layout.layout import REPLICATED
-from shardplan.planner.options import Options, RouteOptions
+from shardplan.layout.layout import REPLICATED, Layout, Placement
+from shardplan.planner.options import Options
 from shardplan.planner.pins import holds
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.recipes import Recipe
 from shardplan.planner.routes import Leg, Port, Stop
 from shardplan.planner.step import OnRoute
 from shardplan.solver.problem import Indices, Problem
+
+_EVERY_STAGE = 0b1111
 
 
 def kept_options(options: Options, recipe: Recipe | None = None) -> list[Indices] | None:
@@ -66,37 +70,40 @@ def _stop(options: Options, key: OnRoute[Stop], strategies: list[list[int]] | No
     return [index for index, layout in enumerate(layouts) if layout in used or not used]
 
 
-def masked(pricing: Pricing, kept: list[Indices], zero: int | None) -> Problem:
-    """The problem with these options, and all but sparse tables at a ZeRO stage if one is given."""
-    problem = pricing.problem
-    if zero is not None:
-        costs = list(problem.costs)
+def at_zero_stages(pricing: Pricing) -> Callable[[int | None], Problem]:
+    """Gives the problem with all but sparse tables held to a ZeRO stage, if there is one."""
+    stages = cache(partial(_stages, pricing.options))
+
+    @cache
+    def at_stage(zero: int | None) -> Problem:
+        if zero is None:
+            return pricing.problem
+        costs = list(pricing.problem.costs)
         for index, key in enumerate(pricing.step.cost_keys):
-            if (
-                isinstance(key, OnRoute)
-                and isinstance(key.part, Leg)
-                and key.part.earlier == "source"
-            ):
-                own = pricing.options.routes[key.route]
-                if own.stored and not own.route.looked_up:
-                    costs[index] = np.where(
-                        _at_stage(own, key.part, zero, pricing), costs[index], np.inf
-                    )
-        problem = replace(problem, costs=costs)
-    return problem.restricted(kept)
+            if isinstance(key, OnRoute) and isinstance(key.part, Leg):
+                route = pricing.step.routes[key.route]
+                if key.part.earlier == "source" and route.storage and not route.looked_up:
+                    splits = (route.gradient or zero == 3) and max(route.shape, default=1) > 1
+                    allowed = stages(key.route, key.part.later) >> (zero if splits else 0) & 1
+                    costs[index] = np.where(allowed, costs[index], np.inf)
+        return replace(pricing.problem, costs=costs)
+
+    return at_stage
 
 
-def _at_stage(own: RouteOptions, leg: Leg, zero: int, pricing: Pricing) -> NDArray[np.bool_]:
-    """A parameter is split as its reader takes it, and over all other axes as the stage says."""
-    stage = zero if own.route.gradient or zero == 3 else 0
-    if max(own.route.shape, default=1) == 1:
-        stage = 0
-    read_as = own.stops[leg.later].values
-    allowed = np.ones((len(own.stored), len(read_as)), dtype=bool)
-    for axis in pricing.options.fabric.active:
-        stages = np.array([option.zero_stage(axis) for option in own.stored])[:, np.newaxis]
-        stored = np.array([option.weights[axis] for option in own.stored])[:, np.newaxis]
-        read = np.array([layout[axis] for layout in read_as])
-        unused = (read == REPLICATED).all(axis=1)
-        allowed &= np.where(unused, stages == stage, (stored == read).all(axis=2))
-    return allowed
+def _stages(options: Options, route: int, reader: Stop) -> NDArray[np.int64]:
+    """For each way to store and to read a parameter, a bit for each stage that they are at.
+
+    It is split as its reader takes it, and over all other axes as the stage says.
+    """
+    own, axes = options.routes[route], list(options.fabric.active)
+    numbers: dict[Placement, int] = {REPLICATED: 0}
+
+    def numbered(layouts: Iterable[Layout]) -> NDArray[np.int64]:
+        return np.array([[numbers.setdefault(p, len(numbers)) for p in each] for each in layouts])
+
+    stored = np.stack([numbered(each)[:, axes] for each in zip(*own.stored, strict=True)])
+    read = numbered(own.stops[reader].values)[:, axes]
+    at_stage = 1 << np.count_nonzero(stored, axis=0)[:, np.newaxis]
+    by_axis = np.where(read == 0, at_stage, (stored[0, :, np.newaxis] == read) * _EVERY_STAGE)
+    return np.asarray(np.bitwise_and.reduce(by_axis, axis=2, initial=_EVERY_STAGE))

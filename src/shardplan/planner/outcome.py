@@ -128,7 +128,8 @@ def _why_no_plan(search: MeshSearch, step: Step, cluster: Cluster) -> ShardplanE
             else f"no mesh of {cluster.devices} devices can"
         )
         return ShardplanError(
-            f"{meshes} satisfy {' and '.join(constraints) or 'this graph'}; {_why_not(search, request)}"
+            f"{meshes} satisfy {' and '.join(constraints) or 'this graph'};"
+            f" {_why_not(search, request)}"
         )
     least = search.leanest.point.peak
     kinds = Readout(search.leanest).memory_bytes_by_kind()

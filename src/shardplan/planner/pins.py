@@ -40,8 +40,8 @@ def written_pins(pins: Mapping[Any, Any]) -> WrittenPins:
     def entry(value: Any, name: str) -> int | str:
         if isinstance(value, bool) or not isinstance(value, Integral | str):
             raise ShardplanError(
-                f"pin {name_of(name)}={pins[name]!r} is not a list of counts, like [2,1], or a list of them"
-                " for each input, like [[2,4],[4,1]]"
+                f"pin {name_of(name)}={pins[name]!r} is not a list of counts, like [2,1], or a"
+                " list of them for each input, like [[2,4],[4,1]]"
             )
         return value if isinstance(value, str) else int(value)
 

@@ -52,7 +52,7 @@ _ALIASES |= {"fp16": "fp16-mixed", "float16": "fp16-mixed", "float32": "fp32"}
 
 
 def find_precision(name: str | None, overrides: Precision, stored: Set[str]) -> Precision:
-    """A named set of types, or else the type that the parameters are `stored` in, with overrides."""
+    """A named set of types, or else the one that parameters are `stored` in, with overrides."""
     precision, floats = Precision(), sorted(filter(is_float, stored))
     if len(floats) == 1 and overrides != precision:  # an override changes only what it names
         precision = Precision(weights=floats[0], gradients=floats[0])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import Mesh, factorisations
 from shardplan.layout.resharding import Fabric, TooManyLayoutsError
-from shardplan.planner.masks import kept_options, masked
+from shardplan.planner.masks import at_zero_stages, kept_options
 from shardplan.planner.options import Options
 from shardplan.planner.pricing import Pricing, least_ticks
 from shardplan.planner.recipes import BASELINES, Recipe, recipes
@@ -143,8 +143,9 @@ class MeshSearch:
             self.bounds[mesh] = math.inf
             return
         pricing = Pricing(options)
-        self._price_baselines(pricing)
-        candidate = _Candidate(pricing, kept, masked(pricing, kept, self._step.request.zero))
+        at_stage = at_zero_stages(pricing)
+        self._price_baselines(pricing, at_stage)
+        candidate = _Candidate(pricing, kept, at_stage(self._step.request.zero).restricted(kept))
         self._open[mesh] = candidate, Search(candidate.problem, self._gap, self._deadline)
         self._advance(mesh, lambda search: search.price(self.ticks, self._prices))
         self.searched.append(mesh)
@@ -189,7 +190,7 @@ class MeshSearch:
         near_tie = self.ticks <= search.best.cost * (1 + _NEAR_TIE)
         return not (simpler and near_tie and self.ticks <= search.bound * (1 + self._gap))
 
-    def _price_baselines(self, pricing: Pricing) -> None:
+    def _price_baselines(self, pricing: Pricing, at_stage: Callable[[int], Problem]) -> None:
         mesh, request = pricing.options.fabric.mesh, self._step.request
         kept_by_splits: dict[Recipe, list[Indices] | None] = {}
         for name, baseline in BASELINES.items():
@@ -198,7 +199,7 @@ class MeshSearch:
                 if splits not in kept_by_splits:
                     kept_by_splits[splits] = kept_options(pricing.options, recipe)
                 if kept := kept_by_splits[splits]:
-                    candidate = _Candidate(pricing, kept, masked(pricing, kept, baseline.zero))
+                    candidate = _Candidate(pricing, kept, at_stage(baseline.zero).restricted(kept))
                     self._score(name, mesh.devices_along(recipe.tensor_axes), candidate)
 
     def _score(self, name: str, degree: int, candidate: _Candidate) -> None:

@@ -15,10 +15,6 @@ class Stored(NamedTuple):
     gradient: Layout
     state: Layout
 
-    def zero_stage(self, axis: int) -> int:
-        """How many of the state, the gradient and the weights an axis splits."""
-        return sum(layout[axis] != REPLICATED for layout in self)
-
 
 def storage_options(
     shape: Shape,

@@ -52,7 +52,17 @@ class Structure:
 
     def kinds_of(self, sites: Sites) -> list[int]:
         """The kind that each axis of a table belongs to."""
-        return [int(kind) for kind in self.kinds[sites.nodes[0]]]
+        if sites not in self.analyses:
+            self.analyses[sites] = self.kinds[sites.nodes[0]].tolist()
+        kinds: list[int] = self.analyses[sites]
+        return kinds
+
+    def covers_kind(self, sites: Sites, axis: int) -> bool:
+        """Whether a table's axis applies to every node of its kind."""
+        if (sites, axis) not in self.analyses:
+            count = np.count_nonzero(self.kinds == self.kinds_of(sites)[axis])
+            self.analyses[sites, axis] = len(np.unique(sites.nodes[:, axis])) == count
+        return bool(self.analyses[sites, axis])
 
     def profile(self, amounts: Sequence[Table]) -> Table:
         """Memory at each moment, given what each place of each memory table holds."""

@@ -9,18 +9,18 @@ from shardplan.solver.problem import Indices, Problem
 def possible_options(problem: Problem) -> list[Indices]:
     """For each kind, the options left once those forbidden or too big everywhere are gone."""
     possible = [np.ones(size, dtype=bool) for size in problem.sizes]
-    _drop_too_big(problem, possible)
+    if problem.limit < np.inf:
+        _drop_too_big(problem, possible)
     constraints = [
         (problem.structure.kinds_of(sites), sites, allowed)
         for sites, table in problem.cost_terms()
         if not (allowed := np.isfinite(table)).all()
     ]
-    counts = np.bincount(problem.structure.kinds, minlength=len(possible))
     left = -1
     while left != (left := sum(int(options.sum()) for options in possible)):
         for kinds, sites, allowed in constraints:
             for axis, kind in enumerate(kinds):
-                if len(np.unique(sites.nodes[:, axis])) == counts[kind]:
+                if problem.structure.covers_kind(sites, axis):
                     partners = [possible[other] for other in kinds]
                     partners[axis] = np.ones_like(possible[kind])
                     supported = np.moveaxis(allowed[np.ix_(*partners)], axis, 0)
@@ -32,10 +32,9 @@ def _drop_too_big(problem: Problem, possible: list[NDArray[np.bool_]]) -> None:
     structure = problem.structure
     floor = problem.least_profile()
     worst = int(floor.argmax())
-    counts = np.bincount(structure.kinds, minlength=len(possible))
     for sites, table in problem.use_terms():
         kind = structure.kinds_of(sites)[0]
-        if table.ndim == 1 and len(np.unique(sites.nodes)) == counts[kind]:
+        if table.ndim == 1 and structure.covers_kind(sites, 0):
             taken = floor[np.clip(worst, sites.start, sites.end - 1)].min()
             possible[kind] &= table - table.min() + taken <= problem.limit
 
