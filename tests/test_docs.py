@@ -51,4 +51,4 @@ def test_the_importers_examples_run(engine, capsys):
     engine("torch"), engine("jax")
     examples = blocks("docs/importers.md", "python")
     exec("\n".join(examples), {})
-    assert capsys.readouterr().out.count("Step time") == len(examples)
+    assert capsys.readouterr().out.count("no plan searched can beat") == len(examples)
