@@ -56,6 +56,13 @@ def test_requires_grad_overrides_the_default():
     assert [graph.tensors[name].requires_grad for name in "xw"] == [True, False]
 
 
+def test_a_dimension_may_be_named_before_it_is_declared():
+    rows = {"name": "rows", "min": 8, "max": 64, "multiple_of": 8}
+    tensors = {"y": {"shape": ["rows"]}, "x": {"shape": [rows, 1024]}}
+    graph = from_document({"tensors": tensors, "nodes": []})
+    assert graph.tensors["y"].shape == graph.tensors["x"].shape[:1]
+
+
 def test_a_long_chain_listed_backwards_is_put_in_order():
     nodes = [ACT | {"name": f"n{i}", "inputs": [f"n{i - 1}" if i else "x"]} for i in range(3000)]
     graph = from_document(MLP | {"nodes": nodes[::-1]})

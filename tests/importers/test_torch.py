@@ -195,7 +195,8 @@ def test_no_grad_and_autocast_regions_are_followed(torch):
                 guess = self.student(x)
             return torch.nn.functional.mse_loss(guess.float(), target)
 
-    plan = sp.plan(sp.from_torch(Net(), torch.zeros(8, 64)), h100(1))
+    with pytest.warns(UserWarning, match="no gradient reaches teacher.weight, teacher.bias"):
+        plan = sp.plan(sp.from_torch(Net(), torch.zeros(8, 64)), h100(1))
     assert (plan.parameter_count, plan.trained_parameter_count) == (2 * 65 * 32, 65 * 32)
     assert [plan.tensors[name]["dtype"] for name in ("teacher", "student")] == [
         "float32",

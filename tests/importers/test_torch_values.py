@@ -44,6 +44,11 @@ F.scaled_dot_product_attention(x, y[:, :2].repeat(1, 2, 1, 1), y[:, 2:].repeat(1
 F.cross_entropy(x, i[:, 0]) + F.mse_loss(x, y) + F.l1_loss(x, y) + F.binary_cross_entropy_with_logits(x, y)
 F.cross_entropy(x.view(-1, 8), i[..., 0].flatten(), reduction="none") + F.cross_entropy(x, y.softmax(1))
 F.cross_entropy(x, i[:, 0], reduction="sum") + F.nll_loss(x.log_softmax(1), i[:, 0])
+(z := x.clone(), u := z[:, :2], z.view(2, 2, 2, 48)[:, 1, 0].add_(1), z.transpose(1, 3)[:, 2].mul_(3), u)[-1]
+(z := x * 1, z.chunk(2, 1)[1].sub_(y[:, :2]), z.unbind(0)[0].neg_(), z.narrow(3, 1, 2).zero_(), z.relu_().add_(y))[0]
+F.binary_cross_entropy(x.sigmoid(), y.sigmoid()) + F.kl_div(x, y.softmax(1), reduction="sum") + F.cosine_similarity(x, y)
+torch.einsum("abcd,de,fe->abcf", x, w, w) + torch.tensordot(x, w, ([3], [1]))
+F.embedding_bag(i[0, 0], w, mode="sum", per_sample_weights=x[0, 0]) + F.embedding_bag(i[0, 0], w)
 (z := x.clone(), z[:, 1:3, 2].mul_(2), z[..., 0].copy_(y[..., 1]), z.add_(1))[0]
 """
 

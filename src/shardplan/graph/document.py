@@ -50,9 +50,12 @@ def from_document(content: dict[str, Any], name: str = "graph") -> Graph:
     check_operator_count(len(document.nodes))
     graph = Graph(document.name or name)
     graph.dimensions.read(document.dimensions)
-    for tensor_name, entry in document.tensors.items():
+    tensors = {}
+    for tensor_name, entry in document.tensors.items():  # a size may be named before it is declared
         with naming(tensor_name):
-            tensor = msgspec.convert(_lower_keys(entry, _Tensor), _Tensor)
+            tensors[tensor_name] = msgspec.convert(_lower_keys(entry, _Tensor), _Tensor)
+            graph.dimensions.read([s for s in tensors[tensor_name].shape if isinstance(s, dict)])
+    for tensor_name, tensor in tensors.items():
         if tensor.constant:
             if tensor.parameter or tensor.requires_grad:
                 raise ShardplanError(f"{tensor_name}: a constant is never trained; remove one mark")

@@ -1,5 +1,6 @@
 """Hugging Face configs. The common types are read without transformers."""
 
+import re
 from numbers import Integral
 from typing import Any
 
@@ -27,7 +28,8 @@ def from_config(content: dict[str, Any], name: str, batch: int, seq: int | None)
         if not isinstance(count, Integral) or count < 1:
             raise ShardplanError(f"{what} is {count!r}; use a whole number, 1 or more")
     model_type = str(content["model_type"]).lower()
-    if model_type not in MODEL_TYPES:
+    named = str(content.get("architectures") or "ForCausalLM")
+    if model_type not in MODEL_TYPES or not re.search("ForCausalLM|LMHeadModel", named):
         return from_transformers(content, name, batch, seq)
     config = msgspec.convert(content, MODEL_TYPES[model_type], strict=False)
     seq = min(DEFAULT_SEQUENCE, config.positions) if seq is None else seq

@@ -61,7 +61,8 @@ def load_with_default(
     )
     if suffix in _TRACED:
         with files.naming(path):
-            _refuse(given - set(_TRACED[suffix]), f"a {suffix} file states its own shapes")
+            reason = f"a {suffix} file states its own shapes, and --dim sets its dynamic sizes"
+            _refuse(given - set(_TRACED[suffix]), reason)
             return _traced(path, suffix, dims, globs)
     content, name = _content(model, path)
     with files.naming(path):

@@ -34,6 +34,7 @@ from shardplan.planner.request import (
 )
 from shardplan.planner.search import MeshSearch
 from shardplan.planner.step import Step
+from shardplan.sizes import Dynamic, multiple
 
 
 def plan(
@@ -99,10 +100,22 @@ def plan(
     except KeyboardInterrupt:
         if search.best is None:
             raise
+    _warn_of_an_unsplit_batch(graph, cluster, request)
     found = make_plan(search, step, cluster)
     if found.fallbacks:
         warnings.warn(describe_fallbacks(found), stacklevel=2)
     return found
+
+
+def _warn_of_an_unsplit_batch(graph: Graph, cluster: Cluster, request: Request) -> None:
+    first = next((t for t in graph.tensors.values() if t.shape and not t.parameter), None)
+    batch = first.shape[0] if first and cluster.devices > 1 else 1
+    if isinstance(batch, Dynamic) and multiple(batch) == 1 and not request.allow_uneven:
+        warnings.warn(
+            f"dimension {batch} may be any number, so it is never split; declare what it is a"
+            f" multiple of, such as {cluster.devices}, or allow uneven splits",
+            stacklevel=3,
+        )
 
 
 def _as_run(graph: Graph, request: Request) -> Graph:

@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from shardplan.hardware.units import TICKS_PER_SECOND, show_seconds
+from shardplan.layout.layout import REPLICATED
 from shardplan.operators.families.unknown import Unknown
 from shardplan.planner.plan import Plan
-from shardplan.planner.pricing import least_ticks
 from shardplan.planner.routes import Port
 from shardplan.planner.search import Found
 from shardplan.planner.step import OnRoute
@@ -14,18 +14,13 @@ _MAX_NAMES = 3
 
 
 def fallback_seconds(found: Found) -> float:
-    """Their time beyond an even share, and the traffic to and from them."""
+    """The work that is repeated because of them, and the traffic to and from them."""
     pricing, choices = found.pricing, found.point.choices
-    step, cluster = pricing.step, pricing.options.fabric.cluster
+    step = pricing.step
     kinds = {kind for kind, each in enumerate(step.operators) if isinstance(each.info, Unknown)}
     if not kinds:
         return 0.0
-    ticks = sum(
-        pricing.compute[kind][0]
-        - least_ticks(step.operators[kind], cluster.device, cluster.devices)
-        for kind in step.operator_kinds
-        if kind in kinds and cluster.devices > 1
-    )
+    ticks = _repeated_ticks(found)
     for key, (sites, table) in zip(step.cost_keys, pricing.problem.cost_terms(), strict=True):
         if isinstance(key, OnRoute) and not isinstance(key.part, str):
             route, later = step.routes[key.route], key.part[1]
@@ -33,6 +28,29 @@ def fallback_seconds(found: Found) -> float:
             if any(end and end.operator in kinds for end in ends):
                 ticks += sites.entries(table, choices).sum()
     return float(ticks) / TICKS_PER_SECOND
+
+
+def _repeated_ticks(found: Found) -> float:
+    """Neighbours often repeat their work too, to save a gather, and so do theirs."""
+    pricing, step, mesh = found.pricing, found.pricing.step, found.mesh
+    wasted: dict[int, float] = {}
+    touching: dict[str, list[int]] = defaultdict(list)
+    for number, node in enumerate(step.graph.nodes):
+        kind, choice = step.operator_kinds[number], found.point.choices[step.operator_nodes[number]]
+        strategy = pricing.options.operators[kind].strategies[choice]
+        if (repeats := mesh.devices_along(strategy.axes_with(REPLICATED))) > 1:
+            wasted[number] = pricing.compute[kind][choice] * (1 - 1 / repeats)
+            for name in (*node.inputs, *node.results):
+                touching[name].append(number)
+    waiting = [number for number in wasted if isinstance(step.graph.nodes[number].info, Unknown)]
+    ticks = 0.0
+    while waiting:
+        node = step.graph.nodes[number := waiting.pop()]
+        ticks += wasted.pop(number, 0)
+        waiting += (
+            each for name in (*node.inputs, *node.results) for each in touching.pop(name, ())
+        )
+    return ticks
 
 
 def describe_fallbacks(plan: Plan) -> str:
@@ -53,5 +71,6 @@ def describe_fallbacks(plan: Plan) -> str:
         f"{subject} no rule and will run unsplit, which costs {show_seconds(seconds)} a step"
         f" ({seconds / (plan.step_seconds or 1):.1%}):"
         f" {', '.join(group(*key, names) for key, names in groups.items())}."
+        " Only their memory traffic is priced, not their arithmetic."
         " To split one, declare it as a subclass of shardplan.OperatorInfo."
     )

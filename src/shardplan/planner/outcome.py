@@ -9,6 +9,7 @@ from shardplan.hardware.kernels import peak_flops_per_second
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES
 from shardplan.hardware.units import TICKS_PER_SECOND, show_bytes
 from shardplan.layout.resharding import Fabric
+from shardplan.operators.families.unknown import Unknown
 from shardplan.planner.fallbacks import fallback_seconds
 from shardplan.planner.options import Options
 from shardplan.planner.pins import show_pins
@@ -140,6 +141,8 @@ def _why_no_plan(search: MeshSearch, step: Step, cluster: Cluster) -> ShardplanE
         now = f" ({first.name} is {' x '.join(map(str, first.shape))})" if first else ""
         remedies[1:] = [f"shrink the batch or the sequence{now}", "add devices for the same batch"]
     remedies += [f"relax {each}" for each in constraints]
+    if unsplit := sorted({o.info.label for o in step.operators if isinstance(o.info, Unknown)}):
+        remedies.append(f"declare a rule for {', '.join(unsplit[:4])}, which run unsplit")
     proven = search.bound == math.inf or search.least_memory_bound > request.memory_limit_bytes
     verdict = "no plan fits" if proven else "found no plan that fits"
     floor = max(search.least_memory_bound, request.memory_limit_bytes * proven)

@@ -49,8 +49,9 @@ class _Frame:
     def read(self, name: str) -> Any:
         if name not in self.values:
             raise ShardplanError(
-                f"nothing before it makes tensor {name!r}; the file is corrupt or its nodes are"
-                " out of order, so export it again"
+                f"nothing before it makes tensor {name!r}; if it is a weight that was left out,"
+                " export with external data, which need not be kept; otherwise the file is"
+                " corrupt or its nodes are out of order, so export it again"
             )
         return self.values[name]
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
+
 from shardplan.errors import ShardplanError, suggest
 from shardplan.files import naming
 from shardplan.hardware.dtypes import element_bytes, is_float
@@ -75,7 +77,12 @@ class Sources:
             with naming(f"initializer {name}"):
                 spec, note = spec_of(tensor), notes.get(name, tensor)
                 origins = listed(metadata(note, _FOLDED_FROM))
-                if name in fixed or not self._is_weight(name, spec, metadata(note, _KIND), origins):
+                weight = self._is_weight(name, spec, metadata(note, _KIND), origins)
+                if (
+                    name in fixed
+                    or not weight
+                    or (name not in self._chosen and _is_mask(spec, tensor))
+                ):
                     found[name] = constant(spec, contents(tensor), name)
                 elif table := _transposed_table(name, origins, tables, tensors):
                     turned[name] = table
@@ -93,6 +100,18 @@ class Sources:
             return not self._learned.isdisjoint(origins)
         quantised = spec.dtype != "bool" and element_bytes(spec.dtype) == 1 and len(spec.shape) > 1
         return quantised or (is_float(spec.dtype) and math.prod(spec.shape) > 1)
+
+
+def _is_mask(spec: Spec, tensor: Any) -> bool:
+    """Square, with one value on and below the diagonal and another above it."""
+    square = len(spec.shape) > 1 and math.prod(spec.shape) == spec.shape[-1] ** 2 > 1
+    if not square or spec.shape[-2] != spec.shape[-1] or (found := contents(tensor)) is None:
+        return False
+    plane = found.reshape(spec.shape[-2:])
+    low, high = plane[0, 0], plane[0, 1]
+    if low == high or (plane[-1] != low).any():  # which rules out weights at once
+        return False
+    return bool((plane == np.where(np.tri(len(plane), dtype=bool), low, high)).all())
 
 
 def _initializers(graph: Any) -> dict[str, Any]:

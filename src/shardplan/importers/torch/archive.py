@@ -3,7 +3,7 @@
 import json
 import zipfile
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,17 @@ from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.translation import Dimensions
 from shardplan.importers.tracing.values import Spec, Value, constant, model_input, parameter
 
-# ScalarType, in torch/_export/serde/schema.py.
+# ScalarType, in torch/_export/serde/schema.py. complex64 is priced as float64.
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32"}
-_DTYPES |= {8: "float64", 12: "bool", 13: "bfloat16", 28: "uint16", 34: "uint32", 35: "uint64"}
+_DTYPES |= {
+    8: "float64",
+    10: "float64",
+    12: "bool",
+    13: "bfloat16",
+    28: "uint16",
+    34: "uint32",
+    35: "uint64",
+}
 
 
 def from_archive(path: Path, dimensions: Dimensions) -> Graph:
@@ -78,7 +86,7 @@ class _Reader:
         for name in names:
             tensor = graph["tensor_values"][name]
             if tensor["dtype"] not in _DTYPES:
-                raise ShardplanError(f"{name} is complex or float8; use a type such as bfloat16")
+                raise ShardplanError(f"{name} is float8 or complex128; use a type such as bfloat16")
             shape = tuple([self._symbols.size(_size(size)) for size in tensor["sizes"]])
             specs.append(Spec(shape, _DTYPES[tensor["dtype"]]))
         return specs
@@ -98,7 +106,7 @@ class _Reader:
                     sources[tensor] = model_input(tensor, spec, trained)
                 else:
                     sources[tensor] = constant(spec, None, own.get("buffer_name", tensor))
-        _tie(sources, weights, {n for node in graph["nodes"] for n in _read_by(node)})
+        _tie(sources, weights, Counter(n for node in graph["nodes"] for n in _read_by(node)))
         returned = [
             own["arg"]
             for kind, own in map(_only, signature["output_specs"])
@@ -120,6 +128,7 @@ class _Reader:
                 results,
                 partial(self._specs, graph, results),
                 "".join(modules[-1].split(",")[1:2]),
+                _written(node, results),
             )
 
     def _argument(self, union: dict[str, Any], graph: dict[str, Any]) -> Any:
@@ -152,18 +161,29 @@ def _read_by(node: dict[str, Any]) -> list[Name]:
     return _tensor_names([each["arg"] for each in node["inputs"]])
 
 
-def _tie(sources: dict[str, Value], weights: dict[str, Any], read: set[Name]) -> None:
+def _written(node: dict[str, Any], results: list[Name]) -> list[Name]:
+    """With no schemas, a custom operator with no result is taken to fill its last tensor."""
+    namespace, word = (node["target"].removeprefix("torch.ops.").split(".") * 2)[:2]
+    if namespace != "aten":
+        return _read_by(node)[-1:] if not results and node["target"].startswith("torch.ops") else []
+    if word.endswith("_") and (word.startswith("__i") or not word.endswith("__")):
+        return _read_by(node)[:1]
+    return _tensor_names([each["arg"] for each in node["inputs"] if each["name"] == "out"])
+
+
+def _tie(sources: dict[str, Value], weights: dict[str, Any], reads: Counter[Name]) -> None:
     """The graph reads tied weights under one of their names, and they share a stored tensor.
 
-    Weights on the meta device all share one, so a tie counts only where a single weight that is
-    read matches. They take their first name, as in `named_parameters`.
+    Weights on the meta device all share one, so there a tie counts only where a single weight of
+    that shape is read, and more than once. They take their first name, as in `named_parameters`.
     """
     groups = defaultdict(list)
     for name, value in sources.items():
         if value.parameter and value.name:
-            groups[
-                str(weights[value.name]["path_name"]), str(weights[value.name]["tensor_meta"])
-            ].append(name)
-    for names in groups.values():
-        if len(read.intersection(names)) == 1:
+            stored = weights[value.name]
+            meta = stored["tensor_meta"]["device"]["type"] == "meta"
+            groups[meta, stored["path_name"], str(stored["tensor_meta"])].append(name)
+    for (meta, *_), names in groups.items():
+        counts = [reads[Name(name)] for name in names if name in reads]
+        if not meta or (len(counts) == 1 and counts[0] > 1):
             sources.update(dict.fromkeys(names, sources[names[0]]))

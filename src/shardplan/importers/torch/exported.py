@@ -1,11 +1,12 @@
 """`shardplan.from_torch`: a module, through torch.export."""
 
 import io
+import logging
 import operator
 import os
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ def trace(
     """A module's parameters and inputs, and its outputs."""
     torch = require("torch", "torch", "from_torch")
     try:
-        with redirect_stderr(io.StringIO()):  # a failed export prints all that it had traced
+        with _quietly():
             program = torch.export.export(
                 module, arguments, dict(keywords), dynamic_shapes=dynamic_shapes
             )
@@ -71,6 +72,18 @@ def trace(
         name = type(module).__name__
         raise ShardplanError(f"torch.export can't trace {name}{_why(error, torch)}") from error
     return _Reader(torch, program, dimensions).values()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A failed export prints all that it had traced, and logs a traceback."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
 
 
 def _why(error: Exception, torch: Any) -> str:
@@ -85,6 +98,13 @@ def _why(error: Exception, torch: Any) -> str:
         )
     first = (str(error).strip().splitlines() or [repr(error)])[0]
     return f"{place}: {first}; check that it runs on the examples, and returns only tensors"
+
+
+def _written(node: Any) -> list[Any]:
+    schema = getattr(node.target, "_schema", None)
+    declared = schema.arguments if schema else []
+    given = dict(zip((each.name for each in declared), node.args, strict=False)) | node.kwargs
+    return [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
 
 
 class _Reader:
@@ -108,7 +128,7 @@ class _Reader:
 
     def _spec(self, tensor: Any) -> Spec:
         shape = tuple([self._symbols.size(self._size(size)) for size in tensor.shape])
-        return Spec(shape, canonical_dtype(tensor.dtype))
+        return Spec(shape, "float64" if tensor.is_complex() else canonical_dtype(tensor.dtype))
 
     def values(self) -> tuple[list[Value], list[Value]]:
         signature, body = self._program.graph_signature, self._body(self._program.graph_module)
@@ -135,7 +155,7 @@ class _Reader:
         held = self._program.constants[described.target] if held is None else held
         if kind == "PARAMETER":
             return tied.setdefault(id(held), parameter(described.target, spec, held.requires_grad))
-        known = not held.is_meta and held.numel() <= MAX_CONSTANT_BUFFER
+        known = not (held.is_meta or held.is_complex()) and held.numel() <= MAX_CONSTANT_BUFFER
         wide = held.detach().float() if held.is_floating_point() else held
         return constant(spec, wide.cpu().numpy() if known else None, described.target)
 
@@ -168,6 +188,7 @@ class _Reader:
                 list(tensors),
                 partial(lambda own: list(map(self._spec, own)), tensors.values()),
                 modules[-1][0] if modules else "",
+                [n for n in self._argument(_written(node), module) if isinstance(n, Name)],
             )
 
     def _argument(self, argument: Any, module: Any) -> Any:

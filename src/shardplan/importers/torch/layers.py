@@ -1,16 +1,14 @@
 """ATen's layers: products, attention, convolutions, pooling, norms and losses."""
 
-import math
 from collections.abc import Callable, Sequence
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from shardplan.importers.torch.arithmetic import Specs
 from shardplan.importers.tracing import building
 from shardplan.importers.tracing.building import cast, matmul, normalization, reshape, swap
-from shardplan.importers.tracing.translation import UnsupportedError
 from shardplan.importers.tracing.values import Value, op
 
-_NO_REDUCTION, _MEAN = 0, 1
 _RESAMPLINGS = "nearest1d nearest2d nearest3d linear1d bilinear2d bicubic2d trilinear3d"
 
 
@@ -30,6 +28,27 @@ def _addmm(out: Specs, bias: Value, a: Value, b: Value, beta: float = 1, alpha: 
     if alpha == 1:
         return building.linear(a, b, scaled)
     return building.add_bias(op("Mul", matmul(a, b), alpha), scaled)
+
+
+def _einsum(out: Specs, equation: str, operands: list[Value], path: Any = None) -> Value:
+    """More than two operands are multiplied from the left."""
+    operands = _as_result(out, *operands)
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    while len(terms) > 2 and arrow and "." not in equation:
+        later = "".join([*terms[2:], output])
+        kept = "".join(letter for letter in dict.fromkeys(terms[0] + terms[1]) if letter in later)
+        operands[:2] = [op("Einsum", *operands[:2], equation=f"{terms[0]},{terms[1]}->{kept}")]
+        terms[:2] = [kept]
+    return op("Einsum", *operands, equation=f"{','.join(terms)}{arrow}{output}")
+
+
+def _tensordot(out: Specs, a: Value, b: Value, first: list[int], second: list[int]) -> Value:
+    left, right = list(ascii_lowercase[: a.rank]), list(ascii_uppercase[: b.rank])
+    for own, other in zip(first, second, strict=True):
+        right[other] = left[own]
+    kept = "".join(letter for letter in left + right if (letter in left) != (letter in right))
+    return _einsum(out, f"{''.join(left)},{''.join(right)}->{kept}", [a, b])
 
 
 def _attention(
@@ -181,58 +200,19 @@ def _embedding(
     return op("EmbeddingLookup" if sparse else "Embedding", table, ids)
 
 
-def _embedding_bag(
-    out: Specs,
-    table: Value,
-    ids: Value,
-    offsets: Value,
-    _: Any = 0,
-    mode: int = 0,
-    sparse: bool = False,
-    *__: Any,
-) -> Value:
-    """Bags are taken to be of one length."""
-    if ids.shape[0] % out[0].shape[0] != 0:
-        raise UnsupportedError("bags of different lengths")
-    rows = _embedding(out, table, reshape(ids, (out[0].shape[0], -1)), sparse=sparse)
-    return op(("ReduceSum", "ReduceMean", "ReduceMax")[mode], rows, axis=[1])
+def _embedding_bag(out: Specs, table: Value, ids: Value, *given: Any) -> Value:
+    """Bags are taken to be of one length, the mean rounded up."""
+    mode, sparse, weights = (given + (None,) * 5)[2:5]
+    bags = out[0].shape[0]
+    spare = 0 if ids.shape[0] % bags == 0 else -ids.shape[0] % bags
 
+    def bagged(x: Value) -> Value:
+        return reshape(op("Pad", x, paddings=[(0, spare)]) if spare else x, (bags, -1))
 
-def _reduced(losses: Value, reduction: int) -> Value:
-    if reduction == _NO_REDUCTION or not losses.rank:
-        return losses
-    return op("ReduceMean" if reduction == _MEAN else "ReduceSum", losses)
-
-
-def _nll_loss(
-    out: Specs, x: Value, target: Value, _: Any = None, reduction: int = _MEAN, *__: Any
-) -> Value:
-    if x.type == "LogSoftmax" and x.info.axis % x.rank == 1 and reduction != _NO_REDUCTION:
-        count = 1 if reduction == _MEAN else math.prod(target.shape)
-        return op("Mul", building.cross_entropy(x.inputs[0], target), count)
-    column = reshape(target, (*target.shape[:1], 1, *target.shape[1:]))
-    picked = reshape(op("GatherElements", x, column, axis=1), target.shape)
-    return _reduced(op("Neg", picked), reduction)
-
-
-def _cross_entropy(
-    out: Specs, x: Value, target: Value, _: Any = None, reduction: int = _MEAN, *__: Any
-) -> Value:
-    logs = op("LogSoftmax", x, axis=min(1, x.rank - 1))
-    if target.shape != x.shape:
-        return _nll_loss(out, logs, target, None, reduction)
-    terms = op("ReduceSum", op("Mul", logs, target), axis=[logs.info.axis])
-    return _reduced(op("Neg", terms), reduction)
-
-
-def _distance(type: str) -> Callable[..., Value]:
-    return lambda out, x, y, reduction=_MEAN, *_: _reduced(op(type, op("Sub", x, y)), reduction)
-
-
-def _binary_cross_entropy(
-    out: Specs, x: Value, target: Value, _: Any = None, __: Any = None, reduction: int = _MEAN
-) -> Value:
-    return _reduced(op("Sub", op("Softplus", x), op("Mul", x, target)), reduction)
+    rows = _embedding(out, table, bagged(ids), sparse=bool(sparse))
+    if weights is not None:
+        rows = op("Mul", rows, reshape(bagged(weights), (bags, -1, 1)))
+    return op(("ReduceSum", "ReduceMean", "ReduceMax")[mode or 0], rows, axis=[1])
 
 
 def _glu(out: Specs, x: Value, dim: int = -1) -> Value:
@@ -253,7 +233,6 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("addmm", "baddbmm"), _addmm),
     **dict.fromkeys(("layer_norm", "native_layer_norm"), _layer_norm),
     **dict.fromkeys(("batch_norm", "native_batch_norm"), _batch_norm),
-    **dict.fromkeys(("nll_loss", "nll_loss_nd"), _nll_loss),
     **dict.fromkeys(
         ("softmax", "safe_softmax"), lambda out, x, dim, *_: op("Softmax", x, axis=dim)
     ),
@@ -274,9 +253,9 @@ HANDLERS: dict[str, Callable[..., Any]] = {
         for word in _RESAMPLINGS.split()
     },
     "linear": _linear,
-    "einsum": lambda out, equation, operands, path=None: op(
-        "Einsum", *_as_result(out, *operands), equation=equation
-    ),
+    "einsum": _einsum,
+    "tensordot": _tensordot,
+    "native_batch_norm_legit_functional": _batch_norm,
     "outer": lambda out, a, b: op("Mul", reshape(a, (-1, 1)), b),
     "scaled_dot_product_attention": _attention,
     "convolution": _convolution,
@@ -291,8 +270,4 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "glu": _glu,
     "embedding": _embedding,
     "embedding_bag": _embedding_bag,
-    "cross_entropy_loss": _cross_entropy,
-    "mse_loss": _distance("Square"),
-    **dict.fromkeys(("l1_loss", "smooth_l1_loss", "huber_loss"), _distance("Abs")),
-    "binary_cross_entropy_with_logits": _binary_cross_entropy,
 }

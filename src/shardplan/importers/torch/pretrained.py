@@ -1,6 +1,7 @@
 """Configs with no built-in builder: transformers builds the model on the meta device."""
 
 import re
+import sys
 from typing import Any
 
 from shardplan.errors import ShardplanError, unknown
@@ -9,17 +10,20 @@ from shardplan.importers.decoder import DEFAULT_SEQUENCE, layer_numbers
 from shardplan.importers.extras import require
 from shardplan.importers.torch.exported import trace
 from shardplan.importers.tracing.assembly import assemble
+from shardplan.importers.tracing.building import transpose
 from shardplan.importers.tracing.values import Spec, model_input, name_calls, op
 
 # These can name code in a repository, or kernels to download. The weights' format is not planned.
 _IGNORED = ("auto_map", "custom_pipelines", "_implementation", "quantization_config")
 _DEPTHS = ("layers", "n_layer")
+_BY_HAND = "use from_torch, with example inputs"
 _AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
 
 
 def from_transformers(content: dict[str, Any], name: str, batch: int, seq: int | None) -> Graph:
     """The config's own architecture, in bfloat16. One with a head ends in a cross-entropy loss."""
-    purpose = f"model_type {content['model_type']!r} has no built-in builder, so it"
+    kind = f"{content['model_type']!r} as {content.get('architectures') or 'any architecture'}"
+    purpose = f"model_type {kind} has no built-in builder, so it"
     transformers = require("transformers", "transformers", purpose)
     torch = require("torch", "transformers", purpose)
     module = _module(torch, transformers, _cleaned(content))
@@ -28,10 +32,17 @@ def from_transformers(content: dict[str, Any], name: str, batch: int, seq: int |
             key: torch.zeros(shape, dtype=torch.long if key.endswith("ids") else torch.bfloat16)
             for key, shape in _input_shapes(module, batch, seq).items()
         }
-    sources, outputs = trace(module, (), inputs, None, {})
+    try:
+        sources, outputs = trace(module, (), inputs, None, {})
+    except ShardplanError as error:
+        given = ", ".join(f"{key} of {tuple(each.shape)}" for key, each in inputs.items())
+        limit = _positions(module.config)
+        hint = f"it has {limit} positions, so shorten seq" if (seq or 0) > limit else _BY_HAND
+        raise ShardplanError(f"{str(error).rpartition('; ')[0]}; it got {given}; {hint}") from error
     if re.search("For[A-Z]|LMHead", type(module).__name__):
-        sources.append(model_input("labels", Spec(outputs[0].shape[:-1], "int64")))
-        outputs = [op("CrossEntropy", outputs[0], sources[-1], training_only=True)]
+        logits = outputs[0] if outputs[0].rank < 4 else transpose(outputs[0], (0, 2, 3, 1))  # maps
+        sources.append(model_input("labels", Spec(logits.shape[:-1], "int64")))
+        outputs = [op("CrossEntropy", logits, sources[-1], training_only=True)]
         name_calls(outputs, "")
     return assemble(name, sources, outputs)
 
@@ -79,16 +90,16 @@ def _architecture(transformers: Any, config: Any) -> Any:
     return found[0] if isinstance(found, tuple) else found
 
 
+def _positions(config: Any) -> int:
+    text, keys = config.get_text_config(), ("max_position_embeddings", "max_target_positions")
+    limits = (getattr(text, key, None) or 0 for key in keys)
+    return min((limit for limit in limits if limit > 0), default=sys.maxsize)
+
+
 def _input_shapes(module: Any, batch: int, seq: int | None) -> dict[str, tuple[int, ...]]:
-    config, text, main = module.config, module.config.get_text_config(), module.main_input_name
-    limits = (
-        getattr(text, key, None) for key in ("max_position_embeddings", "max_target_positions")
-    )
-    # Some models keep their first two positions for padding.
-    longest = min(
-        [DEFAULT_SEQUENCE, *(limit - limit % 8 for limit in limits if limit and limit > 8)]
-    )
-    tokens = (batch, seq or longest)
+    config, main = module.config, module.main_input_name
+    longest = min(DEFAULT_SEQUENCE, _positions(config))
+    tokens = (batch, seq or longest // 8 * 8 or longest)  # some keep two positions for padding
     shapes = {"decoder_input_ids": tokens} if config.is_encoder_decoder else {}
     if main == "input_ids":
         return {main: tokens, **shapes}
@@ -100,4 +111,4 @@ def _input_shapes(module: Any, batch: int, seq: int | None) -> dict[str, tuple[i
         size = getattr(config, "image_size", None) or 224
         sides = (size, size) if isinstance(size, int) else size
         return {main: (batch, config.num_channels, *sides), **shapes}
-    raise ShardplanError(f"the shape of {main} is not known; use from_torch, with example inputs")
+    raise ShardplanError(f"the shape of {main} is not known; {_BY_HAND}")

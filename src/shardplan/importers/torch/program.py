@@ -3,13 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.files import naming
-from shardplan.importers.torch import arithmetic, layers, shapes
-from shardplan.importers.tracing.building import bounds, broadcast, cast, reshape, window
+from shardplan.importers.torch import arithmetic, layers, losses, shapes
+from shardplan.importers.torch.memory import Memory
 from shardplan.importers.tracing.translation import (
     Dimensions,
     UnsupportedError,
@@ -21,11 +21,21 @@ from shardplan.importers.tracing.values import Spec, Value, name_calls, op
 from shardplan.sizes import Range, multiple, parse_size
 
 # Each takes the specs of its results, then the operator's own arguments.
-HANDLERS: dict[str, Callable[..., Any]] = arithmetic.HANDLERS | layers.HANDLERS | shapes.HANDLERS
+HANDLERS: dict[str, Callable[..., Any]] = {
+    **arithmetic.HANDLERS,
+    **layers.HANDLERS,
+    **losses.HANDLERS,
+    **shapes.HANDLERS,
+}
 
 _PLACEMENT = ("dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking")
 _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_scan")
+_VIEWS = frozenset(
+    """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze alias t mT transpose
+    swapaxes permute movedim slice select narrow split split_with_sizes chunk unbind
+    expand""".split()
+)
 
 
 class Name(str):
@@ -45,6 +55,7 @@ class Node:
     results: Sequence[str]
     specs: Callable[[], list[Spec]]
     scope: str
+    written: Sequence[str]  # the arguments that it changes in place
 
 
 class Body(NamedTuple):
@@ -102,81 +113,65 @@ class Symbols:
 
 def run(body: Body, inputs: Sequence[Any]) -> list[Value]:
     """The values of a body's outputs."""
-    machine = _Machine(dict(zip(body.inputs, inputs, strict=True)))
+    memory = Memory(dict(zip(body.inputs, inputs, strict=True)))
     for node in body.nodes:
         with naming(f"{node.scope or 'the model'}: node {node.name} ({node.target})"):
-            machine.step(node)
-    return [machine.values[name] for name in body.outputs]
+            _step(memory, node)
+    return list(map(memory.read, body.outputs))
 
 
-class _Machine:
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
-        # For each slice: the tensor that it views, and the attributes that say where.
-        self._slices: dict[str, tuple[str, dict[str, list[int]], Sequence[int]]] = {}
+def _resolved(memory: Memory, argument: Any) -> Any:
+    if isinstance(argument, list):
+        return [_resolved(memory, each) for each in argument]
+    if callable(argument):  # a size, which is read only if needed
+        return argument()
+    return memory.read(argument) if isinstance(argument, Name) else argument
 
-    def _resolved(self, argument: Any) -> Any:
-        if isinstance(argument, list):
-            return list(map(self._resolved, argument))
-        if callable(argument):  # a size, which is read only if needed
-            return argument()
-        return self.values[argument] if isinstance(argument, Name) else argument
 
-    def step(self, node: Node) -> None:
-        namespace, _, word = node.target.rpartition(".")
-        if namespace == "higher_order" and word in _CONTROL_FLOW:
-            raise ShardplanError(
-                "control flow that depends on data can't be planned; export the branch or the"
-                " steps that run, or choose between results with torch.where"
-            )
-        if not node.results:
+def _step(memory: Memory, node: Node) -> None:
+    namespace, _, word = node.target.rpartition(".")
+    if namespace == "higher_order" and word in _CONTROL_FLOW:
+        raise ShardplanError(
+            "control flow that depends on data can't be planned; export the branch or the"
+            " steps that run, or choose between results with torch.where"
+        )
+    if not node.results and not node.written:
+        return
+    specs = node.specs() or [Spec(old.shape, old.dtype) for old in map(memory.read, node.written)]
+    arguments = _resolved(memory, list(node.arguments))
+    keywords = {k: _resolved(memory, v) for k, v in node.keywords.items() if k not in _PLACEMENT}
+    handler = HANDLERS.get(word.strip("_")) if namespace == "aten" else None
+
+    def results(*first: Any) -> list[Value]:
+        given = [*first, *arguments[len(first) :]]
+        call = handler and (lambda: _call(handler, specs, given, keywords))
+        tensors = list(_tensors([given, *keywords.values()]))
+        return translate(node.target, node.scope, call, tensors, specs)
+
+    def result(index: int, first: Value) -> Value:
+        return results(first)[index]
+
+    made = _region(node, word, arguments) if word in _REGIONS else results()
+    if node.written and (namespace == "aten" or not node.results):
+        for name, value in zip(node.written, made, strict=False):
+            memory.write(name, value)
+        if len(node.results) == len(node.written):
+            for names in zip(node.results, node.written, strict=True):
+                memory.add_name(*names)
             return
-        specs, arguments = node.specs(), self._resolved(list(node.arguments))
-        if word in _REGIONS:
-            made = self._region(node, word, arguments)
-        else:
-            keywords = {
-                k: self._resolved(v) for k, v in node.keywords.items() if k not in _PLACEMENT
-            }
-            handler = HANDLERS.get(word.strip("_")) if namespace == "aten" else None
-            made = translate(
-                node.target,
-                node.scope,
-                handler and (lambda: _call(handler, specs, arguments, keywords)),
-                list(_tensors([arguments, *keywords.values()])),
-                specs,
-            )
-        self.values.update(zip(node.results, made, strict=True))
-        if word in ("slice", "select"):
-            self._remember_slice(node, word, *arguments)
-        elif word.endswith("_") and not word.endswith("__") and isinstance(node.arguments[0], Name):
-            self._write(node.arguments[0], made[0], node.scope)
+    for index, (name, value) in enumerate(zip(node.results, made, strict=False)):
+        memory.add(name, value)
+        if namespace == "aten" and word in _VIEWS:
+            memory.mark_view(name, node.arguments[0], partial(result, index))
 
-    def _region(self, node: Node, word: str, arguments: list[Any]) -> list[Value]:
-        at = next(index for index, each in enumerate(arguments) if isinstance(each, Body))
-        made = run(arguments[at], arguments[at + 1 :])
-        if word == "wrap_with_set_grad_enabled" and not arguments[0]:
-            made = [op("StopGradient", each) for each in made]
-            name_calls(made, node.scope)
-        return made
 
-    def _remember_slice(self, node: Node, word: str, x: Value, axis: int = 0, *rest: Any) -> None:
-        start, stop, step = rest + (None, None, 1)[len(rest) :]
-        span = bounds(x.shape[axis], start, start + 1 or None if word == "select" else stop)
-        shape = list(x.shape)
-        shape[axis] = (span[1] - span[0] + step - 1) // step
-        self._slices[node.results[0]] = node.arguments[0], window(x.shape, axis, *span, step), shape
-
-    def _write(self, name: str, value: Value, scope: str) -> None:
-        """An in-place operator changes its first argument, and any tensor that is a slice of."""
-        self.values[name] = value
-        if name in self._slices and 0 not in value.shape:
-            base, where, shape = self._slices[name]
-            old, part = self.values[base], reshape(value, shape)
-            if part.shape != old.shape:
-                part = op("SliceUpdate", old, cast(part, old.dtype), **where)
-            name_calls([part], scope)
-            self._write(base, broadcast(part, old.shape), scope)
+def _region(node: Node, word: str, arguments: list[Any]) -> list[Value]:
+    at = next(index for index, each in enumerate(arguments) if isinstance(each, Body))
+    made = run(arguments[at], arguments[at + 1 :])
+    if word == "wrap_with_set_grad_enabled" and not arguments[0]:
+        made = [op("StopGradient", each) for each in made]
+        name_calls(made, node.scope)
+    return made
 
 
 _signature = cache(inspect.signature)

@@ -176,6 +176,9 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "constant_pad_nd": lambda out, x, pad, value=0: _pad(out, x, pad, "constant", value),
     "flip": lambda out, x, dims: op("Reverse", x, axis=dims),
     "roll": _roll,
+    # A complex number is priced as one float64, and its two parts as if each were all of it.
+    "view_as_complex": lambda out, x: op("ReduceSum", x, axis=[-1]),
+    "view_as_real": lambda out, x: op("Stack", *[cast(x, out[0].dtype)] * 2, axis=-1),
     "pixel_shuffle": _pixel_shuffle,
     "repeat_interleave": _repeat_interleave,
     "one_hot": lambda out, x, *_: op("OneHot", x, depth=out[0].shape[-1], to=out[0].dtype),

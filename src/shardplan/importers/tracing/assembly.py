@@ -2,13 +2,14 @@
 
 import math
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
-from shardplan.hardware.dtypes import is_float
-from shardplan.importers.tracing.values import Call, Origin, Value
+from shardplan.graph.usage import with_gradients
+from shardplan.importers.tracing.values import Call, Origin, Value, is_weight
 
 # The operators that a module is named for, when it holds others too.
 _PRINCIPALS = re.compile(r".*MatMul|Conv.*|Embedding.*|Attention|.*Norm|Einsum")
@@ -30,19 +31,38 @@ def assemble(name: str, sources: Sequence[Value], outputs: Sequence[Value]) -> G
     for call, wanted in zip(calls, _names(calls, assembly.graph.tensors), strict=True):
         assembly.add(call, wanted)
     assembly.graph.output(*(assembly.tensor(each, "") for each in outputs))
+    _warn_of_lost_gradients(assembly.graph)
     return assembly.graph
+
+
+def _warn_of_lost_gradients(graph: Graph) -> None:
+    """A custom backward pass is not traced, so a straight-through estimator stops gradients."""
+    read = {name for node in graph.nodes for name in node.inputs}
+    trained = [t.name for t in graph.tensors.values() if t.parameter and t.requires_grad]
+    reached = with_gradients(graph, trained)
+    if lost := [name for name in trained if name in read and name not in reached]:
+        more = f" and {len(lost) - 3:,} more" * (len(lost) > 3)
+        warnings.warn(
+            f"no gradient reaches {', '.join(lost[:3])}{more},"
+            " so the plan doesn't train them; if it should, write any custom backward pass as"
+            " x + stop_gradient(f(x) - x), or return a loss that depends on them",
+            stacklevel=4,
+        )
 
 
 def _wanted(outputs: Sequence[Value]) -> list[Value]:
     """Beside a loss, the logits that it was made from get no gradient of their own."""
     live = [each for each in outputs if each.origin != Origin.CONSTANT]
-    losses = [each for each in live if not each.shape and is_float(each.dtype)]
+    losses = [each for each in live if not each.shape and each.requires_grad]
     behind = set(needed_calls(losses))
     return [each for each in live if each in losses or each.call not in behind]
 
 
 def _is_folded(value: Value, reader: Call) -> bool:
     """Masks and tables made from integer inputs are folded too, or they would tie all layers."""
+    if value.stored:  # a weight stays, with the operators that unpack it
+        unpacks = all(each.origin == Origin.CONSTANT for each in reader.inputs)
+        return not (unpacks or is_weight(value, reader))
     if value.origin != Origin.INDICES or all(each.origin != Origin.LIVE for each in reader.inputs):
         return value.origin == Origin.CONSTANT
     masks = reader.info.elementwise or reader.info.type in ("Attention", "RotaryEmbedding")

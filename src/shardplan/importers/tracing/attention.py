@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shardplan.importers.tracing.building import cast, reshape, transpose
-from shardplan.importers.tracing.evaluation import sample
+from shardplan.importers.tracing.evaluation import Guess, sample
 from shardplan.importers.tracing.values import Origin, Value, again, op, rewrites
 from shardplan.importers.tracing.views import scalar_of, unbroadcast, uncast
 
@@ -14,6 +14,13 @@ from shardplan.importers.tracing.views import scalar_of, unbroadcast, uncast
 _HEADS_FIRST = (0, 2, 1, 3)
 # An additive mask hides a score with anything below this.
 _HIDDEN = -1e3
+# What integer inputs might hold: flags, a length, positions. A score counts if any shows it.
+_GUESSES: list[Guess] = [
+    lambda index: 0,
+    lambda index: 1,
+    lambda index: 2**30,
+    lambda index: index[-1] + 1 if index else 1,
+]
 
 
 @rewrites("Add")
@@ -95,8 +102,10 @@ def _pattern(mask: Value, queries: int, keys: int) -> dict[str, Any] | None:
     planes = [np.array([0, int(size) - 1])[:, None, None] for size in mask.shape[:-2]]
     index = [*planes, rows, columns][-mask.rank :] if mask.rank else []
     index = [at % int(size) for at, size in zip(index, mask.shape, strict=True)]
-    if (found := sample(mask, index, guess=True)) is None:
+    samples = [each for guess in _GUESSES if (each := sample(mask, index, guess=guess)) is not None]
+    if len(samples) < len(_GUESSES):
         return None
+    found = np.max(np.broadcast_arrays(*samples), axis=0)
     visible = found if mask.dtype == "bool" else found > _HIDDEN
     if visible.all():
         return {} if mask.dtype == "bool" or not found.any() else None

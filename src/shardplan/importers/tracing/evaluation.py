@@ -15,6 +15,7 @@ from shardplan.sizes import Dynamic
 Array = NDArray[Any]
 # For each dimension, positions along it. The arrays broadcast together.
 Index = Sequence[Array]
+Guess = Callable[[Index], Any]
 
 _MAX_VISITS, _MAX_DEPTH, _MAX_ELEMENTS = 2_000, 150, 2**24
 
@@ -61,9 +62,13 @@ def elements(value: Value) -> Array | None:
 
 
 def sample(
-    value: Value, index: Index, *, guess: bool = False, given: Mapping[Value, Array] | None = None
+    value: Value,
+    index: Index,
+    *,
+    guess: Guess | None = None,
+    given: Mapping[Value, Array] | None = None,
 ) -> Array | None:
-    """Some elements. With `guess`, integer inputs are ones and what is learned is zeros."""
+    """Some elements. `guess` stands for integer inputs, and what is learned is then zeros."""
     try:
         with np.errstate(all="ignore"):
             found = _Evaluation(guess, given or {}).at(value, index)
@@ -83,7 +88,7 @@ def _array(found: Any) -> Array:
 
 
 class _Evaluation:
-    def __init__(self, guess: bool, given: Mapping[Value, Array]) -> None:
+    def __init__(self, guess: Guess | None, given: Mapping[Value, Array]) -> None:
         self._guess, self._given = guess, given
         self._visits = self._depth = 0
 
@@ -111,7 +116,7 @@ class _Evaluation:
         if method := getattr(self, f"_{value.type.lower()}", None):
             return method(value, *value.inputs, index=index)
         if self._guess and value.origin != Origin.CONSTANT:
-            return 0.0 if value.origin == Origin.LIVE else 1
+            return 0.0 if value.origin == Origin.LIVE else self._guess(index)
         raise _NotKnownError
 
     def _broadcast(self, value: Value, index: Index) -> Array:

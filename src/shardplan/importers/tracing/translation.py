@@ -27,7 +27,7 @@ def translate(
     Results that the handler leaves out, such as a norm's saved statistics, become constants.
     """
     made: Sequence[Value] = ()
-    with suppress(ShardplanError):
+    with suppress(ShardplanError if handler else UnsupportedError):  # a user's rule must fit
         found = (handler or declared_by_the_user(label, inputs))()
         made = [found] if isinstance(found, Value) else found
     if not made or not all(map(_agrees, made, specs)):
@@ -44,9 +44,9 @@ def _agrees(value: Value, spec: Spec) -> bool:
 
 def declared_by_the_user(label: str, inputs: Sequence[Value]) -> Handler:
     """A user's `OperatorInfo` applies to the operator of its name, with or without a namespace."""
+    bare = label.lower().replace("_", "")
     for type, family in FAMILIES.items():
-        theirs = not family.__module__.startswith("shardplan.")
-        if theirs and type.lower() in (label.lower(), label.lower().rpartition(".")[2]):
+        if not family.built_in and type.lower().replace("_", "") in (bare, bare.rpartition(".")[2]):
             return lambda: results(type, *inputs)
     raise UnsupportedError(label)
 

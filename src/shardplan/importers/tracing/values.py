@@ -20,6 +20,10 @@ from shardplan.sizes import Dynamic
 
 # A buffer with more elements is worth storing and splitting, so it becomes an input.
 MAX_CONSTANT_BUFFER = 2**24
+_LEAST_WEIGHT = 2**16
+# A table with narrower rows is taken to hold positions' rotations, not embeddings.
+_LEAST_TABLE_WIDTH = 257
+_PRODUCTS = ("MatMul", "BatchMatMul", "Einsum", "Conv")
 
 _ORDER = itertools.count()
 
@@ -60,7 +64,8 @@ class Value:
     index: int = 0  # among its call's results
     name: str | None = None
     parameter: bool = False
-    requires_grad: bool = False
+    requires_grad: bool = False  # it is trained, or is made from what is
+    stored: bool = False  # a constant that is, or is made from, a buffer big enough to be a weight
     elements: NDArray[Any] | None = None  # of a constant, where they are known
 
     def __repr__(self) -> str:
@@ -110,7 +115,8 @@ def constant(spec: Spec, elements: Any = None, name: str | None = None) -> Value
     if name and math.prod(spec.shape) > MAX_CONSTANT_BUFFER:
         return Value(*spec, Origin.LIVE, name=name)
     known = None if elements is None else np.asarray(elements)
-    return Value(*spec, Origin.CONSTANT, name=name, elements=known)
+    stored = len(spec.shape) > 1 and math.prod(spec.shape) >= _LEAST_WEIGHT
+    return Value(*spec, Origin.CONSTANT, name=name, stored=stored, elements=known)
 
 
 def sizes_constant(sizes: Sequence[int] | int) -> Value:
@@ -141,8 +147,26 @@ def results(type: str, /, *operands: Operand, **attributes: Any) -> tuple[Value,
     shapes, dtypes = (tuple([getattr(v, key) for v in inputs]) for key in ("shape", "dtype"))
     info = build(type, shapes, dtypes, attributes)
     call, origin = Call(info, inputs), max((v.origin for v in inputs), default=Origin.CONSTANT)
-    specs = enumerate(zip(info.outputs, info.output_dtypes, strict=True))
-    made = tuple([Value(*spec, origin, call, index) for index, spec in specs])
+    stored = origin == Origin.CONSTANT and any(each.stored for each in inputs)
+    if origin == Origin.INDICES and any(is_weight(each, call) for each in inputs):
+        origin = Origin.LIVE
+    trained = any(inputs[index].requires_grad for index in info.differentiable_inputs)
+    made = tuple(
+        [
+            Value(
+                shape,
+                dtype,
+                origin,
+                call,
+                index,
+                requires_grad=trained and is_float(dtype),
+                stored=stored,
+            )
+            for index, (shape, dtype) in enumerate(
+                zip(info.outputs, info.output_dtypes, strict=True)
+            )
+        ]
+    )
     candidates = [*(_REWRITES["elementwise"] if info.elementwise else ()), *_REWRITES[info.type]]
     for rewrite in candidates if len(made) == 1 else ():
         try:
@@ -151,6 +175,15 @@ def results(type: str, /, *operands: Operand, **attributes: Any) -> tuple[Value,
         except ShardplanError:  # the pattern matched, but not its shapes
             continue
     return made
+
+
+def is_weight(value: Value, reader: Call) -> bool:
+    """Whether a constant is really a frozen weight, kept in a buffer or a closure."""
+    if not value.stored:
+        return False
+    looks_up = reader.info.type in ("Embedding", "Gather") and value is reader.inputs[0]
+    wide = looks_up and value.shape[-1] >= _LEAST_TABLE_WIDTH
+    return wide or reader.info.type.startswith(_PRODUCTS)
 
 
 def again(old: Value, *inputs: Value, **changes: Any) -> Value:

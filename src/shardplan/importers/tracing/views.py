@@ -136,5 +136,9 @@ def _neutral_number(value: Value) -> Value | None:
 @rewrites("Gather")
 def _rows_are_an_embedding(value: Value) -> Value | None:
     table, ids = value.inputs
-    looks_up = table.origin == Origin.LIVE and table.rank == 2 and value.info.axis in (0, -2)
+    looks_up = (
+        (table.origin == Origin.LIVE or table.stored)
+        and table.rank == 2
+        and value.info.axis in (0, -2)
+    )
     return op("Embedding", table, ids) if looks_up else None
