@@ -180,6 +180,8 @@ def test_a_custom_operator_runs_unsplit_until_it_is_declared(torch, module_of, m
 
     plan = sp.plan(sp.from_torch(*arguments), h100(2), pins={"shimmer": [[2, 1]]})
     assert plan.fallbacks == [] and plan.operators["shimmer"]["type"] == "Shimmer"
+    with pytest.raises(sp.ShardplanError, match=r"node shimmer.*\(2, 8, 64\)"):
+        sp.from_torch(arguments[0], (torch.zeros(2, 8, 64),))
 
 
 def test_no_grad_and_autocast_regions_are_followed(torch):

@@ -107,7 +107,7 @@ def test_an_unused_layer_on_the_meta_device_is_not_taken_for_a_tie(torch, net, t
 
 def test_a_built_in_type_with_another_head_is_built_by_transformers(engine, tmp_path):
     transformers = engine("transformers")
-    content = LLAMA | {"architectures": ["LlamaForSequenceClassification"], "pad_token_id": 0}
+    content = LLAMA | {"architectures": ["LlamaForSequenceClassification"]}
     module = transformers.LlamaForSequenceClassification(transformers.LlamaConfig(**content))
     graph = sp.load(saved(tmp_path, content), batch=2, seq=16)
     assert trained(graph) == module.num_parameters()

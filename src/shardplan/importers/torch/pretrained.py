@@ -67,6 +67,8 @@ def _module(torch: Any, transformers: Any, content: dict[str, Any]) -> Any:
     try:
         config = transformers.AutoConfig.for_model(**content)
         config.use_cache = config.get_text_config().use_cache = False
+        if getattr(config, "pad_token_id", 0) is None:  # a classifier needs one to find its token
+            config.pad_token_id = 0
         with torch.device("meta"):
             module = _architecture(transformers, config)(config).to(torch.bfloat16).eval()
     except Exception as error:
