@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardplan.importers.mindir.tensors import Stated
-from shardplan.importers.tracing import building
+from shardplan.importers.tracing import building, losses
 from shardplan.importers.tracing.building import matmul, normalization, reshape, swap
 from shardplan.importers.tracing.translation import UnsupportedError
 from shardplan.importers.tracing.values import Value, op
@@ -118,34 +118,21 @@ def _softmax(type: str) -> Callable[..., Value]:
     return lambda stated, x, axis, *_: op(type, x, axis=axis[0] if isinstance(axis, list) else axis)
 
 
-def _reduced(losses: Value, reduction: int) -> Value:
-    type = {_SUM: "ReduceSum", _MEAN: "ReduceMean"}.get(reduction)
-    return op(type, losses) if type else losses
+def _reduction(code: Any = None) -> str:
+    return {_SUM: "sum", _MEAN: "mean"}.get(code, "none")
+
+
+def _loss(terms: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    """The reduction is the last argument, if there is one."""
+    return lambda stated, x, y, *given: losses.reduced(terms(x, y), _reduction(*given[-1:]))
 
 
 def _distance(type: str) -> Callable[..., Value]:
-    """The reduction is the last argument."""
-    return lambda stated, x, y, *given: _reduced(op(type, op("Sub", x, y)), given[-1])
-
-
-def _soft_cross_entropy(stated: Stated, logits: Value, shares: Value) -> Value:
-    return op("Neg", op("ReduceSum", op("Mul", op("LogSoftmax", logits), shares), axis=-1))
+    return _loss(lambda x, y: op(type, op("Sub", x, y)))
 
 
 def _nll_loss(stated: Stated, x: Value, labels: Value, _: Any, reduction: int, *__: Any) -> Value:
-    picked = op("GatherElements", x, reshape(labels, (*labels.shape, 1)), axis=1)
-    return _reduced(op("Neg", reshape(picked, labels.shape)), reduction)
-
-
-def _logistic_loss(stated: Stated, x: Value, target: Value, *given: Any) -> Value:
-    terms = op("Sub", op("Softplus", x), op("Mul", x, target))
-    return _reduced(terms, given[-1]) if given else terms
-
-
-def _binary_cross_entropy(stated: Stated, x: Value, target: Value, *given: Any) -> Value:
-    yes = op("Mul", target, op("Log", x))
-    no = op("Mul", op("Sub", 1.0, target), op("Log1p", op("Neg", x)))
-    return _reduced(op("Neg", op("Add", yes, no)), given[-1])
+    return losses.likelihood(x, labels, _reduction(reduction))
 
 
 HANDLERS: dict[str, Callable[..., Any]] = {
@@ -163,7 +150,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     },
     **dict.fromkeys(("LayerNorm", "LayerNormV3"), _layer_norm),
     **dict.fromkeys(("L1Loss", "SmoothL1Loss"), _distance("Abs")),
-    **dict.fromkeys(("BCEWithLogitsLoss", "SigmoidCrossEntropyWithLogits"), _logistic_loss),
+    **dict.fromkeys(("BCEWithLogitsLoss", "SigmoidCrossEntropyWithLogits"), _loss(losses.logistic)),
     "Conv2DTranspose": _transposed_convolution,
     "BiasAdd": _bias_add,
     "Dense": _dense,
@@ -184,8 +171,8 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "Dropout": lambda stated, x, kept, *_: op("Dropout", x, p=round(1 - kept, 6)),
     "DropoutExt": lambda stated, x, p, *_: op("Dropout", x, p=round(p, 6)),
     "SparseSoftmaxCrossEntropyWithLogits": lambda stated, x, labels: op("CrossEntropy", x, labels),
-    "SoftmaxCrossEntropyWithLogits": _soft_cross_entropy,
+    "SoftmaxCrossEntropyWithLogits": lambda stated, x, shares: losses.against_shares(x, shares, -1),
     "NLLLoss": _nll_loss,
     "MSELoss": _distance("Square"),
-    "BinaryCrossEntropy": _binary_cross_entropy,
+    "BinaryCrossEntropy": _loss(losses.binary),
 }

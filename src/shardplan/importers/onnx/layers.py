@@ -7,7 +7,8 @@ from typing import Any
 from shardplan.importers.onnx.attention import written_out
 from shardplan.importers.onnx.node import Handlers, Node, axis_of, is_all
 from shardplan.importers.tracing import building
-from shardplan.importers.tracing.building import cast, matmul, reshape, swap
+from shardplan.importers.tracing.building import matmul, reshape, swap
+from shardplan.importers.tracing.losses import likelihood
 from shardplan.importers.tracing.values import Origin, Value, op, results
 
 
@@ -121,12 +122,7 @@ def _group_norm(node: Node, x: Value, weight: Value, bias: Value) -> Value:
 
 
 def _likelihood(node: Node, logs: Value, labels: Value, weights: Value | None = None) -> Value:
-    reduction = node.get("reduction", "mean")
-    if logs.type == "LogSoftmax" and logs.info.axis == 1 and reduction != "none":
-        return cast(building.cross_entropy(logs.inputs[0], labels), logs.dtype)
-    column = reshape(labels, (labels.shape[0], 1, *labels.shape[1:]))
-    losses = op("Neg", reshape(op("GatherElements", logs, column, axis=1), labels.shape))
-    return losses if reduction == "none" else op(f"Reduce{reduction.title()}", losses)
+    return likelihood(logs, labels, node.get("reduction", "mean"))
 
 
 def _cross_entropy(node: Node, logits: Value, *rest: Value) -> tuple[Value, Value]:

@@ -1,42 +1,32 @@
 """ATen's losses."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from shardplan.importers.torch.arithmetic import Specs
-from shardplan.importers.tracing import building
-from shardplan.importers.tracing.building import reshape
+from shardplan.importers.tracing import losses
 from shardplan.importers.tracing.values import Value, op
 
-_NO_REDUCTION, _MEAN = 0, 1
+_REDUCTIONS, _MEAN = ("none", "mean", "sum"), 1
 
 
-def _reduced(losses: Value, reduction: int) -> Value:
-    if reduction == _NO_REDUCTION or not losses.rank:
-        return losses
-    return op("ReduceMean" if reduction == _MEAN else "ReduceSum", losses)
+def _reduced(terms: Value, reduction: int) -> Value:
+    return losses.reduced(terms, _REDUCTIONS[reduction])
 
 
 def _nll_loss(
     out: Specs, x: Value, target: Value, _: Any = None, reduction: int = _MEAN, *__: Any
 ) -> Value:
-    if x.type == "LogSoftmax" and x.info.axis % x.rank == 1 and reduction != _NO_REDUCTION:
-        count = 1 if reduction == _MEAN else math.prod(target.shape)
-        return op("Mul", building.cross_entropy(x.inputs[0], target), count)
-    column = reshape(target, (*target.shape[:1], 1, *target.shape[1:]))
-    picked = reshape(op("GatherElements", x, column, axis=1), target.shape)
-    return _reduced(op("Neg", picked), reduction)
+    return losses.likelihood(x, target, _REDUCTIONS[reduction])
 
 
 def _cross_entropy(
     out: Specs, x: Value, target: Value, _: Any = None, reduction: int = _MEAN, *__: Any
 ) -> Value:
-    logs = op("LogSoftmax", x, axis=min(1, x.rank - 1))
-    if target.shape != x.shape:
-        return _nll_loss(out, logs, target, None, reduction)
-    terms = op("ReduceSum", op("Mul", logs, target), axis=[logs.info.axis])
-    return _reduced(op("Neg", terms), reduction)
+    axis = min(1, x.rank - 1)
+    if target.shape == x.shape:
+        return _reduced(losses.against_shares(x, target, axis), reduction)
+    return _nll_loss(out, op("LogSoftmax", x, axis=axis), target, None, reduction)
 
 
 def _distance(type: str) -> Callable[..., Value]:
@@ -46,15 +36,13 @@ def _distance(type: str) -> Callable[..., Value]:
 def _binary_cross_entropy(
     out: Specs, x: Value, target: Value, _: Any = None, __: Any = None, reduction: int = _MEAN
 ) -> Value:
-    return _reduced(op("Sub", op("Softplus", x), op("Mul", x, target)), reduction)
+    return _reduced(losses.logistic(x, target), reduction)
 
 
 def _of_probabilities(
     out: Specs, x: Value, target: Value, _: Any = None, reduction: int = _MEAN
 ) -> Value:
-    hit = op("Mul", target, op("Log", x))
-    miss = op("Mul", op("Sub", 1, target), op("Log", op("Sub", 1, x)))
-    return _reduced(op("Neg", op("Add", hit, miss)), reduction)
+    return _reduced(losses.binary(x, target), reduction)
 
 
 def _divergence(

@@ -161,10 +161,3 @@ def normalization(
             add_bias(op(type, flat, epsilon=epsilon), next(iter(vectors), None)), x.shape
         )
     return reshape(op(type, flat, *vectors, epsilon=epsilon), x.shape)
-
-
-def cross_entropy(logits: Value, labels: Value) -> Value:
-    """With the classes in the second dimension, as torch and ONNX have them."""
-    if logits.rank > 2:
-        logits = transpose(logits, [0, *range(2, logits.rank), 1])
-    return op("CrossEntropy", logits, labels)

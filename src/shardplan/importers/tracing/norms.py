@@ -1,17 +1,18 @@
 """Rewrites that find RMSNorm and LayerNorm in chains of small operators."""
 
+import itertools
 import math
 
 from shardplan.importers.tracing.building import cast
+from shardplan.importers.tracing.matching import (
+    bare,
+    operands_of,
+    possible_axes,
+    reduced_along,
+    reduced_axes,
+)
 from shardplan.importers.tracing.values import Value, again, op, rewrites
 from shardplan.importers.tracing.views import same, scalar_of, uncast
-
-
-def reduced_axes(value: Value) -> set[int]:
-    """Those of a reduction, counted from the front."""
-    axis, rank = value.info.axis, value.inputs[0].rank
-    axes = range(rank) if axis is None else [axis] if isinstance(axis, int) else axis
-    return {each % rank for each in axes}
 
 
 @rewrites("Div", "Mul")
@@ -25,26 +26,52 @@ def _is_a_mean(value: Value) -> Value | None:
     return op("ReduceMean", *total.inputs, **total.info.attributes)
 
 
-def _averaged(value: Value) -> Value | None:
-    """What this is the mean of, over the last dimension."""
-    mean = uncast(value)
-    over_the_last = mean.type == "ReduceMean" and reduced_axes(mean) == {mean.inputs[0].rank - 1}
-    return uncast(mean.inputs[0]) if over_the_last and mean.info.keep_dims else None
+def _centred(value: Value) -> Value | None:
+    """The `x` of `x - mean(x)`."""
+    parts = operands_of(value, "Sub")
+    averaged = reduced_along(parts[1], "ReduceMean", parts[0].rank - 1) if len(parts) == 2 else None
+    return averaged if averaged and same(averaged, parts[0]) else None
+
+
+def _mean_square(value: Value, axis: int) -> Value | None:
+    squares = reduced_along(value, "ReduceMean", axis)
+    return next(iter(operands_of(squares, "Square")), None) if squares else None
+
+
+def _variance(value: Value, axis: int) -> Value | None:
+    """The `x` of `mean((x - mean(x))²)`, or of `mean(x²) - mean(x)²`."""
+    if deviations := _mean_square(value, axis):
+        return _centred(deviations)
+    parts = operands_of((operands_of(value, "ReLU") or [value])[0], "Sub")
+    for mean in operands_of(parts[1], "Square") if len(parts) == 2 else ():
+        x, averaged = _mean_square(parts[0], axis), reduced_along(mean, "ReduceMean", axis)
+        return x if x and averaged and same(x, averaged) else None
+    return None
+
+
+def _norm(x: Value, root: Value, weights: list[Value]) -> Value | None:
+    axis = x.rank - 1
+    for shifted in operands_of(root, "Rsqrt") if axis in possible_axes(x, root) else ():
+        shifted = bare(shifted)
+        if shifted.type != "Add" or (epsilon := scalar_of(shifted)) is None:
+            return None
+        whole, varying = _centred(x), _variance(shifted.inputs[0], axis)
+        if whole and varying and same(whole, varying):
+            return op("LayerNorm", whole, *weights, epsilon=epsilon)
+        if (squared := _mean_square(shifted.inputs[0], axis)) and same(squared, x):
+            return op("RMSNorm", x, *weights, epsilon=epsilon)
+    return None
 
 
 @rewrites("Mul")
-def _divides_by_its_root_mean_square(value: Value) -> Value | None:
-    for x, root in _either_way(value):
-        shifted = uncast(root.inputs[0]) if root.type == "Rsqrt" else None
-        if shifted is None or shifted.type != "Add" or (epsilon := scalar_of(shifted)) is None:
-            continue
-        squares = _averaged(shifted.inputs[0])
-        if squares and squares.type == "Square" and same(uncast(squares.inputs[0]), x):
-            type = "RMSNorm"
-            if x.type == "Sub" and len(x.inputs) == 2:
-                whole, mean = uncast(x.inputs[0]), _averaged(x.inputs[1])
-                type, x = ("LayerNorm", whole) if mean and same(mean, whole) else (type, x)
-            return cast(op(type, x, epsilon=epsilon), value.dtype)
+def _is_a_norm(value: Value) -> Value | None:
+    """The weight may have multiplied either of the other two factors first."""
+    for first, second in itertools.permutations(map(uncast, value.inputs), 2):
+        inner = operands_of(second, "Mul")
+        for x, root, *weights in itertools.permutations([first, *(inner or [second])]):
+            whole = x.shape == value.shape and len(inner) != 1
+            if whole and (found := _norm(x, root, weights)):
+                return cast(found, value.dtype)
     return None
 
 
