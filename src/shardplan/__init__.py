@@ -1,16 +1,21 @@
 """shardplan decides how to split a neural network over many accelerators."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.graph.graph import Graph, Tensor
 from shardplan.hardware.cluster import Cluster
-from shardplan.importers.jax.function import from_jax
 from shardplan.importers.load import load
-from shardplan.importers.torch.exported import from_torch
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.registry import operator_info
 from shardplan.operators.strategy import Strategy
 from shardplan.planner.entry import plan
 from shardplan.planner.plan import Plan
+
+if TYPE_CHECKING:
+    from shardplan.importers.jax.function import from_jax
+    from shardplan.importers.torch.exported import from_torch
 
 __version__ = "0.1.0"
 
@@ -29,3 +34,16 @@ __all__ = [
     "operator_info",
     "plan",
 ]
+
+# Tracing is a fifth of the start-up, and most plans don't use it.
+_AT_FIRST_USE = {"from_jax": "jax.function", "from_torch": "torch.exported"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _AT_FIRST_USE:
+        raise AttributeError(f"module 'shardplan' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"shardplan.importers.{_AT_FIRST_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

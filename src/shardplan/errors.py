@@ -1,7 +1,7 @@
 """The exceptions that users see."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class ShardplanError(Exception):
@@ -37,3 +37,8 @@ def either(choices: Iterable[object]) -> str:
     """`1, 2 or 4`."""
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    """`a, b, c and 4 more`."""
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

@@ -4,11 +4,14 @@ import ast
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError, unknown
+
+# By a dynamic dimension's name: one size, or its min, max and perhaps multiple.
+GivenSizes = Mapping[str, int | Sequence[int]]
 
 
 class Range(NamedTuple):

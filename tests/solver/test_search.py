@@ -10,7 +10,7 @@ import pytest
 from shardplan.solver.least_memory import least_memory
 from shardplan.solver.problem import Problem, Sites, Structure, UseSites
 from shardplan.solver.relaxation import Relaxation
-from shardplan.solver.search import Search, solve
+from shardplan.solver.search import Search
 
 MOMENTS = 4
 
@@ -41,6 +41,14 @@ def random_problem(seed, density=0.4):
     problem = Problem(Structure(kinds, cost_sites, use_sites, MOMENTS), sizes, costs, uses, 0)
     peaks = sorted(peak for _, peak in every_answer(problem).values())
     return replace(problem, limit=peaks[int(rng.random() ** 2 * len(peaks))] - (seed % 7 == 0))
+
+
+def solve(problem):
+    search = Search(problem, gap=0)
+    search.price()
+    search.branch()
+    search.close()
+    return search
 
 
 def plain_answer(problem, choices):

@@ -11,7 +11,6 @@ from shardplan.graph.graph import Graph
 from shardplan.importers.decoder import DEFAULT_SEQUENCE, DecoderConfig
 from shardplan.importers.gpt2 import GPT2
 from shardplan.importers.llama import Llama, Mistral, Qwen2, Qwen3
-from shardplan.importers.torch.pretrained import from_transformers
 
 MODEL_TYPES: dict[str, type[DecoderConfig]] = {
     "llama": Llama,
@@ -30,6 +29,8 @@ def from_config(content: dict[str, Any], name: str, batch: int, seq: int | None)
     model_type = str(content["model_type"]).lower()
     named = str(content.get("architectures") or "ForCausalLM")
     if model_type not in MODEL_TYPES or not re.search("ForCausalLM|LMHeadModel", named):
+        from shardplan.importers.torch.pretrained import from_transformers
+
         return from_transformers(content, name, batch, seq)
     config = msgspec.convert(content, MODEL_TYPES[model_type], strict=False)
     seq = min(DEFAULT_SEQUENCE, config.positions) if seq is None else seq

@@ -11,8 +11,7 @@ from shardplan.graph.graph import Graph
 from shardplan.importers import hub
 from shardplan.importers.builtin import BUILT_IN, built_in_name
 from shardplan.importers.config import from_config
-from shardplan.importers.torch.archive import from_archive
-from shardplan.importers.tracing.translation import Dimensions
+from shardplan.sizes import GivenSizes
 
 # The options that each kind of file takes.
 _TRACED = {".pt2": ("dims",), ".onnx": ("dims", "parameters"), ".mindir": ("dims",)}
@@ -24,7 +23,7 @@ def load(
     *,
     batch: int | None = None,
     seq: int | None = None,
-    dims: Dimensions | None = None,
+    dims: GivenSizes | None = None,
     parameters: str | Sequence[str] = (),
 ) -> Graph:
     """A built-in name, a Hugging Face id, `config.json` or its folder, a graph file, or an
@@ -48,18 +47,15 @@ def load_with_default(
     model: files.PathLike,
     batch: int | None,
     seq: int | None,
-    dims: Dimensions,
+    dims: GivenSizes,
     parameters: str | Sequence[str],
     default_batch: int,
 ) -> Graph:
     """`load`, for a caller that knows a better batch than 1."""
     path, globs = model_file(model), [parameters] if isinstance(parameters, str) else parameters
     options = {"batch": batch, "seq": seq, "dims": dims or None, "parameters": globs or None}
-    given, suffix = (
-        {key for key, value in options.items() if value is not None},
-        path.suffix.lower(),
-    )
-    if suffix in _TRACED:
+    given = {key for key, value in options.items() if value is not None}
+    if (suffix := path.suffix.lower()) in _TRACED:
         with files.naming(path):
             reason = f"a {suffix} file states its own shapes, and --dim sets its dynamic sizes"
             _refuse(given - set(_TRACED[suffix]), reason)
@@ -82,8 +78,10 @@ def _refuse(options: set[str], reason: str) -> None:
         raise ShardplanError(f"{reason}; leave out {' and '.join(sorted(options))}")
 
 
-def _traced(path: Path, suffix: str, dims: Dimensions, parameters: Sequence[str]) -> Graph:
+def _traced(path: Path, suffix: str, dims: GivenSizes, parameters: Sequence[str]) -> Graph:
     if suffix == ".pt2":
+        from shardplan.importers.torch.archive import from_archive
+
         return from_archive(path, dims)
     if suffix == ".onnx":
         from shardplan.importers.onnx.model import from_onnx

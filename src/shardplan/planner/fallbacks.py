@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from shardplan.errors import first_few
 from shardplan.hardware.units import TICKS_PER_SECOND, show_seconds
 from shardplan.layout.layout import REPLICATED
 from shardplan.operators.families.unknown import Unknown
@@ -9,8 +10,6 @@ from shardplan.planner.plan import Plan
 from shardplan.planner.routes import Port
 from shardplan.planner.search import Found
 from shardplan.planner.step import OnRoute
-
-_MAX_NAMES = 3
 
 
 def fallback_seconds(found: Found) -> float:
@@ -61,9 +60,8 @@ def describe_fallbacks(plan: Plan) -> str:
         groups[plan.operators[name]["type"], name in assumed].append(name)
 
     def group(label: str, guessed: bool, names: list[str]) -> str:
-        more = f" and {len(names) - _MAX_NAMES:,} more" * (len(names) > _MAX_NAMES)
         note = "; result assumed to have the input's shape" * guessed
-        return f"{label} ({', '.join(names[:_MAX_NAMES])}{more}{note})"
+        return f"{label} ({first_few(names)}{note})"
 
     count, seconds = len(plan.fallbacks), plan._context.fallback_seconds
     subject = f"{count:,} operators have" if count > 1 else "1 operator has"

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any
 
-from shardplan.errors import ShardplanError, suggest, unknown
+from shardplan.errors import ShardplanError, first_few, suggest, unknown
 from shardplan.files import naming
 from shardplan.graph.graph import Graph, Tensor
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
@@ -60,7 +60,7 @@ def written_pins(pins: Mapping[Any, Any]) -> WrittenPins:
 def show_pins(pins: WrittenPins) -> str:
     """As they are typed on the command line."""
     shown = [name + "=" + re.sub("[ ']", "", str(pin)) for name, pin in pins.items()]
-    return ", ".join(shown[:6]) + (f" and {len(shown) - 6} more" if len(shown) > 6 else "")
+    return first_few(shown, 6)
 
 
 def holds(pin: TensorPin, layout: Layout, mesh: Mesh) -> bool:

@@ -195,12 +195,3 @@ class Search:
 
 def _whole(limit: float) -> int:
     return int(min(limit, 2**62))
-
-
-def solve(problem: Problem, gap: float = 0.0, deadline: float = math.inf) -> Search:
-    """A finished search."""
-    search = Search(problem, gap, deadline)
-    search.price()
-    search.branch()
-    search.close()
-    return search

@@ -8,16 +8,16 @@ from shardplan.errors import ShardplanError
 from shardplan.files import naming
 from shardplan.graph.graph import Graph
 from shardplan.importers.mindir import messages
-from shardplan.importers.mindir.program import Interpreter, tensors_in
+from shardplan.importers.mindir.program import Interpreter
 from shardplan.importers.tracing.assembly import assemble
-from shardplan.importers.tracing.translation import Dimensions, check_dimensions, declared_size
-from shardplan.importers.tracing.values import Spec, Value, model_input, parameter
-from shardplan.sizes import multiple, smallest
+from shardplan.importers.tracing.translation import check_dimensions, declared_size
+from shardplan.importers.tracing.values import Spec, Value, model_input, parameter, tensors_in
+from shardplan.sizes import GivenSizes, multiple, smallest
 
 _MAX_FILE_BYTES = 2**31  # protobuf's own limit
 
 
-def from_mindir(path: str | os.PathLike[str], dims: Dimensions) -> Graph:
+def from_mindir(path: str | os.PathLike[str], dims: GivenSizes) -> Graph:
     """A dynamic dimension is named for its input and its axis, like `ids_0`."""
     if Path(path).stat().st_size >= _MAX_FILE_BYTES:
         raise ShardplanError("no MindIR file has 2 GiB; give the one that ends in _graph.mindir")
@@ -39,7 +39,7 @@ def _parameter(tensor: Any) -> Value:
         return parameter(name, messages.fixed_spec(tensor))
 
 
-def _inputs(graph: Any, dims: Dimensions) -> list[Value]:
+def _inputs(graph: Any, dims: GivenSizes) -> list[Value]:
     """The file doesn't say which sizes are equal. Those with one axis and one range are."""
     found: list[Value] = []
     names: list[str] = []

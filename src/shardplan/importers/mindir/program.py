@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,8 +14,8 @@ from shardplan.graph.graph import check_operator_count
 from shardplan.importers.mindir import layers, messages, tensors
 from shardplan.importers.mindir.messages import DAMAGED, MONAD
 from shardplan.importers.mindir.tensors import Stated
-from shardplan.importers.tracing.translation import translate
-from shardplan.importers.tracing.values import Spec, Value, sizes_constant
+from shardplan.importers.tracing.translation import control_flow_error, translate
+from shardplan.importers.tracing.values import Spec, Value, sizes_constant, tensors_in
 
 # Each takes what the file states of the node, and then the operator's own arguments.
 HANDLERS: dict[str, Callable[..., Any]] = tensors.HANDLERS | layers.HANDLERS
@@ -53,16 +53,6 @@ def _number(given: Any) -> Any:
 
 def _sizes(x: Any) -> list[int]:
     return list(map(_number, x.shape if isinstance(x, Value) else x))
-
-
-def tensors_in(argument: Any) -> Iterator[Value]:
-    """Those of a nest of tuples."""
-    waiting = [argument]
-    while waiting:
-        if isinstance(each := waiting.pop(), list):
-            waiting += reversed(each)
-        elif isinstance(each, Value):
-            yield each
 
 
 def _handler(type: str) -> Callable[..., Any] | None:
@@ -129,10 +119,7 @@ class Interpreter:
             raise ShardplanError(f"its operator {target!r} is not in the file: {DAMAGED}")
         type = primitive.op_type if primitive else target
         if type in _CONTROL_FLOW:
-            raise ShardplanError(
-                "control flow that depends on data can't be planned; export the branch or the"
-                " steps that run, or choose between results with ops.where"
-            )
+            raise control_flow_error("ops.where")
         if type in _PLUMBING:
             try:
                 return _PLUMBING[type](*arguments)

@@ -11,6 +11,7 @@ from shardplan.errors import ShardplanError
 from shardplan.importers.onnx.node import Handlers, Node, axis_of
 from shardplan.importers.tracing.building import selected
 from shardplan.importers.tracing.evaluation import elements
+from shardplan.importers.tracing.translation import control_flow_error
 from shardplan.importers.tracing.values import Spec, Value, constant, op, sizes_constant
 from shardplan.operators.families.dimensions import MAX_PARTS
 from shardplan.sizes import Dynamic
@@ -18,10 +19,7 @@ from shardplan.sizes import Dynamic
 
 def _fixed(value: Value) -> Any:
     if (found := elements(value)) is None:
-        raise ShardplanError(
-            "control flow that depends on data can't be planned; export the branch or the steps"
-            " that run, or choose between results with Where"
-        )
+        raise control_flow_error("Where")
     return found.item()
 
 

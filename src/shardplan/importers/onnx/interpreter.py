@@ -2,7 +2,7 @@
 
 import itertools
 from collections import ChainMap
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from shardplan.importers.tracing.translation import (
     declared_by_the_user,
     translate,
 )
-from shardplan.importers.tracing.values import Value, constant, name_calls
+from shardplan.importers.tracing.values import Value, constant, name_calls, tensors_in
 
 HANDLERS: Handlers = {
     type: handler
@@ -60,16 +60,11 @@ def run(model: Any, sources: Sources) -> list[Value]:
     """The values of the model's outputs."""
     interpreter = _Interpreter(model, sources)
     frame = _Frame(ChainMap(sources.inputs(model.graph)), _opsets(model))
-    return list(_tensors(interpreter.graph(model.graph, interpreter.entered(model.graph, frame))))
+    return list(tensors_in(interpreter.graph(model.graph, interpreter.entered(model.graph, frame))))
 
 
 def _opsets(owner: Any) -> dict[str, int]:
     return {domain_of(each): each.version for each in owner.opset_import}
-
-
-def _tensors(values: Sequence[Any]) -> Iterator[Value]:
-    for each in values:
-        yield from _tensors(each) if isinstance(each, list) else filter(None, [each])
 
 
 class _Interpreter:
@@ -116,7 +111,7 @@ class _Interpreter:
             made = self._inline(function, inputs, self._attributes(proto, frame), frame, scope)
         else:
             made = self._operator(proto, inputs, frame, scope)
-        name_calls(list(_tensors(made)), scope)
+        name_calls(list(tensors_in(made)), scope)
         frame.values.update(zip(proto.output, made, strict=False))
 
     def _attributes(self, proto: Any, frame: _Frame) -> dict[str, Any]:
@@ -190,13 +185,13 @@ class _Interpreter:
                 specs[name] = spec
             elif name:
                 raise _no_shape(label, name) if unsupported else why
-        made = translate(label, scope, None, list(_tensors(inputs)), list(specs.values()))
+        made = translate(label, scope, None, list(tensors_in(inputs)), list(specs.values()))
         by_name = dict(zip(specs, made, strict=True))
         return [by_name.get(name) for name in proto.output]
 
 
 def _handled(node: Node, inputs: Sequence[Any]) -> list[Any]:
-    tensors = list(_tensors(inputs))
+    tensors = list(tensors_in(inputs))
     computes = node.type in arithmetic.HANDLERS or node.type in layers.HANDLERS
     operands = tensors[:1] if node.type.startswith("Reduce") else tensors  # axes may be empty
     if computes and any(0 in each.shape for each in operands):

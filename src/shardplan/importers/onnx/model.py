@@ -12,13 +12,13 @@ from shardplan.importers.onnx.interpreter import run
 from shardplan.importers.onnx.protos import MALFORMED, library
 from shardplan.importers.onnx.sources import Sources
 from shardplan.importers.tracing.assembly import assemble
-from shardplan.importers.tracing.translation import Dimensions
+from shardplan.sizes import GivenSizes
 
 # Protocol buffers can't hold more.
 _MAX_BYTES = 2**31
 
 
-def from_onnx(path: Path, dims: Dimensions, parameters: Sequence[str]) -> Graph:
+def from_onnx(path: Path, dims: GivenSizes, parameters: Sequence[str]) -> Graph:
     """`dims` sizes its symbolic dimensions. `parameters` are globs for inputs that are weights."""
     model = _read(path)
     try:

@@ -22,8 +22,8 @@ from shardplan.importers.onnx.protos import (
 )
 from shardplan.importers.onnx.symbols import Symbols
 from shardplan.importers.tracing.building import swap
-from shardplan.importers.tracing.translation import Dimensions
 from shardplan.importers.tracing.values import Spec, Value, constant, model_input, parameter
+from shardplan.sizes import GivenSizes
 
 _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -41,7 +41,7 @@ _NOT_LEARNED = {
 class Sources:
     """The values that no node makes. `values` grows as the graph's branches are entered."""
 
-    def __init__(self, graph: Any, dimensions: Dimensions, globs: Sequence[str]) -> None:
+    def __init__(self, graph: Any, dimensions: GivenSizes, globs: Sequence[str]) -> None:
         self.values: list[Value] = []
         held = _initializers(graph)
         self._inputs = [each for each in graph.input if each.name not in held]

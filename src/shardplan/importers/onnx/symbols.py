@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.importers.onnx.protos import dtype_of, metadata
-from shardplan.importers.tracing.translation import Dimensions, check_dimensions, declared_size
+from shardplan.importers.tracing.translation import check_dimensions, declared_size
 from shardplan.importers.tracing.values import Spec
-from shardplan.sizes import Range, parse_size, smallest
+from shardplan.sizes import GivenSizes, Range, parse_size, smallest
 
 _RANGES = "pkg.torch.export.ExportedProgram.range_constraints"
 _RANGE = re.compile(r"([^{,:\s][^{,:]*): VR\[(-?\w+), (\w+)\]")
@@ -52,7 +52,7 @@ class Stated(NamedTuple):
 class Symbols:
     """A dimension keeps the file's name. One with none is named for its place, like `input_0`."""
 
-    def __init__(self, graph: Any, inputs: Sequence[Any], dimensions: Dimensions) -> None:
+    def __init__(self, graph: Any, inputs: Sequence[Any], dimensions: GivenSizes) -> None:
         self._known: dict[str, int] = {}
         self._given = {_identifier(name): size for name, size in dimensions.items()}
         texts = [size for each in inputs for size in _input_sizes(each) if isinstance(size, str)]

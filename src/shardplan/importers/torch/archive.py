@@ -14,8 +14,8 @@ from shardplan.files import MAX_FILE_BYTES
 from shardplan.graph.graph import Graph
 from shardplan.importers.torch.program import Body, Name, Node, Symbols, run
 from shardplan.importers.tracing.assembly import assemble
-from shardplan.importers.tracing.translation import Dimensions
 from shardplan.importers.tracing.values import Spec, Value, constant, model_input, parameter
+from shardplan.sizes import GivenSizes
 
 # ScalarType, in torch/_export/serde/schema.py. complex64 is priced as float64.
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32"}
@@ -30,7 +30,7 @@ _DTYPES |= {
 }
 
 
-def from_archive(path: Path, dimensions: Dimensions) -> Graph:
+def from_archive(path: Path, dimensions: GivenSizes) -> Graph:
     """The graph of what `torch.export.save` wrote."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -71,7 +71,7 @@ def _tensor_names(arguments: list[dict[str, Any]]) -> list[Name]:
 
 
 class _Reader:
-    def __init__(self, program: dict[str, Any], dimensions: Dimensions) -> None:
+    def __init__(self, program: dict[str, Any], dimensions: GivenSizes) -> None:
         self._module = program["graph_module"]
         graph = self._module["graph"]
         tensors = {name: graph["tensor_values"][name] for name in _tensor_names(graph["inputs"])}

@@ -18,7 +18,6 @@ from shardplan.hardware.dtypes import canonical_dtype
 from shardplan.importers.extras import require
 from shardplan.importers.torch.program import Body, Name, Node, Symbols, run
 from shardplan.importers.tracing.assembly import assemble
-from shardplan.importers.tracing.translation import Dimensions
 from shardplan.importers.tracing.values import (
     MAX_CONSTANT_BUFFER,
     Spec,
@@ -27,6 +26,7 @@ from shardplan.importers.tracing.values import (
     model_input,
     parameter,
 )
+from shardplan.sizes import GivenSizes
 
 
 def from_torch(
@@ -35,7 +35,7 @@ def from_torch(
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
-    dims: Dimensions | None = None,
+    dims: GivenSizes | None = None,
 ) -> Graph:
     """The graph of a `torch.nn.Module`, or of an `ExportedProgram`. Both may be on the meta device.
 
@@ -59,7 +59,7 @@ def trace(
     arguments: tuple[Any, ...],
     keywords: Mapping[str, Any],
     dynamic_shapes: Any,
-    dimensions: Dimensions,
+    dimensions: GivenSizes,
 ) -> tuple[list[Value], list[Value]]:
     """A module's parameters and inputs, and its outputs."""
     torch = require("torch", "torch", "from_torch")
@@ -108,7 +108,7 @@ def _written(node: Any) -> list[Any]:
 
 
 class _Reader:
-    def __init__(self, torch: Any, program: Any, dimensions: Dimensions) -> None:
+    def __init__(self, torch: Any, program: Any, dimensions: GivenSizes) -> None:
         self._torch, self._program = torch, program
         self._text = require("sympy", "torch", "from_torch").srepr
         self._placeholders = {n.name: n for n in program.graph.nodes if n.op == "placeholder"}

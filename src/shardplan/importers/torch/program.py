@@ -1,7 +1,7 @@
 """Run an exported program's nodes as traced values. Live programs and `.pt2` files both use it."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -11,14 +11,14 @@ from shardplan.files import naming
 from shardplan.importers.torch import arithmetic, layers, losses, shapes
 from shardplan.importers.torch.memory import Memory
 from shardplan.importers.tracing.translation import (
-    Dimensions,
     UnsupportedError,
     check_dimensions,
+    control_flow_error,
     declared_size,
     translate,
 )
-from shardplan.importers.tracing.values import Spec, Value, name_calls, op
-from shardplan.sizes import Range, multiple, parse_size
+from shardplan.importers.tracing.values import Spec, Value, name_calls, op, tensors_in
+from shardplan.sizes import GivenSizes, Range, multiple, parse_size
 
 # Each takes the specs of its results, then the operator's own arguments.
 HANDLERS: dict[str, Callable[..., Any]] = {
@@ -73,7 +73,7 @@ class Symbols:
         self,
         input_shapes: Mapping[str, Sequence[int | str]],
         limits: Mapping[str, tuple[int, int | None]],
-        dimensions: Dimensions,
+        dimensions: GivenSizes,
     ) -> None:
         """Sizes are numbers or sympy's text. `limits` are by symbol."""
         self._known: dict[str, int] = {}
@@ -88,7 +88,7 @@ class Symbols:
         self.size = cache(self._size)
 
     def _declare(
-        self, symbol: str, name: str, text: str, limit: tuple[int, int | None], given: Dimensions
+        self, symbol: str, name: str, text: str, limit: tuple[int, int | None], given: GivenSizes
     ) -> None:
         """A dimension exported as `8 * Dim` is a multiple of 8."""
         is_multiple = text.startswith("Mul(Integer(") and text.count("Symbol") == 1
@@ -131,10 +131,7 @@ def _resolved(memory: Memory, argument: Any) -> Any:
 def _step(memory: Memory, node: Node) -> None:
     namespace, _, word = node.target.rpartition(".")
     if namespace == "higher_order" and word in _CONTROL_FLOW:
-        raise ShardplanError(
-            "control flow that depends on data can't be planned; export the branch or the"
-            " steps that run, or choose between results with torch.where"
-        )
+        raise control_flow_error("torch.where")
     if not node.results and not node.written:
         return
     specs = node.specs() or [Spec(old.shape, old.dtype) for old in map(memory.read, node.written)]
@@ -145,7 +142,7 @@ def _step(memory: Memory, node: Node) -> None:
     def results(*first: Any) -> list[Value]:
         given = [*first, *arguments[len(first) :]]
         call = handler and (lambda: _call(handler, specs, given, keywords))
-        tensors = list(_tensors([given, *keywords.values()]))
+        tensors = list(tensors_in([given, *keywords.values()]))
         return translate(node.target, node.scope, call, tensors, specs)
 
     def result(index: int, first: Value) -> Value:
@@ -185,10 +182,3 @@ def _call(
     except TypeError as error:
         raise UnsupportedError(str(error)) from None
     return handler(specs, *arguments, **keywords)
-
-
-def _tensors(argument: Any) -> Iterator[Value]:
-    if isinstance(argument, Value):
-        yield argument
-    for each in argument if isinstance(argument, list) else ():
-        yield from _tensors(each)

@@ -8,15 +8,21 @@ from shardplan.errors import ShardplanError, unknown
 from shardplan.importers.tracing.building import cast
 from shardplan.importers.tracing.values import Origin, Spec, Value, constant, name_calls, results
 from shardplan.operators.info import FAMILIES
-from shardplan.sizes import Range, dynamic, smallest
+from shardplan.sizes import GivenSizes, Range, dynamic, smallest
 
-# By a dynamic dimension's name: one size, or its min, max and perhaps multiple.
-Dimensions = Mapping[str, int | Sequence[int]]
 Handler = Callable[[], Value | Sequence[Value]]
 
 
 class UnsupportedError(ShardplanError):
     """A form of an operator that its handler doesn't cover. The operator runs unsplit."""
+
+
+def control_flow_error(where: str) -> ShardplanError:
+    """`where` is the framework's name for choosing element by element."""
+    return ShardplanError(
+        "control flow that depends on data can't be planned; export the branch or the steps that"
+        f" run, or choose between results with {where}"
+    )
 
 
 def translate(
@@ -60,7 +66,7 @@ def _unknown(label: str, inputs: Sequence[Value], specs: Sequence[Spec]) -> Sequ
     return [constant(spec) if 0 in spec.shape else next(made) for spec in specs]
 
 
-def declared_size(name: str, dimensions: Dimensions, stated: Range | None) -> int:
+def declared_size(name: str, dimensions: GivenSizes, stated: Range | None) -> int:
     """A file's dynamic dimension, as the user gives it or else as the file does."""
     given = dimensions.get(name)
     if given is None and stated is None:
@@ -76,7 +82,7 @@ def declared_size(name: str, dimensions: Dimensions, stated: Range | None) -> in
     return dynamic(Range(name, *sizes))  # type: ignore[arg-type]
 
 
-def check_dimensions(dimensions: Dimensions, names: Mapping[str, Any] | Sequence[str]) -> None:
+def check_dimensions(dimensions: GivenSizes, names: Mapping[str, Any] | Sequence[str]) -> None:
     """Refuse a size for a dimension that the model lacks."""
     for name in dimensions:
         if name not in names:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -193,6 +193,16 @@ def again(old: Value, *inputs: Value, **changes: Any) -> Value:
     if old.call.scope is not None:
         name_calls([new], old.call.scope)
     return new
+
+
+def tensors_in(argument: Any) -> Iterator[Value]:
+    """The values in nested lists, in order."""
+    waiting = [argument]
+    while waiting:
+        if isinstance(each := waiting.pop(), Value):
+            yield each
+        elif isinstance(each, list):
+            waiting += reversed(each)
 
 
 def name_calls(values: Sequence[Value], scope: str) -> None:
