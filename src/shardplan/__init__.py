@@ -36,13 +36,19 @@ __all__ = [
 ]
 
 # Tracing is a fifth of the start-up, and most plans don't use it.
-_AT_FIRST_USE = {"from_jax": "jax.function", "from_torch": "torch.exported"}
+_AT_FIRST_USE = {
+    "from_jax": "importers.jax.function",
+    "from_torch": "importers.torch.exported",
+    "to_jax": "exporters.jax.function",
+    "to_mindspore": "exporters.mindspore.net",
+    "to_torch": "exporters.torch.entry",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _AT_FIRST_USE:
         raise AttributeError(f"module 'shardplan' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"shardplan.importers.{_AT_FIRST_USE[name]}"), name)
+    return getattr(importlib.import_module(f"shardplan.{_AT_FIRST_USE[name]}"), name)
 
 
 def __dir__() -> list[str]:

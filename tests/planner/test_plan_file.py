@@ -37,10 +37,20 @@ def test_a_saved_plan_holds_the_graph_to_solve_again(plan, tmp_path):
     assert sp.plan(graph, h100(4), mesh="dp=2,tp=2", pins=private["request"]["pins"]) == plan
 
 
+def assert_holds_all_of(old, new):
+    """A later release may add keys."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_holds_all_of(value, new[key])
+    else:
+        assert old == new
+
+
 def test_format_1_opens_whole():
     path = Path(__file__).with_name("format_1.json")
     opened = sp.Plan.load(path)
-    assert json.loads(opened.to_json()) == json.loads(path.read_text())
+    saved_again = json.loads(opened.to_json())
+    assert_holds_all_of(json.loads(path.read_text()), saved_again)
     assert "layers.0" in str(opened)
 
 

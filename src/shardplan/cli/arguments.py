@@ -4,10 +4,12 @@ import ast
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from shardplan import files
 from shardplan.errors import ShardplanError
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.presets import find_preset
@@ -75,3 +77,12 @@ def _with_words_quoted(text: str) -> str:
         return _CONSTANTS.get(word[1].lower(), repr(word[1]))
 
     return re.sub(r"""["']?(?<![\w.])([^\W\d][\w.]*(?:\s*\+\s*\w+)*)["']?""", quoted, text)
+
+
+def check_output(output: Path, inputs: list[Path]) -> None:
+    """Refuse now what would fail, or do harm, after the work."""
+    with files.naming(output):
+        if output.is_dir() or not output.parent.is_dir():
+            raise ShardplanError("--output needs a file's name, in a folder that exists")
+        if output.exists() and any(each.exists() and each.samefile(output) for each in inputs):
+            raise ShardplanError("--output would replace an input; give another name")

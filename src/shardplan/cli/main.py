@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import shardplan
+from shardplan.cli.export import export
 from shardplan.cli.plan import plan
 from shardplan.cli.strategies import strategies
 from shardplan.errors import NoPlanFitsError, ShardplanError
@@ -29,6 +30,7 @@ app = typer.Typer(
 )
 app.command()(plan)
 app.command()(strategies)
+app.command()(export)
 
 
 def _show_version(wanted: bool) -> None:

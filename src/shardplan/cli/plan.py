@@ -5,13 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from shardplan import files
 from shardplan.cli import arguments
 from shardplan.cli.progress import progress_bar
-from shardplan.errors import ShardplanError
 from shardplan.importers.load import load_with_default, model_file
 from shardplan.planner import entry
 from shardplan.planner.precision import DEFAULT_OPTIMIZER, OPTIMIZERS, PRECISIONS
+from shardplan.planner.targets.find import TARGETS
 
 _MODEL = (
     "A built-in name, like llama3-8b; a Hugging Face id, config.json or its folder; a graph file;"
@@ -32,6 +31,7 @@ _OPTIMIZER = (
     f"{', '.join(OPTIMIZERS)}. For some parameters only: 'table*=lazy_adam'. Repeatable."
     f" Default: {DEFAULT_OPTIMIZER}."
 )
+_TARGET = f"{', '.join(TARGETS)}: search only what that engine can run, at its prices."
 _PRECISION = f"{', '.join(PRECISIONS)}. Default: the model's own types; for a config, bf16-mixed."
 
 
@@ -52,6 +52,7 @@ def plan(
     memory: Annotated[str | None, _option("SIZE", _MEMORY)] = None,
     pin: Annotated[list[str] | None, _option("NAME=SPLITS", _PIN)] = None,
     zero: Annotated[int | None, _option("STAGE", "Hold parameters to ZeRO 0, 1, 2 or 3.")] = None,
+    target: Annotated[str | None, _option("ENGINE", _TARGET)] = None,
     allow_uneven: arguments.UnevenOption = False,
     gap: Annotated[str, _option("SHARE", "Stop once proven this close to the best.")] = "1%",
     time_limit: Annotated[float | None, _option("SECONDS", _TIME_LIMIT)] = None,
@@ -75,7 +76,7 @@ def plan(
     pins = arguments.parse_assignments(pin, "--pin", "'up=[[2,1],[4,1]]' or 'w=[2,1]'")
     dims = arguments.parse_assignments(dim, "--dim", "batch=64 or 'batch=[8,64,8]'")
     if output is not None:
-        _check_output(output, [model_file(model), Path(cluster)])
+        arguments.check_output(output, [model_file(model), Path(cluster)])
     with progress_bar("Meshes") as progress:
         found = entry.plan(
             load_with_default(model, batch, seq, dims, parameters or (), hardware.devices),
@@ -94,18 +95,10 @@ def plan(
             optimizer_state=optimizer_state,
             freeze=freeze or (),
             zero=zero,
+            target=target,
             allow_uneven=allow_uneven,
             progress=progress,
         )
     if output is not None:
         found.save(output)
     typer.echo(found.to_json().encode() if json else f"{found}\n", nl=False)
-
-
-def _check_output(output: Path, inputs: list[Path]) -> None:
-    """Refuse now what would fail, or do harm, after the search."""
-    with files.naming(output):
-        if output.is_dir() or not output.parent.is_dir():
-            raise ShardplanError("--output needs a file's name, in a folder that exists")
-        if output.exists() and any(each.exists() and each.samefile(output) for each in inputs):
-            raise ShardplanError("--output would replace an input; give another name")

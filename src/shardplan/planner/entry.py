@@ -4,7 +4,11 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
+
+from msgspec import structs
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.document import from_document, to_document
@@ -13,6 +17,7 @@ from shardplan.graph.inference import without_training_loss
 from shardplan.hardware.cluster import Cluster, check_cluster
 from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MeshLike, parse_mesh
+from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.outcome import make_plan
 from shardplan.planner.parameters import with_sparse_tables
@@ -34,6 +39,7 @@ from shardplan.planner.request import (
 )
 from shardplan.planner.search import MeshSearch
 from shardplan.planner.step import Step
+from shardplan.planner.targets.find import checked_target, find_target
 from shardplan.sizes import Dynamic, multiple
 
 
@@ -55,6 +61,7 @@ def plan(
     optimizer_state: str | None = None,
     freeze: str | Tensor | Sequence[str | Tensor] = (),
     zero: int | None = None,
+    target: str | None = None,
     allow_uneven: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Plan:
@@ -89,12 +96,15 @@ def plan(
         freeze=checked_globs(freeze),
         zero=checked_zero(zero),
         allow_uneven=bool(allow_uneven),
+        target=checked_target(target),
     )
     graph = with_sparse_tables(_as_run(graph, request), request)
     pinned = Pins.on(graph, request.pins, cluster.devices, request.mesh, request.allow_uneven)
+    find_target(request.target).check(graph, cluster.devices)
     step = Step(graph, request, pinned)
     seconds = request.time_limit_seconds
-    search = MeshSearch(step, cluster, math.inf if seconds is None else started + seconds)
+    deadline = math.inf if seconds is None else started + seconds
+    search = MeshSearch(step, cluster, deadline)
     try:
         search.run(progress or (lambda done, total: None))
     except KeyboardInterrupt:
@@ -104,7 +114,18 @@ def plan(
     found = make_plan(search, step, cluster)
     if found.fallbacks:
         warnings.warn(describe_fallbacks(found), stacklevel=2)
+    if request.target and search.finished:
+        free = Step(graph, replace(request, target=None), pinned)
+        return structs.replace(found, unrestricted_step_seconds=_quickest(free, cluster, deadline))
     return found
+
+
+def _quickest(step: Step, cluster: Cluster, deadline: float) -> float | None:
+    """The step time of another request's plan; None if the search for it was cut short."""
+    search = MeshSearch(step, cluster, deadline)
+    with suppress(KeyboardInterrupt):
+        search.run(lambda done, total: None)
+    return search.ticks / TICKS_PER_SECOND if search.finished and search.best else None
 
 
 def _warn_of_an_unsplit_batch(graph: Graph, cluster: Cluster, request: Request) -> None:

@@ -1,6 +1,6 @@
-"""Pins, recipes and ZeRO stages all do one thing: they take options away from a problem."""
+"""Pins, targets, recipes and ZeRO stages all do one thing: they take options away."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -13,14 +13,15 @@ from shardplan.planner.pins import holds
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.recipes import Recipe
 from shardplan.planner.routes import Leg, Port, Stop
-from shardplan.planner.step import OnRoute
+from shardplan.planner.step import OnRoute, Placed
+from shardplan.planner.targets.target import Target
 from shardplan.solver.problem import Indices, Problem
 
 _EVERY_STAGE = 0b1111
 
 
 def kept_options(options: Options, recipe: Recipe | None = None) -> list[Indices] | None:
-    """The options of each kind of node that the pins and a recipe allow; None if one has none."""
+    """The options of each kind of node that pins, target and recipe allow; None if one has none."""
     if recipe and not recipe.applies(options.step.operators, options.fabric.mesh):
         return None
     strategies = []
@@ -39,7 +40,7 @@ def kept_options(options: Options, recipe: Recipe | None = None) -> list[Indices
 
 def _strategies(options: Options, kind: int, recipe: Recipe | None) -> list[int]:
     operator, own, mesh = options.step.operators[kind], options.operators[kind], options.fabric.mesh
-    kept = list(range(len(own.strategies)))
+    kept = np.flatnonzero(options.step.target.runs(operator, own, mesh)).tolist()
     pins = (*(operator.pin or [None] * len(own.inputs)), *operator.result_pins)
     for pin, layouts in zip(pins, (*own.inputs, *own.outputs), strict=True):
         if pin is not None:
@@ -54,12 +55,12 @@ def _stop(options: Options, key: OnRoute[Stop], strategies: list[list[int]] | No
     """Under a recipe, a tensor rests only in layouts that its two ends use."""
     own = options.routes[key.route]
     route, layouts = own.route, own.stops[key.part].values
+    mesh = options.fabric.mesh
+    kept: list[int] = np.flatnonzero(options.step.target.rests(own, key.part, mesh)).tolist()
     if key.part == "source" and route.pin is not None:
-        return [
-            i for i, layout in enumerate(layouts) if holds(route.pin, layout, options.fabric.mesh)
-        ]
+        return [index for index in kept if holds(route.pin, layouts[index], mesh)]
     if strategies is None or (key.part == "source" and (route.held_whole or route.storage)):
-        return list(range(len(layouts)))
+        return kept
     ends: list[tuple[Stop, Port]] = [(port, port) for port in route.readers]
     ends += [("source", route.producer)] if route.producer else []
     used = {
@@ -67,7 +68,32 @@ def _stop(options: Options, key: OnRoute[Stop], strategies: list[list[int]] | No
         for stop, port in ends
         for i in strategies[port.operator]
     }
-    return [index for index, layout in enumerate(layouts) if layout in used or not used]
+    return [index for index in kept if layouts[index] in used or not used]
+
+
+def beyond(target: Target, options: Options, choices: Sequence[int]) -> list[str]:
+    """The operators and tensors whose choices an engine's masks would have taken away."""
+    step, mesh = options.step, options.fabric.mesh
+    runs = [
+        target.runs(*each, mesh) for each in zip(step.operators, options.operators, strict=True)
+    ]
+    rests = cache(lambda route, stop: target.rests(options.routes[route], stop, mesh))
+    travels = cache(lambda route, leg: target.travels(options.routes[route], leg, mesh))
+
+    def is_possible(placed: Placed) -> bool:
+        own = options.routes[placed.route]
+        stops = (s for s in placed.nodes if s != "source" or not own.route.producer)
+        for leg, earlier, later in () if own.route.stays else step.legs(placed):
+            if (allowed := travels(placed.route, leg)) is not None:
+                shape = [len(own.stops[stop].values) for stop in leg[:2]]
+                if not np.broadcast_to(allowed, shape)[choices[earlier], choices[later]]:
+                    return False
+        return all(rests(placed.route, stop)[choices[placed.nodes[stop]]] for stop in stops)
+
+    names = [*(node.name for node in step.graph.nodes), *step.graph.outputs]
+    operators = zip(names, step.operator_kinds, step.operator_nodes, strict=True)
+    refused = {name for name, kind, node in operators if not runs[kind][choices[node]]}
+    return [n for n, placed in step.tensors.items() if n in refused or not is_possible(placed)]
 
 
 def at_zero_stages(pricing: Pricing) -> Callable[[int | None], Problem]:

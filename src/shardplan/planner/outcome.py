@@ -55,6 +55,7 @@ def make_plan(search: MeshSearch, step: Step, cluster: Cluster) -> Plan:
         step_seconds=seconds,
         smallest_step_seconds=_smallest_seconds(search.best, step, cluster),
         lower_bound_seconds=search.bound / TICKS_PER_SECOND,
+        target=step.request.target,
         peak_memory_bytes=search.best.point.peak,
         memory_limit_bytes=step.request.memory_limit_bytes,
         parameter_count=sum(parameters.values()),
@@ -122,6 +123,7 @@ def _why_no_plan(search: MeshSearch, step: Step, cluster: Cluster) -> ShardplanE
     request = step.request
     constraints = [f"the pins {show_pins(request.pins)}"] * bool(request.pins)
     constraints += [f"ZeRO stage {request.zero}"] * (request.zero is not None)
+    constraints += [f"target {request.target}"] * (request.target is not None)
     if search.leanest is None:
         meshes = (
             f"mesh {request.mesh} can't"

@@ -1,14 +1,19 @@
 """A plan, and its file."""
 
+import math
+from numbers import Integral
 from typing import Any, Literal, TypedDict
 
 import msgspec
+import numpy as np
 
 from shardplan import files
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, unknown
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.collectives import CollectiveKind
 from shardplan.hardware.units import show_bytes, show_seconds
+from shardplan.layout.layout import Layout
+from shardplan.layout.shares import as_slice, share
 from shardplan.planner.precision import Storage
 from shardplan.planner.request import Request
 
@@ -98,7 +103,7 @@ class Context(msgspec.Struct, frozen=True):
     fallback_seconds: float  # what running the operators with no rule unsplit costs
 
 
-class Plan(msgspec.Struct, frozen=True, rename={"_context": "private"}):
+class Plan(msgspec.Struct, frozen=True, kw_only=True, rename={"_context": "private"}):
     """A layout for every operator and tensor. The attributes are the keys of the plan's JSON."""
 
     format: int
@@ -107,6 +112,8 @@ class Plan(msgspec.Struct, frozen=True, rename={"_context": "private"}):
     step_seconds: float
     smallest_step_seconds: float | None
     lower_bound_seconds: float
+    target: str | None = None
+    unrestricted_step_seconds: float | None = None
     peak_memory_bytes: int
     memory_limit_bytes: int
     parameter_count: int
@@ -143,6 +150,21 @@ class Plan(msgspec.Struct, frozen=True, rename={"_context": "private"}):
         if self.step_seconds == self.lower_bound_seconds:
             return 0.0
         return self.step_seconds / max(self.lower_bound_seconds, 1e-9) - 1
+
+    def share(self, tensor: str, rank: int) -> tuple[slice | list[int], ...]:
+        """The part of an input or a parameter that a rank holds, as an index for each dimension.
+
+        An index is a slice, or a list of positions where the part has gaps.
+        """
+        layouts, devices = self._context.stages[0]["tensors"], math.prod(self.mesh)
+        if tensor not in self.tensors:
+            raise unknown("tensor", tensor, self.tensors)
+        if not isinstance(rank, Integral) or not 0 <= int(rank) < devices:
+            raise ShardplanError(f"rank {rank!r} is not among the plan's; use 0 to {devices - 1}")
+        device = tuple(map(int, np.unravel_index(rank, self.mesh)))
+        layout, shape = Layout.parse(layouts[tensor]["source"]), self.tensors[tensor]["shape"]
+        own = share(tuple(shape), layout, self.mesh, device)
+        return tuple(as_slice(each) or each.tolist() for each in own)
 
     def to_json(self) -> str:
         """The text that `save` writes: a line for each operator, tensor and collective."""

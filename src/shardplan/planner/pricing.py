@@ -100,6 +100,8 @@ class Pricing:
                 own.numbers(leg.earlier)[:, None] == own.numbers(leg.later), 0.0, np.inf
             )
         traffic = sum((own.trip(trip, *leg[:2]).ticks() for trip in leg.trips), start=np.zeros(()))
+        if (allowed := self.step.target.travels(own, leg, self._fabric.mesh)) is not None:
+            traffic = np.where(allowed, traffic, np.inf)
         if own.route.storage and leg.earlier == "source":
             cover = self._cover(own, leg.later)
             return np.asarray(np.ceil(np.maximum(EXPOSED_SHARE * traffic, traffic - cover)))

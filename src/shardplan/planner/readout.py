@@ -26,6 +26,7 @@ from shardplan.planner.search import Found
 # A phase, a tensor, a kind of collective, its axes, its bytes and its ticks.
 _Run = tuple[Phase, str, str, tuple[int, ...], int, int]
 
+_COLLECTIVES = get_args(CollectiveKind)
 _PHASES: dict[Trip, Phase] = {
     "forward": "forward",
     "again": "backward",
@@ -41,7 +42,7 @@ class Readout:
         self._pricing, self._point, self._mesh = found.pricing, found.point, found.mesh
         self._step, self._options = found.pricing.step, found.pricing.options
         self._choices: list[int] = found.point.choices.tolist()
-        self._moves: dict[tuple[int, Leg, int, int], list[tuple[Phase, Move]]] = {}
+        self._moves: dict[tuple[int, Leg, int, int], dict[Trip, tuple[Move, ...]]] = {}
 
     def _operator_choices(self) -> Iterator[tuple[str, int, int]]:
         step = self._step
@@ -106,18 +107,15 @@ class Readout:
             pending=list(source.axes_with(PENDING)),
         )
 
-    def _leg_moves(
-        self, route: int, leg: Leg, earlier: int, later: int
-    ) -> list[tuple[Phase, Move]]:
+    def steps(self, route: int, leg: Leg, earlier: int, later: int) -> dict[Trip, tuple[Move, ...]]:
+        """Those of each trip along a leg, under the options at its two ends."""
         key = (route, leg, earlier, later)
         if key not in self._moves:
             own = self._options.routes[route]
-            self._moves[key] = [
-                (_PHASES[trip], move)
+            self._moves[key] = {
+                trip: tuple(own.trip(trip, leg.earlier, leg.later).steps(earlier, later))
                 for trip in (() if own.route.stays else leg.trips)
-                for move in own.trip(trip, leg.earlier, leg.later).steps(earlier, later)
-                if move.kind in get_args(CollectiveKind)
-            ]
+            }
         return self._moves[key]
 
     def collectives(self) -> list[CollectiveRecord]:
@@ -128,8 +126,12 @@ class Readout:
             runs.update(exchanges.get(name, ()))
             for leg, earlier, later in self._step.legs(placed):
                 choices = self._choices[earlier], self._choices[later]
-                for phase, move in self._leg_moves(placed.route, leg, *choices):
-                    runs[phase, name, move.kind, move.axes, move.buffer_bytes, move.ticks] += 1
+                runs.update(
+                    (_PHASES[trip], name, move.kind, move.axes, move.buffer_bytes, move.ticks)
+                    for trip, moves in self.steps(placed.route, leg, *choices).items()
+                    for move in moves
+                    if move.kind in _COLLECTIVES
+                )
         return [
             CollectiveRecord(
                 kind=cast(CollectiveKind, kind),

@@ -34,6 +34,7 @@ class Request:
     freeze: tuple[str, ...]
     zero: int | None
     allow_uneven: bool
+    target: str | None = None
 
 
 def memory_limit(memory: str | float | None, cluster: Cluster) -> int:

@@ -21,6 +21,7 @@ from shardplan.planner.pins import Pins
 from shardplan.planner.precision import Storage
 from shardplan.planner.request import Request
 from shardplan.planner.routes import Leg, Operator, Port, Route, Stop
+from shardplan.planner.targets.find import find_target
 from shardplan.solver.problem import Sites, Structure, UseSites
 
 T = TypeVar("T", bound=Hashable)
@@ -60,12 +61,13 @@ class Step:
 
     def __init__(self, graph: Graph, request: Request, pins: Pins) -> None:
         self.graph, self.request, self._pins = graph, request, pins
+        self.target = find_target(request.target)
         self.gradients = with_gradients(graph, trained(graph, request))
         self._optimizers = optimizers(graph, request)
         self._looked_up: dict[str, int] = defaultdict(int)
         for table, ids in (node.inputs for node in graph.nodes if is_sparse_lookup(node)):
             self._looked_up[table] += math.prod(graph.tensors[ids].shape)
-        self._fused = fused_tensors(graph, pins.on_results(graph))
+        self._fused = set() if self.target.eager else fused_tensors(graph, pins.on_results(graph))
         self.clock = Clock(len(graph.nodes), training=bool(self.gradients))
         self.operator_nodes: list[int] = []
         self.tensors: dict[str, Placed] = {}

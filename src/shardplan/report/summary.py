@@ -10,6 +10,7 @@ from shardplan.hardware.units import GIB, show_bytes, show_seconds
 from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.pins import show_pins
 from shardplan.planner.plan import OPTIMAL_GAP, BaselineRecord, Plan, spelled
+from shardplan.planner.targets.find import find_target
 from shardplan.report.folding import fold
 from shardplan.report.text import compact, counted, labelled, listed, table
 from shardplan.report.words import in_words
@@ -28,6 +29,8 @@ def summary(plan: Plan) -> str:
         labelled("Mesh", str(Mesh(tuple(plan.mesh), tuple(plan.mesh_axes)))),
         labelled("Plan", *in_words(plan)),
     ]
+    if plan.target:
+        answer.append(labelled("Target", _target(plan)))
     if plan.fallbacks:
         answer.append(labelled("Unsplit", describe_fallbacks(plan)))
     request = [
@@ -53,6 +56,17 @@ def _time(plan: Plan) -> Iterator[str]:
     if plan.smallest_step_seconds is not None:
         least = show_seconds(plan.smallest_step_seconds)
         yield f"That is at the largest sizes. At the smallest, a step takes {least}."
+
+
+def _target(plan: Plan) -> str:
+    target, free = find_target(plan.target), plan.unrestricted_step_seconds
+    text = f"what {target.title} can run" + ", one operator at a time" * target.eager
+    if free is None:
+        return f"{text}; what that costs is not known"
+    if plan.step_seconds <= free:
+        return f"{text}, which costs nothing"
+    cost = plan.step_seconds / max(free, 1e-9) - 1
+    return f"{text}, which costs {cost:.2%}: with no target, a step takes {show_seconds(free)}"
 
 
 def _speed(plan: Plan) -> str:

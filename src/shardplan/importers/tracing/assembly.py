@@ -18,7 +18,7 @@ _WORDS = {"BiasAdd": "add_bias", "RotaryEmbedding": "rotary", "CrossEntropy": "l
 
 def assemble(name: str, sources: Sequence[Value], outputs: Sequence[Value]) -> Graph:
     """`sources` are the parameters and inputs. Every parameter counts, read or not."""
-    outputs = _wanted(outputs)
+    outputs = planned_outputs(outputs)
     calls = needed_calls(outputs)
     if not calls:
         raise ShardplanError(f"{name} computes nothing from its inputs; there is nothing to plan")
@@ -49,15 +49,15 @@ def _warn_of_lost_gradients(graph: Graph) -> None:
         )
 
 
-def _wanted(outputs: Sequence[Value]) -> list[Value]:
+def planned_outputs(outputs: Sequence[Value]) -> list[Value]:
     """Beside a loss, the logits that it was made from get no gradient of their own."""
     live = [each for each in outputs if each.origin != Origin.CONSTANT]
     losses = [each for each in live if not each.shape and each.requires_grad]
     behind = set(needed_calls(losses))
-    return [each for each in live if each in losses or each.call not in behind]
+    return [each for each in dict.fromkeys(live) if each in losses or each.call not in behind]
 
 
-def _is_folded(value: Value, reader: Call) -> bool:
+def is_folded(value: Value, reader: Call) -> bool:
     """Masks and tables made from integer inputs are folded too, or they would tie all layers."""
     if value.stored:  # a weight stays, with the operators that unpack it
         unpacks = all(each.origin == Origin.CONSTANT for each in reader.inputs)
@@ -75,7 +75,7 @@ def needed_calls(outputs: Sequence[Value]) -> list[Call]:
     while waiting:
         if (call := waiting.pop().call) and call not in found:
             found.add(call)
-            waiting += (each for each in call.inputs if not _is_folded(each, call))
+            waiting += (each for each in call.inputs if not is_folded(each, call))
     return sorted(found, key=lambda call: call.order)
 
 
@@ -122,7 +122,7 @@ class _Assembly:
         return self._names[key]
 
     def add(self, call: Call, wanted: str) -> None:
-        inputs = [self.tensor(each, wanted, folded=_is_folded(each, call)) for each in call.inputs]
+        inputs = [self.tensor(each, wanted, folded=is_folded(each, call)) for each in call.inputs]
         self.graph.op(call.info.type, *inputs, name=self._unique(wanted), **call.info.attributes)
         for index, name in enumerate(self.graph.nodes[-1].results):
             self._names[call, index] = name

@@ -1,0 +1,1 @@
+"""Plans applied to engines, and written in their formats."""

@@ -1,0 +1,114 @@
+"""A plan in the form that an engine follows: each operator's layouts, and each tensor's steps."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardplan.graph.graph import Node
+from shardplan.layout.layout import Layout
+from shardplan.layout.resharding import Move
+from shardplan.operators.work import Usage
+from shardplan.planner.plan import Plan
+from shardplan.planner.precision import Storage
+from shardplan.planner.readout import Readout
+from shardplan.planner.restore import restored
+from shardplan.planner.routes import Port, Stop
+
+Moves = tuple[Move, ...]
+
+
+class Trips(NamedTuple):
+    """The steps to a stop, the same steps again in the backward pass, and the gradient's back."""
+
+    forward: Moves = ()
+    again: Moves = ()
+    gradient: Moves = ()
+
+
+class Read(NamedTuple):
+    """One operand. Its trips start at the tensor's last stop, and its gradient skips `held`."""
+
+    tensor: str
+    layout: Layout
+    gradient: Layout | None
+    trips: Trips
+
+
+@dataclass(frozen=True)
+class PlannedOperator:
+    """`strategy` says which factor of the operator's rule each mesh axis splits."""
+
+    node: Node
+    usage: Usage
+    strategy: Layout
+    reads: tuple[Read, ...]
+    outputs: tuple[Layout, ...]
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    """`stops` has `source`, and any of `held`, `shared`, `shared_gradient`, `gradient`, `state`."""
+
+    stops: dict[str, Layout]
+    storage: Storage | None
+    to_held: Moves
+    to_shared: Trips
+    update: Moves
+
+
+class Itinerary:
+    """`operators` are in running order, and `outputs` are the caller's reads."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.found = found = restored(plan)
+        self._step, self._options = found.pricing.step, found.pricing.options
+        self.graph, self.mesh, self.fabric = self._step.graph, found.mesh, self._options.fabric
+        self._readout, self._choices = Readout(found), found.point.choices.tolist()
+        self._reads: dict[int, dict[int, Read]] = defaultdict(dict)
+        self.tensors = {name: self._tensor(name) for name in self.graph.tensors}
+        nodes, step = self.graph.nodes, self._step
+        self.operators = {
+            node.name: self._operator(node, kind, number)
+            for node, kind, number in zip(
+                nodes, step.operator_kinds, step.operator_nodes, strict=False
+            )
+        }
+        callers = (self._reads[number][0] for number in step.operator_nodes[len(nodes) :])
+        self.outputs = {read.tensor: read for read in callers}
+
+    def _operator(self, node: Node, kind: int, number: int) -> PlannedOperator:
+        own, choice = self._options.operators[kind], self._choices[number]
+        return PlannedOperator(
+            node,
+            self._step.operators[kind].usage,
+            own.strategies[choice],
+            tuple(self._reads[number][position] for position in range(len(node.inputs))),
+            tuple(each[choice] for each in own.outputs),
+        )
+
+    def _tensor(self, name: str) -> PlannedTensor:
+        placed, choices = self._step.tensors[name], self._choices
+        own = self._options.routes[placed.route]
+        steps: dict[tuple[Stop, int], dict[str, Moves]] = defaultdict(dict)
+        update: Moves = ()
+        for leg, earlier, later in self._step.legs(placed):
+            trips = dict(self._readout.steps(placed.route, leg, choices[earlier], choices[later]))
+            update = trips.pop("update", update)
+            steps[leg.later, later].update(trips.items())
+        for port, node, *_ in placed.readings:
+            assert isinstance(port, Port)
+            layout, trips_to = own.stops[port].values[choices[node]], Trips(**steps[port, node])
+            if own.route.held_whole and not own.route.constant:
+                whole = Layout.replicated(len(layout))
+                cut = tuple(own.values.path(*own.values.numbers([whole, layout.finished()])))
+                trips_to = Trips(cut, cut * port.kept)
+            gradient = own.stops[port].gradients[choices[node]] if port.gradient else None
+            self._reads[node][port.position] = Read(name, layout, gradient, trips_to)
+        held, shared = (steps[stop, placed.nodes.get(stop, -1)] for stop in ("held", "shared"))
+        return PlannedTensor(
+            self._readout.stops(name),
+            own.route.storage,
+            held.get("forward", ()),
+            Trips(**shared),
+            update,
+        )

@@ -1,0 +1,37 @@
+"""The questions that the search asks of an engine."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.graph.graph import Graph
+from shardplan.hardware.mesh import Mesh
+from shardplan.planner.routes import Leg, Operator, Stop
+
+if TYPE_CHECKING:
+    from shardplan.planner.options import OperatorOptions, RouteOptions
+
+
+class Target:
+    """By itself it stands for no engine, and allows everything."""
+
+    title: ClassVar[str] = "no engine"
+    # It runs one operator at a time, under an optimiser that sees each parameter as one tensor.
+    eager: ClassVar[bool] = False
+
+    def check(self, graph: Graph, devices: int) -> None:
+        """Refuse a request that the engine can't run on any mesh."""
+
+    def runs(self, operator: Operator, own: "OperatorOptions", mesh: Mesh) -> Sequence[bool]:
+        """For each of an operator's strategies, whether the engine can run it."""
+        return [True] * len(own.strategies)
+
+    def rests(self, own: "RouteOptions", stop: Stop, mesh: Mesh) -> Sequence[bool]:
+        """For each option of a stop that is a choice of its own, whether the engine can hold it."""
+        return [True] * len(own.stops[stop].values)
+
+    def travels(self, own: "RouteOptions", leg: Leg, mesh: Mesh) -> NDArray[np.bool_] | None:
+        """Whether the engine makes a leg's trips as priced, earlier by later. None for always."""
+        return None
