@@ -21,10 +21,16 @@ _RENAMED = """eq:Equal ne:NotEqual lt:Less le:LessEqual gt:Greater ge:GreaterEqu
 min:Minimum rem:Mod logistic:Sigmoid erf_inv:Erfinv is_finite:IsFinite not:LogicalNot add_any:Add
 complex:Add"""
 # All that these do to the cost is in the types of their results.
-_COPIES = """convert_element_type bitcast_convert_type copy copy_p name reduce_precision real imag
-conj sharding_constraint layout_constraint reshard device_put optimization_barrier"""
+_COPIES = "convert_element_type bitcast_convert_type copy copy_p reduce_precision real imag conj"
 _RANDOM = """random_bits random_seed random_split random_fold_in random_wrap random_unwrap
 random_clone random_gamma threefry2x32 rng_bit_generator rng_uniform empty"""
+ELEMENTWISE = frozenset(
+    [
+        *f"{_PLAIN} {_COPIES}".lower().split(),
+        *(pair.partition(":")[0] for pair in _RENAMED.split()),
+        *"add div and or xor integer_pow exp2 clamp select_n stop_gradient".split(),
+    ]
+)
 
 
 @dataclass(eq=False, repr=False)

@@ -2,9 +2,9 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.files import naming
@@ -13,8 +13,20 @@ from shardplan.importers.extras import require
 from shardplan.importers.jax.parameters import Parameters
 from shardplan.importers.jax.program import CONTROL_FLOW_REMEDY, Interpreter, is_key, spec_of
 from shardplan.importers.jax.scopes import name_by_weights
+from shardplan.importers.jax.variables import Depends, Variable, values_of
 from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.values import Value, constant, model_input, parameter
+
+
+class Traced(NamedTuple):
+    """`arguments` are by their place among the leaves. `returned` has None for each output."""
+
+    name: str
+    arguments: dict[int, Variable]
+    sources: list[Value]  # the parameters, layer by layer, and the inputs
+    outputs: list[Variable]
+    returned: list[Any]
+    structure: Any  # of what is returned
 
 
 def from_jax(fn: Callable[..., Any], params: Any, *inputs: Any) -> Graph:
@@ -25,37 +37,64 @@ def from_jax(fn: Callable[..., Any], params: Any, *inputs: Any) -> Graph:
     jax = require("jax", "jax", "from_jax")
     if not callable(fn):
         raise ShardplanError(f"from_jax takes a function first, not a {type(fn).__name__}")
+    first: dict[int, int] = {}
+    ties = {
+        place: first.setdefault(id(leaf), place)
+        for place, leaf in enumerate(jax.tree_util.tree_leaves(params))
+        # One description of a shape is often reused for weights that differ.
+        if is_array(leaf) and not isinstance(leaf, jax.ShapeDtypeStruct)
+    }
+    traced = trace(fn, (params, *inputs), ties)
+    return assemble(traced.name, traced.sources, values_of(traced.outputs))
+
+
+def is_array(leaf: Any) -> bool:
+    """Whether it is traced, and not passed as it is."""
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+
+
+def path_name(path: Sequence[Any]) -> str:
+    """A leaf's keys, like `layers.0.wq`."""
+    jax = require("jax", "jax", "from_jax")
+    return ".".join(jax.tree_util.keystr([key], simple=True) for key in path)
+
+
+def trace(fn: Callable[..., Any], arguments: tuple[Any, ...], ties: Mapping[int, int]) -> Traced:
+    """`ties` gives, for a leaf's place, that of the first leaf which holds the same weight."""
+    jax = require("jax", "jax", "from_jax")
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__).strip("<>")
-    leaves, structure = jax.tree_util.tree_flatten_with_path((params, *inputs))
-    arguments = _argument_names(fn, len(inputs))
+    leaves, structure = jax.tree_util.tree_flatten_with_path(arguments)
+    roots = _argument_names(fn, len(arguments) - 1)
     sources: dict[int, Value] = {}
-    tied: dict[int, Value] = {}
     for place, ((argument, *path), leaf) in enumerate(leaves):
-        if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
-            root = [arguments[argument.idx]] if argument.idx or not path else []
-            keys = (jax.tree_util.keystr([key], simple=True) for key in path)
-            sources[place] = _source(".".join([*root, *keys]), leaf, is_input=argument.idx > 0)
-            # One description of a shape is often reused for weights that differ.
-            if not argument.idx and not isinstance(leaf, jax.ShapeDtypeStruct):
-                sources[place] = tied.setdefault(id(leaf), sources[place])
+        if is_array(leaf):
+            root = [roots[argument.idx]] if argument.idx or not path else []
+            own = ".".join([*root, path_name(path)] if path else root)
+            tied = sources.get(ties.get(place, place))
+            sources[place] = tied or _source(own, leaf, is_input=argument.idx > 0)
+    results: list[Any] = []
 
     def flat(*tracers: Any) -> list[Any]:
         traced = dict(zip(sources, tracers, strict=True))
         given = [traced.get(place, leaf) for place, (_, leaf) in enumerate(leaves)]
-        returned = jax.tree_util.tree_leaves(fn(*structure.unflatten(given)))
-        return [each for each in returned if hasattr(each, "shape")]
+        returned, tree = jax.tree_util.tree_flatten(fn(*structure.unflatten(given)))
+        results[:] = [None if is_array(each) else each for each in returned], tree
+        return list(filter(is_array, returned))
 
     try:
         closed = jax.make_jaxpr(flat)(*(leaves[place][1] for place in sources))
     except Exception as error:
         raise ShardplanError(f"JAX can't trace {name}: {_why(jax, error)}") from error
-    for source, traced in zip(sources.values(), closed.in_avals, strict=True):
-        source.dtype = spec_of(traced).dtype  # JAX narrows 64-bit types
+    variables = {}
+    for (place, source), aval in zip(sources.items(), closed.in_avals, strict=True):
+        source.dtype = spec_of(aval).dtype  # JAX narrows 64-bit types
+        depends = Depends.PARAMETERS if source.parameter else Depends.INPUTS
+        variables[place] = Variable(source.shape, aval.dtype, source, depends)
     parameters = Parameters()
-    outputs = Interpreter(parameters).run(closed, list(sources.values()))
-    parameters.freeze_stopped(outputs)
-    name_by_weights(outputs)
-    return assemble(name, parameters.unstacked(sources.values()), outputs)
+    outputs = Interpreter(parameters).run(closed, list(variables.values()))
+    parameters.freeze_stopped(values_of(outputs))
+    name_by_weights(values_of(outputs))
+    return Traced(name, variables, parameters.unstacked(sources.values()), outputs, *results)
 
 
 def _argument_names(fn: Callable[..., Any], inputs: int) -> Sequence[str]:

@@ -13,6 +13,8 @@ from shardplan.importers.extras import require
 from shardplan.importers.jax import arithmetic, indexing, layers
 from shardplan.importers.jax.arithmetic import KeptAtRandom, known_number
 from shardplan.importers.jax.parameters import Parameters
+from shardplan.importers.jax.stacks import stacked, steps
+from shardplan.importers.jax.variables import Equation, Variable, bind, values_of
 from shardplan.importers.tracing.translation import translate
 from shardplan.importers.tracing.values import (
     MAX_CONSTANT_BUFFER,
@@ -21,7 +23,6 @@ from shardplan.importers.tracing.values import (
     Value,
     constant,
     name_calls,
-    op,
 )
 
 # Each takes the specs of its results, the operands, and the primitive's parameters by name.
@@ -33,11 +34,15 @@ CONTROL_FLOW_REMEDY = (
     " times with lax.scan"
 )
 
+# Inlining these would lose their derivative rules, so each stays one equation.
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 _CALLS = {
     **dict.fromkeys(("jit", "pjit", "remat2", "checkpoint"), "jaxpr"),
-    **dict.fromkeys(("closed_call", "call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    **dict.fromkeys(("closed_call", "call", *CUSTOM_CALLS), "call_jaxpr"),
     **dict.fromkeys(("custom_vmap_call", "custom_partitioning"), "call"),
 }
+# They say where or when a value is held, which is a plan's to decide.
+_PLACEMENTS = "name sharding_constraint layout_constraint reshard device_put optimization_barrier"
 
 
 def is_key(array: Any) -> bool:
@@ -53,19 +58,31 @@ def spec_of(array: Any) -> Spec:
     return Spec(tuple(map(int, array.shape)), canonical_dtype(dtype))
 
 
-def _constant(variable: Any, array: Any) -> Value:
-    spec = spec_of(variable.aval)
+def _constant(atom: Any, array: Any) -> Variable:
+    spec, is_traced = spec_of(atom.aval), isinstance(array, require("jax.core", "jax", "").Tracer)
     if math.prod(spec.shape) > MAX_CONSTANT_BUFFER:
-        return constant(spec, name="constant")
-    if is_key(variable.aval) or "complex" in str(variable.aval.dtype):
-        return constant(spec)
-    return constant(spec, np.asarray(array, dtype=float if is_float(spec.dtype) else None))
+        value = constant(spec, name="constant")
+    elif is_traced or is_key(atom.aval) or "complex" in str(atom.aval.dtype):
+        value = constant(spec)
+    else:
+        value = constant(spec, np.asarray(array, dtype=float if is_float(spec.dtype) else None))
+    return Variable(spec.shape, atom.aval.dtype, value, array=array)
 
 
-def _settled(value: Value) -> Value:
+def _settled(variable: Variable) -> Variable:
     """A loop's counter as a number, so that finding it doesn't retrace every step."""
-    number = known_number(value)
-    return value if number is None else constant(Spec(value.shape, value.dtype), number)
+    (value,) = values_of([variable])
+    if (number := known_number(value)) is not None:
+        variable.value = constant(Spec(value.shape, value.dtype), number)
+    return variable
+
+
+def _recorded(equation: Any, inputs: Sequence[Variable], made: Sequence[Value]) -> list[Variable]:
+    """The results of an equation that is kept as it is."""
+    primitive = equation.primitive
+    own = Equation(primitive.name, partial(bind, primitive), equation.params, inputs)
+    avals = (each.aval for each in equation.outvars if hasattr(each.aval, "dtype"))
+    return [own.gives(a.shape, a.dtype, value) for a, value in zip(avals, made, strict=True)]
 
 
 class _Place(NamedTuple):
@@ -115,82 +132,91 @@ def _check_steps(equation: Any, count: int) -> None:
         )
 
 
-def _depends_on_data(equation: Any, inputs: Sequence[Value]) -> list[Value]:
+def _depends_on_data(equation: Any, inputs: Sequence[Variable]) -> list[Variable]:
     """Among constants, such as a sampler's, it costs nothing whichever way it goes."""
-    if all(each.origin == Origin.CONSTANT for each in inputs):
-        return list(map(constant, _specs(equation)))
+    if all(each.origin == Origin.CONSTANT for each in values_of(inputs)):
+        return _recorded(equation, inputs, list(map(constant, _specs(equation))))
     raise _refusal(
         equation, f"control flow that depends on data can't be planned; {CONTROL_FLOW_REMEDY}"
     )
 
 
 class Interpreter:
-    """Evaluates jaxprs on values."""
+    """Evaluates jaxprs on variables, and gives each its value."""
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
 
-    def run(self, body: Any, inputs: Sequence[Value], place: _Place = _TOP) -> list[Value]:
+    def run(self, body: Any, inputs: Sequence[Variable], place: _Place = _TOP) -> list[Variable]:
         """The outputs of a jaxpr, closed or not."""
         jaxpr, closed_over = getattr(body, "jaxpr", body), getattr(body, "consts", ())
-        values = dict(zip(jaxpr.invars, inputs, strict=True))
-        values |= {v: _constant(v, x) for v, x in zip(jaxpr.constvars, closed_over, strict=True)}
+        known = dict(zip(jaxpr.invars, inputs, strict=True))
+        known |= {v: _constant(v, x) for v, x in zip(jaxpr.constvars, closed_over, strict=True)}
 
-        def read(atoms: Sequence[Any]) -> list[Value]:
+        def read(atoms: Sequence[Any]) -> list[Variable]:
             tensors = (each for each in atoms if hasattr(each.aval, "dtype"))  # not tokens
-            return [_constant(x, x.val) if hasattr(x, "val") else values[x] for x in tensors]
+            return [_constant(x, x.val) if hasattr(x, "val") else known[x] for x in tensors]
 
         for equation in jaxpr.eqns:
             made = self._equation(equation, read(equation.invars), place.within(equation))
             results = (each for each in equation.outvars if hasattr(each.aval, "dtype"))
-            values.update(zip(results, made, strict=True))
+            known.update(zip(results, made, strict=True))
         return read(jaxpr.outvars)
 
-    def _equation(self, equation: Any, inputs: list[Value], place: _Place) -> Sequence[Value]:
-        name, given = equation.primitive.name, equation.params
+    def _equation(self, equation: Any, inputs: list[Variable], place: _Place) -> list[Variable]:
+        name, given, values = equation.primitive.name, equation.params, values_of(inputs)
+        if name in _PLACEMENTS.split():
+            return inputs
         if name in _CALLS and given.get("name") == "_bernoulli":
-            return [KeptAtRandom(*_specs(equation)[0], Origin.CONSTANT, share=inputs[-1])]
+            mask = KeptAtRandom(*_specs(equation)[0], Origin.CONSTANT, share=values[-1])
+            return _recorded(equation, inputs, [mask])
         if name in _CALLS:
-            return self.run(given[_CALLS[name]], inputs, place)
+            made = self.run(given[_CALLS[name]], inputs, place)
+            return _recorded(equation, inputs, values_of(made)) if name in CUSTOM_CALLS else made
         if control := {"scan": self._scan, "cond": self._cond, "while": self._while}.get(name):
             return control(equation, inputs, place)
         if not (specs := _specs(equation)):
             return []
-        handler = partial(HANDLERS[name], specs, *inputs, **given) if name in HANDLERS else None
-        return translate(f"lax.{name}", place.scope, handler, inputs, specs)
+        handler = partial(HANDLERS[name], specs, *values, **given) if name in HANDLERS else None
+        found = translate(f"lax.{name}", place.scope, handler, values, specs)
+        return _recorded(equation, inputs, found)
 
-    def _cond(self, equation: Any, inputs: list[Value], place: _Place) -> list[Value]:
-        if (index := known_number(inputs[0])) is None:
+    def _cond(self, equation: Any, inputs: list[Variable], place: _Place) -> list[Variable]:
+        """A choice by platform is priced at its first branch, and made when it is compiled."""
+        if (index := known_number(*values_of(inputs[:1]))) is None:
             return _depends_on_data(equation, inputs)
-        return self.run(equation.params["branches"][int(index)], inputs[1:], place)
+        made = self.run(equation.params["branches"][int(index)], inputs[1:], place)
+        by_platform = equation.params.get("branches_platforms")
+        return _recorded(equation, inputs, values_of(made)) if by_platform else made
 
-    def _while(self, equation: Any, inputs: list[Value], place: _Place) -> list[Value]:
+    def _while(self, equation: Any, inputs: list[Variable], place: _Place) -> list[Variable]:
         """It can be unrolled if its test reads only a counter."""
         given, count = equation.params, 0
         tested, fixed = given["cond_nconsts"], given["cond_nconsts"] + given["body_nconsts"]
-        carry = inputs[fixed:]
-        while going := known_number(*self.run(given["cond_jaxpr"], inputs[:tested] + carry, place)):
+        carry, test = inputs[fixed:], given["cond_jaxpr"]
+        while going := known_number(*values_of(self.run(test, inputs[:tested] + carry, place))):
             _check_steps(equation, place.repeats * (count + 1))
             inside = place.step("while", count, count + 1)
             made = self.run(given["body_jaxpr"], inputs[tested:fixed] + carry, inside)
             carry, count = list(map(_settled, made)), count + 1
         return _depends_on_data(equation, inputs) if going is None else carry
 
-    def _scan(self, equation: Any, inputs: list[Value], place: _Place) -> list[Value]:
+    def _scan(self, equation: Any, inputs: list[Variable], place: _Place) -> list[Variable]:
         given = equation.params
         length, fixed, carried = given["length"], given["num_consts"], given["num_carry"]
         _check_steps(equation, place.repeats * length)
         carry, scanned = inputs[fixed : fixed + carried], inputs[fixed + carried :]
         if not length:
-            return [*carry, *map(constant, _specs(equation)[carried:])]
-        loop = self._parameters.unstack(scanned) or "scan"
-        columns, rows = list(map(self._parameters.steps, scanned)), {}
-        name_calls([each for column in columns for each in column], place.scope)
+            empty = _recorded(equation, inputs, list(map(constant, _specs(equation))))
+            return [*carry, *empty[carried:]]
+        loop = self._parameters.unstack(values_of(scanned)) or "scan"
+        parts, rows = list(map(self._parameters.steps, values_of(scanned))), {}
+        name_calls([each for column in parts for each in column], place.scope)
+        columns = list(map(steps, scanned, parts))
         for step in range(length)[:: -1 if given["reverse"] else 1]:
             own = [*inputs[:fixed], *carry, *(column[step] for column in columns)]
             made = self.run(given["jaxpr"], own, place.step(loop, step, length))
             carry, rows[step] = list(map(_settled, made[:carried])), made[carried:]
-        in_order = zip(*(rows[step] for step in range(length)), strict=True)
-        stacked = [op("Stack", *parts) for parts in in_order]
-        name_calls(stacked, place.scope)
-        return [*carry, *stacked]
+        joined = list(map(stacked, zip(*(rows[step] for step in range(length)), strict=True)))
+        name_calls(values_of(joined), place.scope)
+        return [*carry, *joined]

@@ -1,0 +1,1 @@
+"""Plans applied to JAX functions, and written as partition specs."""

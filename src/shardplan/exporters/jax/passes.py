@@ -1,0 +1,188 @@
+"""A program's forward and backward passes, as one device runs them."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from shardplan.exporters.jax.collectives import detour, moved
+from shardplan.exporters.jax.partition import is_inexact
+from shardplan.exporters.jax.program import Argument, Operand, Program, Task, Tensor
+from shardplan.hardware.dtypes import is_float
+from shardplan.importers.extras import require
+from shardplan.planner.itinerary import Moves
+
+jax = require("jax", "jax", "to_jax")
+lax, jnp = jax.lax, jax.numpy
+
+
+def _cast(x: Any, dtype: Any) -> Any:
+    return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
+
+
+def _stored(x: Any, dtype: str | None) -> Any:
+    """In one of the types that a plan gives a parameter."""
+    is_real = dtype and is_float(dtype) and is_float(str(x.dtype))
+    return _cast(x, jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))) if is_real else x
+
+
+def _run(task: Task, operands: Sequence[Any]) -> list[Any]:
+    """The equations keep the function's own types, and tensors between them take the plan's."""
+    own = (_cast(x, each.variable.dtype) for x, each in zip(operands, task.operands, strict=True))
+    return [
+        _cast(x, each.dtype) for x, each in zip(task.partition(*own), task.results, strict=True)
+    ]
+
+
+class Passes:
+    """`varied` are the numbers of the arguments whose gradients are wanted."""
+
+    def __init__(self, program: Program, varied: Collection[int] = ()) -> None:
+        self._program, self._varied = program, varied
+        self._active = {x for number in varied for x in program.arguments[number].tensors.values()}
+        for task in program.tasks:
+            if self._positions(task):
+                self._active.update(each for each in task.results if is_inexact(each.dtype))
+
+    def _positions(self, task: Task) -> list[int]:
+        operands = enumerate(task.operands)
+        return [n for n, each in operands if each.differentiable and each.tensor in self._active]
+
+    def _moved(self, x: Any, tensor: Tensor, moves: Moves) -> Any:
+        return moved(x, moves, tensor.shape, self._program.mesh)
+
+    def _linearised(self, task: Task, operands: Sequence[Any]) -> tuple[list[Any], Any]:
+        """Its results, and a function from their gradients to its operands'."""
+        positions = self._positions(task)
+
+        def run(*own: Any) -> tuple[list[Any], list[Any]]:
+            given = dict(enumerate(operands)) | dict(zip(positions, own, strict=True))
+            made = _run(task, list(given.values()))
+            return [each for each in made if is_inexact(each.dtype)], made
+
+        _, pull, made = jax.vjp(run, *(operands[n] for n in positions), has_aux=True)
+        return made, pull
+
+    def forward(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The outputs, and what each task keeps for the backward pass."""
+        values: dict[Tensor, Any] = {}
+        held: dict[Tensor, Any] = {}
+        shared: dict[Tensor, Any] = {}
+        for argument, array in zip(self._program.arguments, arguments, strict=True):
+            for index, tensor in argument.tensors.items():
+                values[tensor] = self._arrived(array[index] if index else array, argument, tensor)
+
+        def read(operand: Operand) -> Any:
+            tensor = operand.tensor
+            if tensor not in held:
+                held[tensor] = self._moved(values[tensor], tensor, tensor.planned.to_held)
+                shared[tensor] = self._moved(held[tensor], tensor, tensor.planned.to_shared.forward)
+            return self._moved(shared[tensor], tensor, operand.read.trips.forward)
+
+        kept = []
+        for task in self._program.tasks:
+            operands, own = list(map(read, task.operands)), None
+            if self._positions(task) and not task.is_repeated:
+                made, own = self._linearised(task, operands)
+            else:
+                made = _run(task, operands)
+            if task.is_repeated and self._varied:
+                own = [
+                    (None if each.tensor.fused else held[each.tensor]) if each.remade else x
+                    for each, x in zip(task.operands, operands, strict=True)
+                ]
+            kept.append(own)
+            values.update(zip(task.results, made, strict=True))
+        return [values[each] for each in self._program.outputs], kept
+
+    def _arrived(self, x: Any, argument: Argument, tensor: Tensor) -> Any:
+        """A parameter is given as its state lies, so the gather after an update happens here."""
+        planned = tensor.planned
+        is_home = argument.layout == tensor.home
+        moves = planned.update if is_home else detour(argument.layout, planned.stops["source"])
+        x = _stored(x, planned.storage.weights if planned.storage else None)
+        return _cast(self._moved(x, tensor, moves), tensor.dtype)
+
+    def backward(self, kept: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """The varied arguments' gradients, from the outputs'. None stands for zeros in both."""
+        sums = _Sums(self._moved)
+        for tensor, gradient in zip(self._program.outputs, outputs, strict=True):
+            if gradient is not None:
+                sums.add_at_home(tensor, gradient)
+        by_task = dict(zip(self._program.tasks, kept, strict=True))
+        shared: dict[Tensor, Any] = {}
+        for task in reversed(self._program.tasks):
+            results = [each for each in task.results if is_inexact(each.dtype)]
+            found = list(map(sums.total, results))
+            if not (positions := self._positions(task)) or all(x is None for x in found):
+                continue
+            found = list(map(self._or_zeros, found, results))
+            pull = by_task[task]
+            if task.is_repeated:
+                _, pull = self._linearised(task, self._again(task, by_task, shared, found))
+            for position, gradient in zip(positions, pull(found), strict=True):
+                sums.add(task.operands[position], gradient)
+        return [self._gathered(self._program.arguments[each], sums) for each in self._varied]
+
+    def _again(
+        self, task: Task, kept: dict[Task, Any], shared: dict[Tensor, Any], gradients: list[Any]
+    ) -> list[Any]:
+        """A task's operands in the backward pass.
+
+        The barrier keeps XLA from reusing the forward pass's gather, or from starting this early.
+        """
+        operands = []
+        for operand, x in zip(task.operands, kept[task], strict=True):
+            tensor, first = operand.tensor, operand.tensor.planned.to_shared.again
+            if operand.remade and tensor.fused:
+                assert tensor.producer
+                (x,) = _run(tensor.producer, self._again(tensor.producer, kept, shared, gradients))
+            elif operand.remade:
+                if tensor not in shared or not first:
+                    x, gradients[:] = lax.optimization_barrier((x, gradients))
+                    shared[tensor] = self._moved(x, tensor, first)
+                x = self._moved(shared[tensor], tensor, operand.read.trips.again)
+            operands.append(x)
+        return operands
+
+    def _or_zeros(self, x: Any, tensor: Tensor) -> Any:
+        shape = tensor.home.shard_shape(tensor.shape, self._program.mesh.sizes)
+        return jnp.zeros(shape, tensor.dtype) if x is None else x
+
+    def _gathered(self, argument: Argument, sums: "_Sums") -> Any:
+        found = []
+        for tensor in argument.tensors.values():
+            x = _cast(self._or_zeros(sums.total(tensor), tensor), argument.variable.dtype)
+            found.append(self._moved(x, tensor, detour(tensor.home, argument.layout)))
+        depth = len(next(iter(argument.tensors)))
+        return jnp.stack(found).reshape(*argument.variable.shape[:depth], *found[0].shape)
+
+
+class _Sums:
+    """Readers' gradients are added where the plan says, before the reduction that they share."""
+
+    def __init__(self, move: Any) -> None:
+        self._moved = move
+        self._shared: dict[Tensor, Any] = {}
+        self._home: dict[Tensor, Any] = {}
+
+    def add(self, operand: Operand, x: Any) -> None:
+        """The caller may want a gradient that the plan has no trip for, such as an input's."""
+        tensor, read = operand.tensor, operand.read
+        x = _stored(x, tensor.planned.storage.gradients if tensor.planned.storage else None)
+        if read.gradient is None:
+            moves = detour(read.layout.finished(), tensor.home)
+            _add(self._home, tensor, self._moved(x, tensor, moves))
+        else:
+            _add(self._shared, tensor, self._moved(x, tensor, read.trips.gradient))
+
+    def add_at_home(self, tensor: Tensor, x: Any) -> None:
+        _add(self._home, tensor, x)
+
+    def total(self, tensor: Tensor) -> Any:
+        if tensor in self._shared:
+            x = self._moved(self._shared.pop(tensor), tensor, tensor.planned.to_shared.gradient)
+            _add(self._home, tensor, x)
+        return self._home.pop(tensor, None)
+
+
+def _add(sums: dict[Tensor, Any], tensor: Tensor, x: Any) -> None:
+    sums[tensor] = sums[tensor] + x if tensor in sums else x
