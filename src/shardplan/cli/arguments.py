@@ -62,6 +62,15 @@ def parse_assignments(texts: Sequence[str] | None, option: str, example: str) ->
     return values
 
 
+def parse_pins(texts: Sequence[str] | None) -> dict[str, Any] | str:
+    """`NAME=SPLITS` words, or the name of one strategy file."""
+    if not (paths := [text for text in texts or () if text.lower().endswith(".json")]):
+        return parse_assignments(texts, "--pin", "'up=[[2,1],[4,1]]' or 'w=[2,1]'")
+    if len(texts or ()) > 1:
+        raise ShardplanError(f"--pin {paths[0]} is a whole strategy; give no other --pin with it")
+    return paths[0]
+
+
 def parse_optimizers(texts: Sequence[str] | None) -> dict[str, str]:
     """`GLOB=NAME` words. A name alone is for `*`."""
     names: dict[str, str] = {}

@@ -25,7 +25,8 @@ _MESH = "Like 32x8 or dp=32,tp=8, slowest links first. Default: searched."
 _MEMORY = "Limit per device, like 70GiB. Default: the device's, less its reserve."
 _PIN = (
     "Fix an operator's splits, 'up=[[2,1],[4,1]]', or a tensor's, 'w=[2,1]'. An axis name may"
-    " stand for a count, and NAME may be a glob. Repeatable."
+    " stand for a count, and NAME may be a glob. Repeatable. Or MindSpore's operator strategy"
+    " file, FILE.json."
 )
 _OPTIMIZER = (
     f"{', '.join(OPTIMIZERS)}. For some parameters only: 'table*=lazy_adam'. Repeatable."
@@ -73,10 +74,11 @@ def plan(
 ) -> None:
     """Find the quickest layout of a model that fits in memory."""
     hardware = arguments.parse_cluster(cluster, per_node, network)
-    pins = arguments.parse_assignments(pin, "--pin", "'up=[[2,1],[4,1]]' or 'w=[2,1]'")
+    pins = arguments.parse_pins(pin)
     dims = arguments.parse_assignments(dim, "--dim", "batch=64 or 'batch=[8,64,8]'")
     if output is not None:
-        arguments.check_output(output, [model_file(model), Path(cluster)])
+        pin_files = [Path(pins)] if isinstance(pins, str) else []
+        arguments.check_output(output, [model_file(model), Path(cluster), *pin_files])
     with progress_bar("Meshes") as progress:
         found = entry.plan(
             load_with_default(model, batch, seq, dims, parameters or (), hardware.devices),

@@ -18,6 +18,10 @@ StepKind = Literal[
 ]
 STEP_KINDS: tuple[StepKind, ...] = get_args(StepKind)
 SLICE, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, ZERO_FILL = range(7)
+# Each step's transpose as a linear map, which takes as long.
+MIRRORED: dict[StepKind, StepKind] = {kind: kind for kind in STEP_KINDS}
+MIRRORED |= {"slice": "zero_fill", "all_gather": "reduce_scatter"}
+MIRRORED |= {"zero_fill": "slice", "reduce_scatter": "all_gather"}
 
 Integers = NDArray[np.int64]
 _Slots = tuple[tuple[int, ...], ...]

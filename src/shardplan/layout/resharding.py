@@ -1,6 +1,6 @@
 """The cheapest way between any two layouts of a tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
@@ -23,6 +23,8 @@ Table = NDArray[np.float64]
 Indices = NDArray[np.intp]
 # The places where splitting can start: a dimension, and its number of blocks there.
 Slots = tuple[tuple[int, int], ...]
+# Says which single steps an engine has, given rows of source, target, kind and axes.
+StepFilter = Callable[["Resharding", Integers], NDArray[np.bool_]]
 
 MAX_LAYOUTS = 4_000
 # Added to each step while searching, so that of two equal paths the shorter wins. It is a power of
@@ -45,6 +47,17 @@ class Move:
     buffer_bytes: int
     ticks: int
 
+    def mirrored(self) -> "Move":
+        """What differentiating it gives, if a replicated value's gradient stays pending."""
+        ends = mirrored(self.target), mirrored(self.source)
+        return Move(moves.MIRRORED[self.kind], self.axes, *ends, self.buffer_bytes, self.ticks)
+
+
+def mirrored(layout: Layout) -> Layout:
+    """Replicated where it was pending, and pending where it was replicated."""
+    swapped = {REPLICATED: PENDING, PENDING: REPLICATED}
+    return Layout(swapped.get(each, each) for each in layout)
+
 
 class Fabric:
     """A mesh laid on a cluster. It prices collectives, and keeps each tensor's paths.
@@ -56,7 +69,7 @@ class Fabric:
         self.cluster, self.mesh, self.least = cluster, mesh, least
         self.active = tuple(axis for axis, size in enumerate(mesh.sizes) if size > 1)
         self._costs: dict[tuple[CollectiveKind, tuple[int, ...]], CollectiveCost] = {}
-        self._reshardings: dict[tuple[Shape, Slots, int, bool], Resharding] = {}
+        self._reshardings: dict[tuple[object, ...], Resharding] = {}
 
     def ticks(self, kind: CollectiveKind, axes: tuple[int, ...], buffer_bytes: Amount) -> Table:
         """The time of a collective over some axes, in whole ticks."""
@@ -70,10 +83,15 @@ class Fabric:
         return tuple(axis for bit, axis in enumerate(self.active) if mask >> bit & 1)
 
     def resharding(
-        self, shape: Shape, layouts: Iterable[Layout], element_bytes: int, uneven: bool = False
+        self,
+        shape: Shape,
+        layouts: Iterable[Layout],
+        element_bytes: int,
+        uneven: bool = False,
+        only: StepFilter | None = None,
     ) -> "Resharding":
         """The paths of a tensor whose layouts include these. `uneven` lets shards be padded."""
-        key = (shape, self.slots(shape, layouts), element_bytes, uneven)
+        key = (shape, self.slots(shape, layouts), element_bytes, uneven, only)
         if key not in self._reshardings:
             self._reshardings[key] = Resharding(self, *key)
         return self._reshardings[key]
@@ -101,10 +119,16 @@ class Resharding:
     """All the layouts of one tensor, numbered, with the shortest path between every two."""
 
     def __init__(
-        self, fabric: Fabric, shape: Shape, slots: Slots, element_bytes: int, uneven: bool
+        self,
+        fabric: Fabric,
+        shape: Shape,
+        slots: Slots,
+        element_bytes: int,
+        uneven: bool,
+        only: StepFilter | None = None,
     ) -> None:
         check_layout_count(shape, len(slots), fabric)
-        self._fabric, self._slots = fabric, slots
+        self._fabric, self._slots, self._only = fabric, slots, only
         self._moves = moves.moves(len(slots), len(fabric.active))
         masks = range(1 << len(fabric.active))
         self._devices = np.array([fabric.mesh.devices_along(fabric.axes_of(m)) for m in masks])
@@ -217,7 +241,8 @@ class Resharding:
     @cached_property
     def _direct(self) -> tuple[Table, NDArray[np.int8], NDArray[np.int8], Table]:
         """The single step between each two layouts: its weight, kind, axes and buffer."""
-        source, target, kind, mask = np.concatenate([self._permutes(), self._steps], axis=1)
+        steps = np.concatenate([self._permutes(), self._steps], axis=1)
+        source, target, kind, mask = steps[:, self._only(self, steps)] if self._only else steps
         small = np.minimum(self.shard_bytes[source], self.shard_bytes[target])
         large = np.maximum(self.shard_bytes[source], self.shard_bytes[target])
         scatters = (kind == moves.ALL_GATHER) | (kind == moves.REDUCE_SCATTER)

@@ -1,6 +1,7 @@
 """`shardplan.plan`: check a request, search, and hand back the plan."""
 
 import math
+import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 from msgspec import structs
 
+from shardplan import files
 from shardplan.errors import ShardplanError
 from shardplan.graph.document import from_document, to_document
 from shardplan.graph.graph import Graph, Tensor, check_tokens
@@ -21,7 +23,7 @@ from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.outcome import make_plan
 from shardplan.planner.parameters import with_sparse_tables
-from shardplan.planner.pins import Pins, written_pins
+from shardplan.planner.pins import Pins, WrittenPins, strategies_in, written_pins
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import (
     DEFAULT_OPTIMIZER,
@@ -40,6 +42,7 @@ from shardplan.planner.request import (
 from shardplan.planner.search import MeshSearch
 from shardplan.planner.step import Step
 from shardplan.planner.targets.find import checked_target, find_target
+from shardplan.planner.targets.mindspore import strategy_pins
 from shardplan.sizes import Dynamic, multiple
 
 
@@ -49,7 +52,7 @@ def plan(
     *,
     mesh: MeshLike | None = None,
     memory: str | float | None = None,
-    pins: Mapping[Any, Sequence[Any]] | None = None,
+    pins: Mapping[Any, Sequence[Any]] | files.PathLike | None = None,
     gap: str | float = "1%",
     time_limit: float | None = None,
     inference: bool = False,
@@ -67,8 +70,9 @@ def plan(
 ) -> Plan:
     """The quickest layout of a graph that fits in each device's memory, with a bound on the best.
 
-    The arguments are those of `shardplan plan`. `progress` is called with the number of meshes
-    done and their total. Once there is a plan, Ctrl-C or `time_limit` returns the best so far.
+    The arguments are those of `shardplan plan`. `pins` may be the path of MindSpore's operator
+    strategy file. `progress` is called with the number of meshes done and their total. Once there
+    is a plan, Ctrl-C or `time_limit` returns the best so far.
     """
     started = time.monotonic()
     if not isinstance(graph, Graph):
@@ -83,7 +87,7 @@ def plan(
     request = Request(
         mesh=None if mesh is None else parse_mesh(mesh, cluster.devices),
         memory_limit_bytes=memory_limit(memory, cluster),
-        pins=written_pins(pins or {}),
+        pins=_written(pins, graph),
         gap=parse_gap(gap),
         time_limit_seconds=checked_time_limit(time_limit),
         optimizer=None if inference else optimizer,
@@ -118,6 +122,14 @@ def plan(
         free = Step(graph, replace(request, target=None), pinned)
         return structs.replace(found, unrestricted_step_seconds=_quickest(free, cluster, deadline))
     return found
+
+
+def _written(pins: Mapping[Any, Any] | files.PathLike | None, graph: Graph) -> WrittenPins:
+    if not isinstance(pins, str | os.PathLike):
+        return written_pins(pins or {})
+    strategies = strategies_in(pins)
+    with files.naming(pins):
+        return strategy_pins(graph, strategies)
 
 
 def _quickest(step: Step, cluster: Cluster, deadline: float) -> float | None:

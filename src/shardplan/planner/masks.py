@@ -40,7 +40,7 @@ def kept_options(options: Options, recipe: Recipe | None = None) -> list[Indices
 
 def _strategies(options: Options, kind: int, recipe: Recipe | None) -> list[int]:
     operator, own, mesh = options.step.operators[kind], options.operators[kind], options.fabric.mesh
-    kept = np.flatnonzero(options.step.target.runs(operator, own, mesh)).tolist()
+    kept = own.runnable
     pins = (*(operator.pin or [None] * len(own.inputs)), *operator.result_pins)
     for pin, layouts in zip(pins, (*own.inputs, *own.outputs), strict=True):
         if pin is not None:

@@ -3,26 +3,31 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.layout.arrangements import arrangements, plain_slots
-from shardplan.layout.layout import Layout
+from shardplan.layout.layout import PENDING, REPLICATED, Layout
 from shardplan.layout.resharding import Fabric, Indices, Move, Resharding, Table, check_layout_count
 from shardplan.planner.routes import Operator, Route, Stop, Trip
 from shardplan.planner.step import NodeKey, Step
 from shardplan.planner.storage import Stored, storage_options
+from shardplan.planner.targets.target import Target
 
 
 class OperatorOptions:
     """An operator's strategies, and the layouts of its operands under each."""
 
-    def __init__(self, operator: Operator, fabric: Fabric) -> None:
+    def __init__(self, operator: Operator, fabric: Fabric, target: Target) -> None:
         rule, mesh_sizes = operator.info.rule, fabric.mesh.sizes
-        found = arrangements(rule.sizes, operator.slots, mesh_sizes, pending=operator.takes_pending)
+        pending = operator.takes_pending and not target.mirrors
+        found = arrangements(rule.sizes, operator.slots, mesh_sizes, pending=pending)
         self.strategies = found
         self.inputs = [rule.input_layouts(index, found) for index in range(len(rule.inputs))]
         self.outputs = [rule.output_layouts(index, found) for index in range(len(rule.outputs))]
         self.gradients = {i: rule.gradient_layouts(i, found) for i in operator.usage.gradients}
         self.shard = operator.info.shard(found, mesh_sizes, least=fabric.least)
+        self.runnable: list[int] = np.flatnonzero(target.runs(operator, self, fabric.mesh)).tolist()
 
 
 @dataclass(frozen=True)
@@ -37,9 +42,14 @@ class RouteOptions:
     """The options of each stop of a route, numbered in the tensor's resharding tables."""
 
     def __init__(
-        self, route: Route, operators: list[OperatorOptions], fabric: Fabric, uneven: bool
+        self, route: Route, operators: list[OperatorOptions], fabric: Fabric, step: Step
     ) -> None:
-        self.route, self._fabric, self._uneven = route, fabric, uneven
+        self.route, self._fabric, self._uneven = route, fabric, step.request.allow_uneven
+        maker = step.operators[route.producer.operator] if route.producer else None
+        self._only, self._mirrors = (
+            step.target.steps(route, maker, fabric.mesh),
+            step.target.mirrors,
+        )
         self.stops: dict[Stop, StopOptions] = {}
         self._numbers: dict[tuple[Stop, bool], Indices] = {}
         for port in route.readers:
@@ -73,7 +83,7 @@ class RouteOptions:
             self.stops["held"] = StopOptions(self._resting, self._resting)
         if "shared" in route.stops:
             pairs = dict.fromkeys(zip(self._resting, self._resting, strict=True))
-            for reader in readers:
+            for reader in () if self._mirrors else readers:
                 pairs.update(dict.fromkeys(zip(reader.values, reader.gradients, strict=False)))
             self.stops["shared"] = StopOptions(*map(list, zip(*pairs, strict=True)))
 
@@ -90,7 +100,8 @@ class RouteOptions:
 
     def _paths(self, dtype: str) -> Resharding:
         uneven = self._uneven or self.route.storage is not None
-        return self._fabric.resharding(self.route.shape, self._ends, element_bytes(dtype), uneven)
+        shape, width = self.route.shape, element_bytes(dtype)
+        return self._fabric.resharding(shape, self._ends, width, uneven, self._only)
 
     @cached_property
     def values(self) -> Resharding:
@@ -127,10 +138,25 @@ class RouteOptions:
             return Journey(
                 self._paths(self.route.storage.weights), states[:, None], weights[:, None]
             )
+        if trip == "gradient" and self._mirrors:
+            return self._retraced(earlier, later)
         if trip == "gradient":
             sources, targets = (self.numbers(stop, gradient=True) for stop in (later, earlier))
             return Journey(self.gradients, sources[None], targets[:, None], earlier == "shared")
         return Journey(self.values, self.numbers(earlier)[:, None], self.numbers(later)[None])
+
+    def _retraced(self, earlier: Stop, later: Stop) -> "Journey":
+        """Back along the value's own path. A parameter's copies then add up their gradients."""
+        paths, values, then = self.gradients, self.numbers(earlier)[:, None], None
+        if earlier == "source" and self.stored:
+            states, active = self.numbers(earlier, gradient=True)[:, None], self._fabric.active
+            pending = paths.numbers(
+                state.with_axes((a for a in active if state[a] == REPLICATED), PENDING)
+                for state in self.stops[earlier].gradients
+            )
+            summed = Journey(paths, pending[:, None], states)
+            then = Journey(paths, states, values, mirrored=True, then=summed)
+        return Journey(paths, values, self.numbers(later)[None], mirrored=True, then=then)
 
 
 @dataclass(frozen=True)
@@ -141,12 +167,15 @@ class Journey:
     sources: Indices
     targets: Indices
     joining: bool = False
+    mirrored: bool = False  # it runs from the target to the source, with each step's transpose
+    then: "Journey | None" = None
 
     def ticks(self) -> Table:
         """The time under each pair of options."""
         if self.joining:
             return self.paths.joining_ticks(self.sources.ravel(), self.targets.ravel()).T
-        return self.paths.ticks(self.sources, self.targets)
+        own = self.paths.ticks(self.sources, self.targets)
+        return own + self.then.ticks() if self.then else own
 
     def steps(self, earlier: int, later: int) -> list[Move]:
         """The steps under one pair."""
@@ -154,7 +183,9 @@ class Journey:
             int(each[earlier % len(each), later % each.shape[1]])
             for each in (self.sources, self.targets)
         )
-        return self.paths.path(source, target, joining=self.joining)
+        own = self.paths.path(source, target, joining=self.joining)
+        own = [move.mirrored() for move in reversed(own)] if self.mirrored else own
+        return own + self.then.steps(earlier, later) if self.then else own
 
 
 class Options:
@@ -164,9 +195,8 @@ class Options:
         self.step, self.fabric = step, fabric
         for route in step.routes:  # refuse before listing anything
             check_layout_count(route.shape, len(plain_slots(route.shape)), fabric)
-        self.operators = [OperatorOptions(each, fabric) for each in step.operators]
-        uneven = step.request.allow_uneven
-        self.routes = [RouteOptions(route, self.operators, fabric, uneven) for route in step.routes]
+        self.operators = [OperatorOptions(each, fabric, step.target) for each in step.operators]
+        self.routes = [RouteOptions(route, self.operators, fabric, step) for route in step.routes]
 
     def count(self, key: NodeKey) -> int:
         """How many options a kind of node has."""

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from mmap import mmap
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,13 @@ _DTYPES = {1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int
 _DTYPES |= {9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64"}
 _DTYPES |= {16: "bfloat16", 17: "float64"}
 # An attribute's types. Those of numbers are the tensors' own.
-_FLOAT, _STRING, _DOUBLE, _TENSORS = 1, 8, 11, 19
+_FLOAT, _STRING, _BOOL, _DOUBLE, _TENSORS = 1, 8, 9, 11, 19
 _INTEGERS, _SEQUENCES, _MONADS = (2, 3, 4, 5, 6, 7, 9, 12, 13), (20, 21), (23, 24)
 
+# The fields that lead from a model to its parameters' data, and protobuf's wire types.
+_WEIGHTS_DATA, _DELIMITED, _FIXED_BYTES = (7, 3, 9), 2, {1: 8, 5: 4}
+
+Buffer = bytes | mmap
 # Stands for the state that orders side effects.
 MONAD = object()
 
@@ -56,13 +61,41 @@ def _model_type() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
 
 
-def parse(content: bytes) -> Any:
-    """A file's `ModelProto`."""
+def _number(content: Buffer, at: int) -> tuple[int, int]:
+    """A protobuf varint, and where it ends."""
+    value = 0
+    for count in range(10):
+        value |= (content[at + count] & 0x7F) << 7 * count
+        if content[at + count] < 0x80:
+            break
+    return value, at + count + 1
+
+
+def _without(content: Buffer, start: int, end: int, path: tuple[int, ...]) -> bytes:
+    """A message less the field that these numbers lead to, whose bytes are never touched."""
+    parts, kept_from, at = [], start, start
+    while at < end:
+        field = at
+        key, after_key = _number(content, at)
+        length, at = (0, after_key) if key & 7 in _FIXED_BYTES else _number(content, after_key)
+        body, at = at, at + (length if key & 7 == _DELIMITED else _FIXED_BYTES.get(key & 7, 0))
+        if key == path[0] << 3 | _DELIMITED and at <= end:
+            parts.append(content[kept_from:field])
+            kept_from = at
+            if path[1:]:
+                inner = _without(content, body, at, path[1:])
+                size = [len(inner) >> shift & 0x7F | 0x80 for shift in range(0, 28, 7)]
+                parts += [content[field:after_key], bytes([*size, len(inner) >> 28]), inner]
+    return b"".join([*parts, content[kept_from:end]])
+
+
+def parse(content: Buffer) -> Any:
+    """A file's `ModelProto`, with no data in its parameters."""
     from google.protobuf.message import DecodeError
 
     try:
-        model = _model_type().FromString(content)
-    except DecodeError:
+        model = _model_type().FromString(_without(content, 0, len(content), _WEIGHTS_DATA))
+    except (DecodeError, IndexError):
         raise ShardplanError(f"not readable as MindIR: {DAMAGED}") from None
     if not model.graph.output:
         raise ShardplanError(f"no graph with outputs is in it: {DAMAGED}")
@@ -111,7 +144,8 @@ def value_of(attribute: Any) -> Any:
     if kind in (_FLOAT, _DOUBLE):
         return (*attribute.floats, *attribute.doubles, attribute.f or attribute.d)[0]
     if kind in _INTEGERS:
-        return (*attribute.ints, attribute.i)[0]
+        number = (*attribute.ints, attribute.i)[0]
+        return bool(number) if kind == _BOOL else number
     return MONAD if kind in _MONADS else None
 
 

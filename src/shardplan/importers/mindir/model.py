@@ -1,14 +1,15 @@
 """The graph of a `.mindir` file. The weights' data is never read, so it may be anywhere."""
 
+import mmap
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.files import naming
 from shardplan.graph.graph import Graph
 from shardplan.importers.mindir import messages
-from shardplan.importers.mindir.program import Interpreter
+from shardplan.importers.mindir.program import Applied, Interpreter
 from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.translation import check_dimensions, declared_size
 from shardplan.importers.tracing.values import Spec, Value, model_input, parameter, tensors_in
@@ -17,16 +18,33 @@ from shardplan.sizes import GivenSizes, multiple, smallest
 _MAX_FILE_BYTES = 2**31  # protobuf's own limit
 
 
+class Traced(NamedTuple):
+    """A model's values. A tuple among its outputs is a list."""
+
+    weights: list[Value]
+    inputs: list[Value]
+    outputs: list[Any]
+    applied: list[Applied]
+
+
 def from_mindir(path: str | os.PathLike[str], dims: GivenSizes) -> Graph:
     """A dynamic dimension is named for its input and its axis, like `ids_0`."""
-    if Path(path).stat().st_size >= _MAX_FILE_BYTES:
+    if (size_bytes := Path(path).stat().st_size) >= _MAX_FILE_BYTES:
         raise ShardplanError("no MindIR file has 2 GiB; give the one that ends in _graph.mindir")
-    model = messages.parse(Path(path).read_bytes())
+    with Path(path).open("rb") as file:  # an empty file, or a pipe, can't be mapped
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size_bytes else None
+        weights, inputs, outputs, _ = traced(content or file.read(), dims)
+    name = Path(path).stem.removesuffix("_graph")
+    return assemble(name, [*weights, *inputs], list(tensors_in(outputs)))
+
+
+def traced(content: messages.Buffer, dims: GivenSizes) -> Traced:
+    """Run a serialised model."""
+    model = messages.parse(content)
     weights = {each.name: _parameter(each) for each in model.graph.parameter}
-    inputs = _inputs(model.graph, dims)
-    outputs = Interpreter(model, weights).run(model.graph, inputs)
-    sources = [*weights.values(), *inputs]
-    return assemble(Path(path).stem.removesuffix("_graph"), sources, list(tensors_in(outputs)))
+    inputs, interpreter = _inputs(model.graph, dims), Interpreter(model, weights)
+    outputs = interpreter.run(model.graph, inputs)
+    return Traced(list(weights.values()), inputs, outputs, interpreter.applied)
 
 
 def _own_name(name: str) -> str:

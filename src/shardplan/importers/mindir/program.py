@@ -6,7 +6,7 @@ import re
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.files import naming
@@ -76,6 +76,18 @@ def _resolved(stated: Spec, examples: Sequence[Value]) -> Spec:
     )
 
 
+class Applied(NamedTuple):
+    """One of the file's operators, with the values that it reads and makes."""
+
+    type: str
+    scope: str
+    arguments: list[Any]
+    stated: Stated
+    results: list[Value]
+    is_sequence: bool
+    has_effects: bool
+
+
 class Interpreter:
     """Evaluates a model's graphs. A tuple is a list, and a size an integer."""
 
@@ -84,6 +96,7 @@ class Interpreter:
         self._primitives = {each.name: each for each in model.primitives}
         self._values: ChainMap[str, Any] = ChainMap(dict(weights))
         self._nodes = 0
+        self.applied: list[Applied] = []
 
     def run(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
         """The values of a graph's outputs. It may read its callers' values too."""
@@ -129,9 +142,10 @@ class Interpreter:
                     " export it again with inputs of fixed sizes"
                 ) from None
         attributes = [*(primitive.attribute if primitive else ()), *node.attribute]
-        return self._operator(type, scope, [x for x in arguments if x is not MONAD], attributes)
+        return self._operator(type, scope, arguments, attributes)
 
-    def _operator(self, type: str, scope: str, arguments: list[Any], attributes: list[Any]) -> Any:
+    def _operator(self, type: str, scope: str, given: list[Any], attributes: list[Any]) -> Any:
+        arguments = [each for each in given if each is not MONAD]
         shape = {each.name: each for each in attributes}.get("shape")
         if shape is None:
             raise ShardplanError(f"its {type} has no shape; export the net again")
@@ -145,7 +159,10 @@ class Interpreter:
         # What a handler leaves out, such as a mask, is never read.
         wanted = [_resolved(spec, [*made, *inputs]) for spec in specs[: len(made) or None]]
         found = translate(type, scope, (lambda: made) if handler else None, inputs, wanted)
-        if not messages.is_sequence(shape):
+        several, effects = messages.is_sequence(shape), len(arguments) < len(given)
+        stated = Stated(specs, own)
+        self.applied.append(Applied(type, scope, arguments, stated, found, several, effects))
+        if not several:
             return found[0]
         return [*found, *[None] * (len(specs) - len(found))]
 

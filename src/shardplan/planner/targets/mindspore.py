@@ -1,9 +1,248 @@
-"""What MindSpore can run."""
+"""What MindSpore's semi-automatic mode runs, and what its backward pass costs.
 
+It finishes a pending sum inside the operator that makes it, changes a layout one axis at a time,
+and differentiates every step. Its layouts give each device one box of a tensor.
+"""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.errors import ShardplanError, first_few
+from shardplan.graph.graph import Graph, Node
+from shardplan.hardware.mesh import Mesh
+from shardplan.layout import moves
+from shardplan.layout.layout import PENDING, Layout, Shape
+from shardplan.layout.resharding import Resharding, StepFilter
+from shardplan.layout.shares import is_even, is_tiled
+from shardplan.operators.info import OperatorInfo
+from shardplan.planner.pins import WrittenPins, unflattened
+from shardplan.planner.routes import Leg, Operator, Route, Stop
 from shardplan.planner.targets.target import Target
+from shardplan.sizes import ranges
+
+if TYPE_CHECKING:
+    from shardplan.planner.options import OperatorOptions, RouteOptions
+
+# Besides elementwise operators, these run on any shard of their free factors.
+_SHARDED = """BatchMatMul BiasAdd BroadcastTo Concat CrossEntropy CumSum Embedding GatherElements
+LayerNorm LogSoftmax MatMul RMSNorm ReduceMax ReduceMean ReduceMin ReduceSum Reshape
+RotaryEmbedding Slice Softmax Split Stack Transpose Unstack""".split()
+# Their arguments state sizes or positions in the other dimensions.
+_BATCH_ONLY = "AdaptiveAvgPool AdaptiveMaxPool AvgPool Conv GroupNorm MaxPool".split()
+_POSITIONAL = ("Tril", "Triu", "PReLU")
+# Like `Default/up-Dense/MatMul-op0`: a scope and a primitive, which are its stem, and a number.
+OPERATOR_NAME = re.compile(r"(Default/(?:.*/)?(\w+))-op(\d{1,9})")
 
 
 class MindSpore(Target):
     """`target="mindspore"`."""
 
     title = "MindSpore"
+    mirrors = True
+
+    def check(self, graph: Graph, devices: int) -> None:
+        if devices not in (1, 2, 4) and devices % 8:
+            below = devices // 8 * 8 or (4 if devices > 4 else 2)
+            raise ShardplanError(
+                f"MindSpore runs on 1, 2, 4 or a multiple of 8 devices, not {devices}; plan for"
+                f" {below}"
+            )
+        if dynamic := ranges(size for each in graph.tensors.values() for size in each.shape):
+            raise ShardplanError(
+                f"dimension {dynamic[0].name} is dynamic, and a plan for MindSpore needs fixed"
+                f" sizes; give it one, as with --dim {dynamic[0].name}={dynamic[0].max}"
+            )
+
+    def runs(self, operator: Operator, own: "OperatorOptions", mesh: Mesh) -> Sequence[bool]:
+        info, sizes = operator.info, mesh.sizes
+        factors = _splittable(info) if not operator.ends_graph else range(len(info.rule.factors))
+        operands = list(
+            zip((*info.inputs, *info.outputs), (*own.inputs, *own.outputs), strict=True)
+        )
+        joined, count = _joined_rows(info)
+        return [
+            PENDING not in strategy
+            and all(factor < 0 or factor in factors for factor, _ in strategy)
+            and all(is_box(shape, layouts[index], sizes) for shape, layouts in operands)
+            and (
+                not count
+                or rows_join(operands[joined][0], operands[joined][1][index], sizes, count)
+            )
+            for index, strategy in enumerate(own.strategies)
+        ]
+
+    def rests(self, own: "RouteOptions", stop: Stop, mesh: Mesh) -> Sequence[bool]:
+        """A parameter is stored as its gradient and its state lie.
+
+        Inputs arrive whole. So do vectors with no gradient, which a norm may update in place.
+        """
+        shape, sizes = own.route.shape, mesh.sizes
+        if stop == "source" and own.stored and (own.route.gradient or len(shape) > 1):
+            return [
+                gradient == state and is_box(shape, weights, sizes) and is_box(shape, state, sizes)
+                for weights, gradient, state in own.stored
+            ]
+        if stop == "source":
+            return [each == Layout.replicated(len(sizes)) for each in own.stops[stop].values]
+        return [
+            PENDING not in each and is_box(shape, each, sizes) for each in own.stops[stop].values
+        ]
+
+    def travels(self, own: "RouteOptions", leg: Leg, mesh: Mesh) -> NDArray[np.bool_] | None:
+        """What a reader keeps is kept as it was read: nothing is gathered again."""
+        if leg.earlier == "held":
+            return np.asarray(own.numbers("held")[:, None] == own.numbers(leg.later))
+        if "again" in leg.trips:
+            return np.asarray(own.trip("again", leg.earlier, leg.later).ticks() == 0)
+        return None
+
+    def steps(self, route: Route, maker: Operator | None, mesh: Mesh) -> StepFilter:
+        return _Steps(route.shape, mesh.sizes, bool(maker and is_matrix_product(maker.info)))
+
+
+def is_matrix_product(info: OperatorInfo) -> bool:
+    """Whether it runs as MindSpore's MatMul, with any leading dimensions joined into its rows."""
+    return info.type in ("MatMul", "BatchMatMul") and len(info.inputs[1]) == 2
+
+
+def is_batch_product(info: OperatorInfo) -> bool:
+    """Whether it runs as MindSpore's BatchMatMul, which doesn't broadcast."""
+    return info.type in ("MatMul", "BatchMatMul") and info.inputs[0][:-2] == info.inputs[1][:-2]
+
+
+def rows_join(shape: Shape, layout: Layout, mesh_sizes: tuple[int, ...], count: int) -> bool:
+    """Whether shards are still boxes once the first `count` dimensions are one."""
+    splits = layout.splits(len(shape), mesh_sizes)[:count]
+    last = max((dimension for dimension, pieces in enumerate(splits) if pieces > 1), default=0)
+    return splits[:last] == shape[:last]
+
+
+def finishes(shape: Shape, pending: Layout, scattered: Layout, mesh_sizes: tuple[int, ...]) -> bool:
+    """Whether MatMul can reduce-scatter to a layout: over all its pending axes, along its rows."""
+    *rows, columns = pending.axes(len(shape))
+    *new_rows, new_columns = scattered.axes(len(shape))
+    wanted = [*(axis for each in rows for axis in each), *pending.axes_with(PENDING)]
+    in_order = [axis for each in new_rows for axis in each] == wanted and columns == new_columns
+    return in_order and rows_join(shape, scattered, mesh_sizes, len(shape) - 1)
+
+
+@lru_cache(maxsize=2**16)
+def is_box(shape: Shape, layout: Layout, mesh_sizes: tuple[int, ...]) -> bool:
+    """Whether MindSpore's `Layout` can state it."""
+    return is_even(shape, layout, mesh_sizes) and is_tiled(shape, layout, mesh_sizes)
+
+
+def _splittable(info: OperatorInfo) -> list[int]:
+    """The factors that MindSpore can split without changing the result."""
+    if info.type in _BATCH_ONLY:
+        return list(info.rule.outputs[0][0])
+    if info.type in _POSITIONAL or not (info.elementwise or info.type in _SHARDED):
+        return []
+    sums = info.type in ("ReduceSum", "ReduceMean", "CrossEntropy")
+    sums = sums or is_matrix_product(info) or is_batch_product(info)
+    kinds = ("free", "summed") if sums else ("free",)
+    return [number for number, factor in enumerate(info.rule.factors) if factor.kind in kinds]
+
+
+def _joined_rows(info: OperatorInfo) -> tuple[int, int]:
+    """The operand whose first dimensions MindSpore's layers flatten, and how many they are."""
+    if is_matrix_product(info) or info.type in ("BiasAdd", "Embedding"):
+        return -1, len(info.outputs[0]) - 1
+    return 0, len(info.inputs[0]) - 1 if info.type == "CrossEntropy" else 0
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """Slices, gathers and exchanges over one axis, and one reduction of all that is pending."""
+
+    shape: Shape
+    mesh_sizes: tuple[int, ...]
+    scatters: bool
+
+    def __call__(self, paths: Resharding, steps: moves.Integers) -> NDArray[np.bool_]:
+        source, target, kind, axes = steps
+        layouts, shape, sizes = paths.layouts, self.shape, self.mesh_sizes
+        pending = np.array([PENDING in each for each in layouts])
+        ends = ~pending
+        ends[ends] = [is_box(shape, layouts[each], sizes) for each in np.flatnonzero(ends)]
+        single = np.isin(kind, (moves.ALL_GATHER, moves.ALL_TO_ALL)) & (axes & axes - 1 == 0)
+        moving = ~pending[source] & (single | (kind == moves.SLICE))
+        allowed = ends[target] & (moving | (kind == moves.ALL_REDUCE))
+        for step in np.flatnonzero(ends[target] & (kind == moves.REDUCE_SCATTER) & self.scatters):
+            allowed[step] = finishes(shape, layouts[source[step]], layouts[target[step]], sizes)
+        return np.asarray(allowed)
+
+
+def by_stem(graph: Graph) -> dict[str, list[Node]]:
+    """MindSpore's operators, in the order in which its parallel modes number them.
+
+    That is depth first from the outputs, last operand first. MindIR numbers them as they run.
+    """
+    makers = {name: node for node in graph.nodes for name in node.results}
+    found, waiting, seen = defaultdict(list), list(graph.outputs), set()
+    while waiting:
+        if (node := makers.get(waiting.pop())) and node.name not in seen:
+            seen.add(node.name)
+            waiting += node.inputs
+            if name := OPERATOR_NAME.fullmatch(node.name):
+                found[name[1]].append(node)
+    return found
+
+
+def strategy_pins(graph: Graph, strategies: Mapping[str, list[list[int]]]) -> WrittenPins:
+    """A strategy file's entries under the graph's names. Cells may have wrapped the net."""
+    nodes, pins = by_stem(graph), {}
+    entries: dict[str, dict[int, str]] = defaultdict(dict)
+    for key in strategies:
+        if not (name := OPERATOR_NAME.fullmatch(key)):
+            raise ShardplanError(f"{key!r} is not an operator's name, like Default/MatMul-op0")
+        if not name[2].startswith(("Reshape", "_Virtual")):  # their entries mean nothing
+            entries[name[1]][int(name[3])] = key
+    wrappers = {"/".join(stem.split("/")[:n]) for stem in entries for n in range(1, 5)}
+    wrapper = max(
+        sorted(wrappers) or ["Default"],
+        key=lambda each: sum(stem.replace(each, "Default", 1) in nodes for stem in entries),
+    )
+    unplaced = []
+    for stem, keys in entries.items():
+        own = nodes.get(stem.replace(wrapper, "Default", 1), [])
+        # Numbers go on from those of the graphs that the process compiled before.
+        numbers = range(len(own)) if len(keys) == len(own) else sorted(keys)
+        for number, (_, key) in zip(numbers, sorted(keys.items()), strict=True):
+            if max(numbers) < len(own) and (pin := _pin(own[number], strategies[key])):
+                pins[own[number].name] = pin
+            else:
+                unplaced.append(key)
+    if not pins:
+        raise ShardplanError(
+            f"none of its operators ({first_few(unplaced) or 'it has none'}) is in {graph.name};"
+            " give the .mindir file of the net that it was saved for"
+        )
+    if unplaced:
+        warnings.warn(
+            f"{graph.name} has no operator of its own for {first_few(unplaced)}, so"
+            " those strategies pin nothing",
+            stacklevel=4,
+        )
+    return pins
+
+
+def _pin(node: Node, splits: list[list[int]]) -> list[list[int]] | None:
+    """Numbers are not operands here, and a transpose before MatMulExt is part of it."""
+    splits, shapes = [each for each in splits if each], node.info.inputs
+    if len(splits) != sum(map(bool, shapes)):
+        return None
+    given = iter(splits)
+    pin = [unflattened(next(given), shape) if shape else [] for shape in shapes]
+    if "/MatMulExt-" in node.name:
+        for counts, flag in zip(pin, ("transpose_a", "transpose_b"), strict=True):
+            counts[-2:] = counts[-2:][:: -1 if node.info.attributes.get(flag) else 1]
+    return pin

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from shardplan.graph.graph import Graph
 from shardplan.hardware.mesh import Mesh
-from shardplan.planner.routes import Leg, Operator, Stop
+from shardplan.layout.resharding import StepFilter
+from shardplan.planner.routes import Leg, Operator, Route, Stop
 
 if TYPE_CHECKING:
     from shardplan.planner.options import OperatorOptions, RouteOptions
@@ -20,6 +21,8 @@ class Target:
     title: ClassVar[str] = "no engine"
     # It runs one operator at a time, under an optimiser that sees each parameter as one tensor.
     eager: ClassVar[bool] = False
+    # Its backward pass retraces the forward steps, so only parameters' gradients are finished.
+    mirrors: ClassVar[bool] = False
 
     def check(self, graph: Graph, devices: int) -> None:
         """Refuse a request that the engine can't run on any mesh."""
@@ -34,4 +37,8 @@ class Target:
 
     def travels(self, own: "RouteOptions", leg: Leg, mesh: Mesh) -> NDArray[np.bool_] | None:
         """Whether the engine makes a leg's trips as priced, earlier by later. None for always."""
+        return None
+
+    def steps(self, route: Route, maker: Operator | None, mesh: Mesh) -> StepFilter | None:
+        """The single steps that a tensor's paths are made of. None for all of them."""
         return None

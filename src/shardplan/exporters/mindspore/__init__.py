@@ -1,0 +1,1 @@
+"""Apply a plan to a MindSpore net, or write it as MindSpore's operator strategy file."""

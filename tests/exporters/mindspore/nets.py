@@ -1,0 +1,127 @@
+"""Nets as people write them: layers, shared primitives, functions and tensor methods."""
+
+import mindspore as ms
+import numpy as np
+from mindspore import nn, ops
+
+
+class Mlp(nn.Cell):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Dense(width, 4 * width), nn.Dense(4 * width, width)
+
+    def construct(self, x):
+        return self.down(ops.gelu(self.up(x), approximate="tanh"))
+
+
+class Attention(nn.Cell):
+    """One BatchMatMul and one Transpose serve all their uses."""
+
+    def __init__(self, width, heads):
+        super().__init__()
+        self.query, self.key, self.value, self.out = (
+            nn.Dense(width, width, has_bias=False) for _ in range(4)
+        )
+        self.heads, self.scale = heads, (width // heads) ** -0.5
+        self.product, self.transpose = ops.BatchMatMul(), ops.Transpose()
+
+    def construct(self, x):
+        shape = (x.shape[0], x.shape[1], self.heads, -1)
+        query = self.transpose(self.query(x).reshape(shape), (0, 2, 1, 3))
+        key = self.transpose(self.key(x).reshape(shape), (0, 2, 3, 1))
+        value = self.transpose(self.value(x).reshape(shape), (0, 2, 1, 3))
+        mixed = self.product(ops.softmax(self.product(query, key) * self.scale), value)
+        return self.out(self.transpose(mixed, (0, 2, 1, 3)).reshape(x.shape))
+
+
+class Layer(nn.Cell):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.first, self.second = nn.LayerNorm((width,)), nn.LayerNorm((width,))
+        self.attention, self.mlp = Attention(width, heads), Mlp(width)
+
+    def construct(self, x):
+        x = x + self.attention(self.first(x))
+        return x + self.mlp(self.second(x))
+
+
+class Transformer(nn.Cell):
+    def __init__(self, width, heads, layers):
+        super().__init__()
+        self.layers = nn.CellList([Layer(width, heads) for _ in range(layers)])
+
+    def construct(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+class Squashed(nn.Cell):
+    """MindSpore turns the all-reduce of a constant gradient into a product. This leaves none."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def construct(self, x):
+        return ops.tanh(self.body(x))
+
+
+class RmsNorm(nn.Cell):
+    def __init__(self, width):
+        super().__init__()
+        self.scale = ms.Parameter(np.linspace(0.5, 1.5, width, dtype=np.float32))
+
+    def construct(self, x):
+        return x * ops.rsqrt(x.square().mean(-1, keep_dims=True) + 1e-5) * self.scale
+
+
+class Language(nn.Cell):
+    """A tied table, a fused projection, rotary positions, a mask, dropout and a padded loss."""
+
+    def __init__(self, words, length, width, heads, dropout=0.0):
+        super().__init__()
+        self.embedding, self.norm = nn.Embedding(words, width), RmsNorm(width)
+        self.qkv, self.gate = (
+            nn.Dense(width, 3 * width),
+            nn.Dense(width, width, activation="sigmoid"),
+        )
+        self.dropout, self.loss = nn.Dropout(p=dropout), nn.CrossEntropyLoss(ignore_index=0)
+        angles = np.outer(np.arange(length), np.linspace(0, 1, width // heads)).astype(np.float32)
+        self.cos, self.sin = ms.Tensor(np.cos(angles)), ms.Tensor(np.sin(angles))
+        self.hidden = ms.Tensor(np.triu(np.ones((length, length), bool), 1))
+        self.heads = heads
+
+    def by_head(self, x):
+        return x.view(x.shape[0], x.shape[1], self.heads, -1).swapaxes(1, 2)
+
+    def turned(self, x):
+        half = x.shape[-1] // 2
+        return x * self.cos + ops.cat((-x[..., half:], x[..., :half]), -1) * self.sin
+
+    def construct(self, ids, labels):
+        x = self.embedding(ids)
+        query, key, value = ops.split(self.qkv(self.norm(x)), x.shape[-1], axis=-1)
+        query, key = self.turned(self.by_head(query)), self.turned(self.by_head(key))
+        scores = ops.matmul(query, key.swapaxes(2, 3)) / 4
+        shares = ops.softmax(scores.masked_fill(self.hidden, -1e9))
+        mixed = ops.matmul(shares, self.by_head(value)).swapaxes(1, 2).reshape(x.shape)
+        x = x + self.dropout(ops.silu(mixed) * self.gate(x))
+        logits = ops.matmul(x, self.embedding.embedding_table.T)
+        return self.loss(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1))
+
+
+class Vision(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.SequentialCell(
+            nn.Conv2d(3, 8, 3, has_bias=True),
+            nn.BatchNorm2d(8),
+            nn.LeakyReLU(0.3),
+            nn.MaxPool2d(2, 2),
+        )
+        self.head = nn.Dense(8, 16)
+        self.loss = nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction="mean")
+
+    def construct(self, images, labels):
+        return self.loss(self.head(self.features(images).mean((2, 3))), labels)
