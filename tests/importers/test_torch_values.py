@@ -72,7 +72,7 @@ def compute(outputs, known):
 
 
 def check(module, inputs, tolerance):
-    _, outputs = trace(module, (), inputs, None, {})
+    outputs = trace(module, (), inputs, None, {}).outputs
     tensors = inputs | dict(module.named_parameters())
     ours = compute(outputs, {name: each.detach().numpy() for name, each in tensors.items()})
     theirs = module(**inputs)

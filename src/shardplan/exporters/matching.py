@@ -186,6 +186,8 @@ class _Matcher:
         return total
 
 
-def _factors(info: OperatorInfo) -> list[tuple[int, str]]:
+def _factors(info: OperatorInfo) -> object:
     """What must agree for a strategy to mean the same."""
-    return [(int(factor.size), factor.kind) for factor in info.rule.factors]
+    by_mode = info.type.startswith(("BatchNorm", "Embedding"))  # training or not, sparse or not
+    factors = [(int(each.size), by_mode or each.kind) for each in info.rule.factors]
+    return factors, info.rule.inputs if _kind(info) == "MatMul" else info.rule.outputs

@@ -1,12 +1,17 @@
 """Which tensors need gradients, which operators fuse, and what each keeps for its backward pass."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 
 from shardplan.graph.graph import Graph, Node
 from shardplan.hardware.dtypes import is_float
+from shardplan.operators.families.attention import Attention
+from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.work import Kept, Usage
+
+_PRODUCTS = (Contraction, Attention)
 
 
 def with_gradients(graph: Graph, trained: Collection[str]) -> set[str]:
@@ -67,3 +72,13 @@ def usages(graph: Graph, gradients: Collection[str], fused: Collection[str]) -> 
         kept = replace(kept, inputs=kept.inputs - inside)
         found.append(Usage(needs, kept, inside, node.name in fused, node.name in launched))
     return found[::-1]
+
+
+def neighbouring_products(graph: Graph) -> tuple[list[int], list[int]]:
+    """For each operator, the matrix product before it and the one after it, or else itself."""
+    numbers = [n for n, node in enumerate(graph.nodes) if isinstance(node.info, _PRODUCTS)]
+    places = range(len(graph.nodes))
+    return (
+        [numbers[at - 1] if (at := bisect_left(numbers, n)) else n for n in places],
+        [numbers[at] if (at := bisect_right(numbers, n)) < len(numbers) else n for n in places],
+    )

@@ -56,7 +56,7 @@ class GPT2(DecoderConfig):
                 f" of at most {self.n_positions}, or raise n_positions"
             )
         x = embedding(graph, "transformer.wte", input_ids, self.vocab_size, self.n_embd)
-        position_ids = graph.input("position_ids", (length,), "int64")
+        position_ids = graph.constant("position_ids", (1, length), "int64")
         positions = embedding(graph, "transformer.wpe", position_ids, self.n_positions, self.n_embd)
         x = graph.op("Add", x, positions, name="transformer.add_positions")
         for layer in layers:

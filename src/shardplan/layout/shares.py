@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.layout.layout import Layout, Shape
+from shardplan.layout.layout import REPLICATED, Layout, Shape
 
 Positions = NDArray[np.int64]
 # A device's place along each mesh axis.
@@ -68,3 +68,13 @@ def has_empty_shards(shape: Shape, layout: Layout, mesh_sizes: Sequence[int]) ->
     """Whether some device gets nothing. The last device gets the least."""
     last = tuple(size - 1 for size in mesh_sizes)
     return not all(map(len, share(shape, layout, mesh_sizes, last)))
+
+
+def tiled(shape: Shape, layout: Layout, mesh_sizes: Sequence[int]) -> Layout:
+    """The layout if it is tiled, or else one that splits each dimension over the same axes."""
+    if is_tiled(shape, layout, mesh_sizes):
+        return layout
+    found = layout.with_axes((a for a, (d, _) in enumerate(layout) if d >= 0), REPLICATED)
+    for dimension, axes in enumerate(layout.axes(len(shape))):
+        found = found.split_further(sorted(axes), dimension, mesh_sizes)
+    return found

@@ -63,6 +63,7 @@ class Itinerary:
         self.found = found = restored(plan)
         self._step, self._options = found.pricing.step, found.pricing.options
         self.graph, self.mesh, self.fabric = self._step.graph, found.mesh, self._options.fabric
+        self.gradients = self._step.gradients
         self._readout, self._choices = Readout(found), found.point.choices.tolist()
         self._reads: dict[int, dict[int, Read]] = defaultdict(dict)
         self.tensors = {name: self._tensor(name) for name in self.graph.tensors}

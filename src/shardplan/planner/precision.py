@@ -108,6 +108,11 @@ class Storage:
         return cls(weights, precision.gradients or weights, state, states + master, master, lazy)
 
     @property
+    def master_weights(self) -> str:
+        """The type of the copy that the optimiser updates."""
+        return self.optimizer_state if self.master and self.optimizer_state else self.weights
+
+    @property
     def state_bytes(self) -> int:
         """Per element."""
         return self.states * element_bytes(self.optimizer_state or self.weights)

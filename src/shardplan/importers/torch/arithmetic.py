@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from shardplan.importers.tracing.building import cast, concat, sliced
+from shardplan.importers.tracing.building import cast, concat, full, reshape, sliced
 from shardplan.importers.tracing.translation import UnsupportedError
-from shardplan.importers.tracing.values import Operand, Spec, Value, op, results
+from shardplan.importers.tracing.values import Aten, Operand, Spec, Value, op, results
 
 Specs = Sequence[Spec]
 Axes = Sequence[int] | int | None
@@ -18,19 +18,26 @@ Tan Tanh Trunc Where"""
 _RENAMED = """eq:Equal ne:NotEqual lt:Less le:LessEqual gt:Greater ge:GreaterEqual and:BitwiseAnd
 iand:BitwiseAnd or:BitwiseOr ior:BitwiseOr xor:BitwiseXor bitwise_and:BitwiseAnd
 bitwise_or:BitwiseOr bitwise_xor:BitwiseXor logical_and:LogicalAnd logical_or:LogicalOr
-logical_xor:LogicalXor logical_not:LogicalNot bitwise_not:LogicalNot floor_divide:FloorDiv
-true_divide:Div remainder:Mod fmod:Mod multiply:Mul hardswish:HSwish hardsigmoid:HSigmoid
+logical_xor:LogicalXor logical_not:LogicalNot floor_divide:FloorDiv
+true_divide:Div remainder:Mod multiply:Mul hardswish:HSwish hardsigmoid:HSigmoid
 log_sigmoid:LogSigmoid clamp_min:Maximum clamp_max:Minimum prelu:PReLU detach:StopGradient"""
-# Their other arguments change no cost.
-_FIRST_ARGUMENT_ONLY = {"gelu": "GeLU", "elu": "Elu", "softplus": "Softplus", "round": "Round"}
+# Each costs what an operator of this many operands does, whatever its other arguments.
+_PRICED_AS = {"gelu": ("GeLU", 1), "elu": ("Elu", 1), "softplus": ("Softplus", 1)}
+_PRICED_AS |= {"round": ("Round", 1), "nan_to_num": ("Clip", 1), "fmod": ("Mod", 2)}
 
 
 def _plain(type: str) -> Callable[..., Value]:
     return lambda out, *operands: op(type, *operands)
 
 
-def _unary(type: str) -> Callable[..., Value]:
-    return lambda out, x, *_, **__: op(type, x)
+def _priced_as(word: str, type: str, count: int) -> Callable[..., Value]:
+    return lambda out, *given, **keywords: op(
+        type, *given[:count], exact={"aten": Aten(word, given[count:], keywords)}
+    )
+
+
+def _invert(out: Specs, x: Value) -> Value:
+    return op("LogicalNot", x) if x.dtype == "bool" else op("BitwiseXor", x, -1)
 
 
 def _scaled(type: str, swapped: bool = False) -> Callable[..., Value]:
@@ -44,6 +51,8 @@ def _scaled(type: str, swapped: bool = False) -> Callable[..., Value]:
 
 
 def _div(out: Specs, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "trunc":
+        return _priced_as("div", "FloorDiv", 2)(out, a, b, rounding_mode=rounding_mode)
     return op("FloorDiv" if rounding_mode else "Div", a, b)
 
 
@@ -56,6 +65,11 @@ def _clamp(out: Specs, x: Value, min: Operand | None = None, max: Operand | None
 
 def _dropout(out: Specs, x: Value, p: float, train: bool | None) -> Value:
     return op("Dropout", x, p=p) if train else x
+
+
+def _channel_dropout(out: Specs, x: Value, p: float, train: bool) -> Value:
+    channels = full(Spec(x.shape[:2] + (1,) * (x.rank - 2), x.dtype), 1)
+    return op("Mul", x, op("Dropout", channels, p=p)) if train else x
 
 
 def _reduce(type: str, x: Value, dim: Axes, keepdim: bool) -> Value:
@@ -112,7 +126,15 @@ def _norm(out: Specs, x: Value, ord: Any = 2, dim: Axes = None, keepdim: bool = 
 
 
 def _log_sum_exp(out: Specs, x: Value, dim: Axes, keepdim: bool = False) -> Value:
-    return op("Log", _reduce("ReduceSum", op("Exp", x), dim, keepdim))
+    largest = _reduce("ReduceMax", op("StopGradient", x), dim, True)
+    total = _reduce("ReduceSum", op("Exp", op("Sub", x, largest)), dim, True)
+    return reshape(op("Add", op("Log", total), largest), out[0].shape)
+
+
+def _top(
+    out: Specs, x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Any:
+    return results("TopK", x, k=k, axis=dim, exact={"largest": largest})
 
 
 def _diff(
@@ -131,24 +153,25 @@ def _sort(out: Specs, x: Value, dim: int = -1, descending: bool = False, stable:
 HANDLERS: dict[str, Callable[..., Any]] = {
     **{type.lower(): _plain(type) for type in _PLAIN.split()},
     **{word: _plain(type) for word, type in (pair.split(":") for pair in _RENAMED.split())},
-    **{word: _unary(type) for word, type in _FIRST_ARGUMENT_ONLY.items()},
+    **{word: _priced_as(word, *priced) for word, priced in _PRICED_AS.items()},
     **{word: _reduction(f"Reduce{word.title()}") for word in ("sum", "mean", "prod", "all", "any")},
     **{f"a{word.lower()}": _reduction(f"Reduce{word}") for word in ("Max", "Min")},
     **{f"arg{word.lower()}": _position(f"Arg{word}") for word in ("Max", "Min")},
     **{word.lower(): _extreme(word) for word in ("Max", "Min")},
     **dict.fromkeys(("clamp", "clip"), _clamp),
-    **dict.fromkeys(("dropout", "feature_dropout", "native_dropout"), _dropout),
+    **dict.fromkeys(("dropout", "native_dropout"), _dropout),
     **dict.fromkeys(("norm", "linalg_vector_norm", "linalg_norm"), _norm),
     "add": _scaled("Add"),
     "sub": _scaled("Sub"),
     "rsub": _scaled("Sub", swapped=True),
     "div": _div,
+    "bitwise_not": _invert,
+    "feature_dropout": _channel_dropout,
     "log2": lambda out, x: op("Div", op("Log", x), math.log(2)),
     "log10": lambda out, x: op("Div", op("Log", x), math.log(10)),
     "hardtanh": lambda out, x, min_val=-1.0, max_val=1.0: _clamp(out, x, min_val, max_val),
     "leaky_relu": lambda out, x, negative_slope=0.01: op("LeakyReLU", x, alpha=negative_slope),
     "masked_fill": lambda out, x, mask, value: op("Where", mask, value, x),
-    "nan_to_num": lambda out, x, *_, **__: op("Where", op("IsNan", x), 0.0, x),
     "addcmul": lambda out, x, a, b, value=1: op("Add", x, op("Mul", op("Mul", a, b), value)),
     "lerp": lambda out, a, b, weight: op("Add", a, op("Mul", op("Sub", b, a), weight)),
     "tril": lambda out, x, diagonal=0: op("Tril", x, diagonal=diagonal),
@@ -158,7 +181,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "logsumexp": _log_sum_exp,
     "cumsum": lambda out, x, dim: op("CumSum", cast(x, out[0].dtype), axis=dim),
     "diff": _diff,
-    "topk": lambda out, x, k, dim=-1, *_, **__: results("TopK", x, k=k, axis=dim),
+    "topk": _top,
     "sort": _sort,
     "argsort": lambda *arguments, **keywords: _sort(*arguments, **keywords)[1],
 }

@@ -5,18 +5,18 @@ import logging
 import operator
 import os
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.files import naming
 from shardplan.graph.graph import Graph
 from shardplan.hardware.dtypes import canonical_dtype
 from shardplan.importers.extras import require
-from shardplan.importers.torch.program import Body, Name, Node, Symbols, run
+from shardplan.importers.torch.program import Body, Name, Node, Original, Symbols, final_memory
 from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.values import (
     MAX_CONSTANT_BUFFER,
@@ -27,6 +27,16 @@ from shardplan.importers.tracing.values import (
     parameter,
 )
 from shardplan.sizes import GivenSizes
+
+
+class Traced(NamedTuple):
+    """One run of a module, as values."""
+
+    sources: list[Value]  # parameters, buffers and inputs
+    outputs: list[Value]
+    inputs: list[Value]  # the caller's tensors, in order
+    written: dict[Value, Value]  # the sources that it changes in place, and what they become
+    returned: Callable[[Iterable[Any]], Any]  # puts outputs in the structure that it returns
 
 
 def from_torch(
@@ -44,14 +54,14 @@ def from_torch(
     """
     torch = require("torch", "torch", "from_torch")
     if isinstance(module, torch.export.ExportedProgram):
-        return assemble("model", *_Reader(torch, module, dims or {}).values())
+        return assemble("model", *_Reader(torch, module, dims or {}).values()[:2])
     if not isinstance(module, torch.nn.Module):
         raise ShardplanError(f"from_torch takes a torch.nn.Module, not a {type(module).__name__}")
     if isinstance(example_args, Mapping) and not example_kwargs:
         example_args, example_kwargs = (), example_args
     examples = tuple(example_args) if isinstance(example_args, list | tuple) else (example_args,)
     traced = trace(module, examples, example_kwargs or {}, dynamic_shapes, dims or {})
-    return assemble(type(module).__name__, *traced)
+    return assemble(type(module).__name__, traced.sources, traced.outputs)
 
 
 def trace(
@@ -60,8 +70,8 @@ def trace(
     keywords: Mapping[str, Any],
     dynamic_shapes: Any,
     dimensions: GivenSizes,
-) -> tuple[list[Value], list[Value]]:
-    """A module's parameters and inputs, and its outputs."""
+) -> Traced:
+    """What a module does with these arguments."""
     torch = require("torch", "torch", "from_torch")
     try:
         with _quietly():
@@ -107,6 +117,15 @@ def _written(node: Any) -> list[Any]:
     return [given.get(a.name) for a in declared if a.alias_info and a.alias_info.is_write]
 
 
+def _is_input(described: Any, tensors: Container[str]) -> bool:
+    return described.kind.name == "USER_INPUT" and described.arg.name in tensors
+
+
+def _returned(leaves: Sequence[Any], structure: Any, outputs: Iterable[Any]) -> Any:
+    tensors = iter(outputs)
+    return structure.unflatten([next(tensors) if isinstance(x, Name) else x for x in leaves])
+
+
 class _Reader:
     def __init__(self, torch: Any, program: Any, dimensions: GivenSizes) -> None:
         self._torch, self._program = torch, program
@@ -130,7 +149,7 @@ class _Reader:
         shape = tuple([self._symbols.size(self._size(size)) for size in tensor.shape])
         return Spec(shape, "float64" if tensor.is_complex() else canonical_dtype(tensor.dtype))
 
-    def values(self) -> tuple[list[Value], list[Value]]:
+    def values(self) -> Traced:
         signature, body = self._program.graph_signature, self._body(self._program.graph_module)
         tied: dict[int, Value] = {}
         sources = []
@@ -141,8 +160,18 @@ class _Reader:
             each.arg.name for each in signature.output_specs if each.kind.name != "USER_OUTPUT"
         }
         wanted = [name for name in body.outputs if name not in others]
-        outputs = run(body._replace(outputs=wanted), sources)
-        return [each for each in sources if isinstance(each, Value)], outputs
+        memory = final_memory(body, sources)
+        given = {n: x for n, x in zip(body.inputs, sources, strict=True) if isinstance(x, Value)}
+        written = {x: memory.read(n) for n, x in given.items() if memory.read(n) is not x}
+        returned = self._argument(self._program.graph.output_node().args[0], None)
+        returned = [x for x in returned if not (isinstance(x, Name) and x in others)]
+        return Traced(
+            list(given.values()),
+            list(map(memory.read, wanted)),
+            [given[x.arg.name] for x in signature.input_specs if _is_input(x, given)],
+            written,
+            partial(_returned, returned, self._program.call_spec.out_spec),
+        )
 
     def _source(self, described: Any, tied: dict[int, Value]) -> Any:
         example = self._placeholders[described.arg.name].meta.get("val")
@@ -156,8 +185,12 @@ class _Reader:
         if kind == "PARAMETER":
             return tied.setdefault(id(held), parameter(described.target, spec, held.requires_grad))
         known = not (held.is_meta or held.is_complex()) and held.numel() <= MAX_CONSTANT_BUFFER
-        wide = held.detach().float() if held.is_floating_point() else held
-        return constant(spec, wide.cpu().numpy() if known else None, described.target)
+        known = known and type(held) is self._torch.Tensor  # a subclass may hold no elements
+        known = known and (kind != "BUFFER" or held.numel() > 1)  # a counter or a scale may change
+        wide = held.detach().cpu().double() if known and held.is_floating_point() else held
+        found = constant(spec, wide.cpu().numpy() if known else None, described.target)
+        found.maker = Original(lambda: held)
+        return found
 
     def _body(self, module: Any) -> Body:
         *nodes, output = module.graph.nodes
@@ -189,6 +222,7 @@ class _Reader:
                 partial(lambda own: list(map(self._spec, own)), tensors.values()),
                 modules[-1][0] if modules else "",
                 [n for n in self._argument(_written(node), module) if isinstance(n, Name)],
+                node.target,
             )
 
     def _argument(self, argument: Any, module: Any) -> Any:

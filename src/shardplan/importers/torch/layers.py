@@ -1,15 +1,21 @@
 """ATen's layers: products, attention, convolutions, pooling, norms and losses."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
+import numpy as np
+
 from shardplan.importers.torch.arithmetic import Specs
 from shardplan.importers.tracing import building
 from shardplan.importers.tracing.building import cast, matmul, normalization, reshape, swap
-from shardplan.importers.tracing.values import Value, op
+from shardplan.importers.tracing.evaluation import elements
+from shardplan.importers.tracing.translation import UnsupportedError
+from shardplan.importers.tracing.values import Spec, Value, op
 
 _RESAMPLINGS = "nearest1d nearest2d nearest3d linear1d bilinear2d bicubic2d trilinear3d"
+_AVERAGING = ("count_include_pad", "divisor_override")
 
 
 def _as_result(out: Specs, *operands: Value) -> list[Value]:
@@ -68,6 +74,9 @@ def _attention(
         )
 
     operands = list(map(with_heads, _as_result(out, query, key, value)))
+    if is_causal and query.shape[-2] != key.shape[-2]:  # torch lines up the first, not the last
+        scores = Spec((query.shape[-2], key.shape[-2]), "bool")
+        attn_mask, is_causal = op("Tril", building.full(scores, 1)), False
     if attn_mask is not None:
         operands.append(with_heads(attn_mask) if attn_mask.rank == query.rank else attn_mask)
     found = op("Attention", *operands, causal=is_causal, scale=scale, dropout=dropout_p)
@@ -123,7 +132,7 @@ def _conv_transpose(out: Specs, x: Value, weight: Value, *given: Any, **keywords
 
 
 def _pool(type: str, count: int) -> Callable[..., Value]:
-    names = ("stride", "padding", *["dilation"] * (type == "MaxPool"), "ceil_mode")
+    names = ("stride", "padding", *["dilation"] * (type == "MaxPool"), "ceil_mode", *_AVERAGING)
 
     def handler(out: Specs, x: Value, kernel_size: Any, *given: Any, **keywords: Any) -> Value:
         own = dict(zip(names, given, strict=False)) | keywords
@@ -135,6 +144,7 @@ def _pool(type: str, count: int) -> Callable[..., Value]:
             padding=[(each, each) for each in _per_dimension(own.get("padding", 0), count)],
             dilation=_per_dimension(own.get("dilation", 1), count),
             ceil_mode=own.get("ceil_mode", False),
+            exact={key: own[key] for key in _AVERAGING if key in own},
         )
         return reshape(found, out[0].shape)
 
@@ -162,7 +172,10 @@ def _layer_norm(
 
 
 def _rms_norm(out: Specs, x: Value, shape: list[int], weight: Any = None, eps: Any = None) -> Value:
-    return normalization("RMSNorm", x, len(shape), weight, None, eps or 1e-6)
+    least = np.finfo("float64" if x.dtype == "float64" else "float32").eps
+    return normalization(
+        "RMSNorm", x, len(shape), weight, None, float(least if eps is None else eps)
+    )
 
 
 def _batch_norm(
@@ -173,12 +186,21 @@ def _batch_norm(
     mean: Any,
     var: Any,
     training: bool,
-    _: Any,
+    momentum: float,
     eps: float,
-    *__: Any,
+    *_: Any,
 ) -> Value:
-    vectors = [each for each in (weight, bias, mean, var) if each is not None] if weight else []
-    return op("BatchNorm", x, *vectors, training=training, epsilon=eps)
+    if bias and not weight:
+        raise UnsupportedError("a bias with no weight")
+    vectors = itertools.takewhile(bool, (weight, bias, mean, var))
+    exact = {"running": (mean, var) if mean else (), "momentum": momentum}
+    return op("BatchNorm", x, *vectors, training=training, epsilon=eps, exact=exact)
+
+
+def _instance_norm(out: Specs, x: Value, weight: Any, bias: Any, mean: Any, *given: Any) -> Value:
+    if mean:
+        raise UnsupportedError("running statistics")
+    return _group_norm(out, x, x.shape[1], weight, bias, eps=given[3])
 
 
 def _group_norm(
@@ -195,14 +217,22 @@ def _group_norm(
 
 
 def _embedding(
-    out: Specs, table: Value, ids: Value, _: int = -1, __: bool = False, sparse: bool = False
+    out: Specs,
+    table: Value,
+    ids: Value,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Value:
-    return op("EmbeddingLookup" if sparse else "Embedding", table, ids)
+    if scale_grad_by_freq:
+        raise UnsupportedError("gradients scaled by frequency")
+    exact = {"padding": padding_idx} if padding_idx >= 0 else {}
+    return op("EmbeddingLookup" if sparse else "Embedding", table, ids, exact=exact)
 
 
 def _embedding_bag(out: Specs, table: Value, ids: Value, *given: Any) -> Value:
     """Bags are taken to be of one length, the mean rounded up."""
-    mode, sparse, weights = (given + (None,) * 5)[2:5]
+    offsets, by_frequency, mode, sparse, weights, _, padding = (given + (None,) * 7)[:7]
     bags = out[0].shape[0]
     spare = 0 if ids.shape[0] % bags == 0 else -ids.shape[0] % bags
 
@@ -212,7 +242,11 @@ def _embedding_bag(out: Specs, table: Value, ids: Value, *given: Any) -> Value:
     rows = _embedding(out, table, bagged(ids), sparse=bool(sparse))
     if weights is not None:
         rows = op("Mul", rows, reshape(bagged(weights), (bags, -1, 1)))
-    return op(("ReduceSum", "ReduceMean", "ReduceMax")[mode or 0], rows, axis=[1])
+    starts = elements(offsets)
+    even = starts is not None and (starts[:bags] == np.arange(bags) * rows.shape[1]).all()
+    plain = even and not spare and not by_frequency and padding in (None, -1)
+    exact = {} if plain else {"refused": "bags that are padded or differ in length"}
+    return op(("ReduceSum", "ReduceMean", "ReduceMax")[mode or 0], rows, axis=[1], exact=exact)
 
 
 def _glu(out: Specs, x: Value, dim: int = -1) -> Value:
@@ -264,7 +298,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
         out, *given[:5], False, *given[5:]
     ),
     "group_norm": _group_norm,
-    "instance_norm": lambda out, x, weight, bias, *_: _group_norm(out, x, x.shape[1], weight, bias),
+    "instance_norm": _instance_norm,
     "weight_norm": _weight_norm,
     "log_softmax": lambda out, x, dim, *_: op("LogSoftmax", x, axis=dim),
     "glu": _glu,

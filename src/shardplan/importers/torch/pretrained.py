@@ -33,7 +33,7 @@ def from_transformers(content: dict[str, Any], name: str, batch: int, seq: int |
             for key, shape in _input_shapes(module, batch, seq).items()
         }
     try:
-        sources, outputs = trace(module, (), inputs, None, {})
+        sources, outputs, *_ = trace(module, (), inputs, None, {})
     except ShardplanError as error:
         given = ", ".join(f"{key} of {tuple(each.shape)}" for key, each in inputs.items())
         limit = _positions(module.config)

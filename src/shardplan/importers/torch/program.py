@@ -10,6 +10,7 @@ from shardplan.errors import ShardplanError
 from shardplan.files import naming
 from shardplan.importers.torch import arithmetic, layers, losses, shapes
 from shardplan.importers.torch.memory import Memory
+from shardplan.importers.tracing.building import full
 from shardplan.importers.tracing.translation import (
     UnsupportedError,
     check_dimensions,
@@ -31,6 +32,8 @@ HANDLERS: dict[str, Callable[..., Any]] = {
 _PLACEMENT = ("dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking")
 _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_scan")
+_AS_WRITTEN = ("Unknown", "Resize")
+_REFILLS = ("uniform_", "normal_", "bernoulli_")
 _VIEWS = frozenset(
     """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze alias t mT transpose
     swapaxes permute movedim slice select narrow split split_with_sizes chunk unbind
@@ -56,6 +59,16 @@ class Node:
     specs: Callable[[], list[Spec]]
     scope: str
     written: Sequence[str]  # the arguments that it changes in place
+    function: Callable[..., Any] | None = None  # torch's own, if the program is a live one
+
+
+class Original(NamedTuple):
+    """A node as the program has it, with values for its tensors. `result` picks among several."""
+
+    function: Callable[..., Any]
+    arguments: Sequence[Any] = ()
+    keywords: Mapping[str, Any] = {}
+    result: int = 0
 
 
 class Body(NamedTuple):
@@ -113,11 +126,16 @@ class Symbols:
 
 def run(body: Body, inputs: Sequence[Any]) -> list[Value]:
     """The values of a body's outputs."""
+    return list(map(final_memory(body, inputs).read, body.outputs))
+
+
+def final_memory(body: Body, inputs: Sequence[Any]) -> Memory:
+    """Every tensor of a body once it has run, its inputs among them."""
     memory = Memory(dict(zip(body.inputs, inputs, strict=True)))
     for node in body.nodes:
         with naming(f"{node.scope or 'the model'}: node {node.name} ({node.target})"):
             _step(memory, node)
-    return list(map(memory.read, body.outputs))
+    return memory
 
 
 def _resolved(memory: Memory, argument: Any) -> Any:
@@ -149,6 +167,8 @@ def _step(memory: Memory, node: Node) -> None:
         return results(first)[index]
 
     made = _region(node, word, arguments) if word in _REGIONS else results()
+    if node.function and word not in _REGIONS:
+        _keep_original(node, made, arguments, _resolved(memory, [*node.keywords.values()]))
     if node.written and (namespace == "aten" or not node.results):
         for name, value in zip(node.written, made, strict=False):
             memory.write(name, value)
@@ -160,6 +180,21 @@ def _step(memory: Memory, node: Node) -> None:
         memory.add(name, value)
         if namespace == "aten" and word in _VIEWS:
             memory.mark_view(name, node.arguments[0], partial(result, index))
+
+
+def _keep_original(node: Node, made: list[Value], arguments: list[Any], named: list[Any]) -> None:
+    """Where the graph doesn't say what a result is, torch's own function will make it."""
+    assert node.function
+    word = node.target.rpartition(".")[2]
+    if word.endswith("_like") or word.startswith("new_") or word in _REFILLS:
+        arguments = [full(Spec(arguments[0].shape, arguments[0].dtype), 0), *arguments[1:]]
+    original = Original(node.function, arguments, dict(zip(node.keywords, named, strict=True)))
+    for index, value in enumerate(made):
+        call = value.inputs[0].call if value.type == "Cast" else value.call
+        if call and (call.info.type in _AS_WRITTEN or not call.info.built_in):
+            call.exact = {"original": original, **call.exact}
+        elif not (value.call or value.name or value.maker) and value.elements is None:
+            value.maker = original._replace(result=index)
 
 
 def _region(node: Node, word: str, arguments: list[Any]) -> list[Value]:

@@ -16,10 +16,11 @@ _RESHAPES = """view reshape unsafe_view flatten unflatten squeeze unsqueeze view
 view_copy contiguous clone alias lift_fresh lift_fresh_copy to to_copy type_as"""
 _FILLS = {"zeros": 0, "ones": 1, "empty": None, "empty_strided": None, "linspace": None}
 _FILLS |= dict.fromkeys(("rand", "randn", "randint", "randperm", "bernoulli", "uniform", "normal"))
+_COMPLEX = {"refused": "complex numbers"}
 
 
 def _filled(fill: float | None) -> Callable[..., Value]:
-    return lambda out, *_, **__: full(out[0], fill)
+    return lambda out, *_, **__: constant(out[0]) if fill is None else full(out[0], fill)
 
 
 def _filled_with(position: int) -> Callable[..., Value]:
@@ -90,19 +91,27 @@ def _index_put(
 
 
 def _put_along(accumulate: bool) -> Callable[..., Value]:
-    def handler(out: Specs, x: Value, dim: int, index: Value, source: Value, **_: Any) -> Value:
+    def handler(
+        out: Specs, x: Value, dim: int, index: Value, source: Value, alpha: float = 1
+    ) -> Value:
+        source = op("Mul", source, alpha)
         return op("IndexPut", x, index, source, axis=dim % x.rank, accumulate=accumulate)
 
     return handler
 
 
 def _scatter(
-    out: Specs, x: Value, dim: int, index: Value, src: Operand, reduce: str = "none", **_: Any
+    out: Specs,
+    x: Value,
+    dim: int,
+    index: Value,
+    src: Operand,
+    reduce: str = "none",
+    include_self: bool = True,
 ) -> Value:
     updates = src if isinstance(src, Value) else full(Spec(index.shape, x.dtype), src)
-    return op(
-        "Scatter", x, index, updates, axis=dim, reduction="none" if reduce == "none" else "add"
-    )
+    exact = {"include_self": include_self}
+    return op("Scatter", x, index, updates, axis=dim, reduction=reduce, exact=exact)
 
 
 def _slice_scatter(
@@ -177,8 +186,10 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "flip": lambda out, x, dims: op("Reverse", x, axis=dims),
     "roll": _roll,
     # A complex number is priced as one float64, and its two parts as if each were all of it.
-    "view_as_complex": lambda out, x: op("ReduceSum", x, axis=[-1]),
-    "view_as_real": lambda out, x: op("Stack", *[cast(x, out[0].dtype)] * 2, axis=-1),
+    "view_as_complex": lambda out, x: op("ReduceSum", x, axis=[-1], exact=_COMPLEX),
+    "view_as_real": lambda out, x: op(
+        "Stack", *[cast(x, out[0].dtype)] * 2, axis=-1, exact=_COMPLEX
+    ),
     "pixel_shuffle": _pixel_shuffle,
     "repeat_interleave": _repeat_interleave,
     "one_hot": lambda out, x, *_: op("OneHot", x, depth=out[0].shape[-1], to=out[0].dtype),

@@ -1,22 +1,30 @@
 """Rewrites that give one name to an activation, however it was written out."""
 
 from collections.abc import Callable
+from math import erf
 
 import numpy as np
 
+from shardplan.hardware.dtypes import element_bytes
 from shardplan.importers.tracing.building import cast
 from shardplan.importers.tracing.evaluation import Array, sample
-from shardplan.importers.tracing.values import Origin, Value, op, rewrites
+from shardplan.importers.tracing.values import Aten, Origin, Value, op, rewrites
 from shardplan.importers.tracing.views import scalar_of
 
-_PROBES = np.array([-3.0, -1.5, -0.4, 0.3, 1.0, 2.5])
-# Loose enough for both forms of GeLU, and for constants rounded to bfloat16.
-_TOLERANCE = 5e-3
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "GeLU": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
-    "SiLU": lambda x: x / (1 + np.exp(-x)),
-    "FastGeLU": lambda x: x / (1 + np.exp(-1.702 * x)),
-}
+_PROBES = np.array([-40.0, -3.0, -1.5, -0.4, 0.3, 1.0, 2.5, 40.0])
+# By the type's bytes: loose enough for a formula's constants to have been rounded to it.
+_TOLERANCES = {2: 5e-3, 4: 1e-6, 8: 1e-9}
+_TANH_FORM = {"aten": Aten("gelu", (), {"approximate": "tanh"})}
+_ACTIVATIONS: list[tuple[str, dict[str, Aten], Callable[[Array], Array]]] = [
+    ("GeLU", {}, lambda x: x / 2 * (1 + np.vectorize(erf)(x / np.sqrt(2)))),
+    (
+        "GeLU",
+        _TANH_FORM,
+        lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    ),
+    ("SiLU", {}, lambda x: x / (1 + np.exp(-x))),
+    ("FastGeLU", {}, lambda x: x / (1 + np.exp(-1.702 * x))),
+]
 _CURVES = ("Tanh", "Erf", "Erfc", "Sigmoid")
 _MAX_OPERATORS = 12
 
@@ -33,9 +41,12 @@ def _is_a_known_curve(value: Value) -> Value | None:
         if curved and len(frontier) == 1:
             (x,) = frontier
             found = sample(value, [np.asarray(0)] * value.rank, given={x: _PROBES})
-            for name, function in _ACTIVATIONS.items() if found is not None else ():
-                if np.allclose(np.asarray(found), function(_PROBES), atol=_TOLERANCE):
-                    return cast(op(name, x), value.dtype)
+            if found is None or found.shape != _PROBES.shape:
+                continue
+            errors = [np.abs(found - curve(_PROBES)).max() for *_, curve in _ACTIVATIONS]
+            if min(errors) <= _TOLERANCES.get(element_bytes(value.dtype), 0):
+                name, exact, _ = _ACTIVATIONS[int(np.argmin(errors))]
+                return cast(op(name, x, exact=exact), value.dtype)
     return None
 
 

@@ -92,7 +92,9 @@ def _reads_no_dense_mask(value: Value) -> Value | None:
     )
     if pattern is None or (not pattern and mask.origin != Origin.CONSTANT):
         return None
-    return again(value, *operands, *[mask] * (mask.origin == Origin.LIVE), **pattern)
+    return again(
+        value, *operands, *[mask] * (mask.origin == Origin.LIVE), exact={"mask": mask}, **pattern
+    )
 
 
 def _pattern(mask: Value, queries: int, keys: int) -> dict[str, Any] | None:

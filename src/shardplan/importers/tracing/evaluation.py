@@ -106,6 +106,8 @@ class _Evaluation:
             return self._given[value]
         if value.elements is not None:
             return np.broadcast_to(value.elements, tuple(map(int, value.shape)))[tuple(index)]
+        if value.call and "aten" in value.call.exact:  # it is only priced as its type
+            raise _NotKnownError
         if value.type in _FUNCTIONS:
             tensors = (self._broadcast(each, index) for each in value.inputs)
             scalars = value.info.scalars or [None] * len(value.inputs)

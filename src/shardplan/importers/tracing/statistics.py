@@ -3,16 +3,18 @@
 import itertools
 import math
 import sys
+from collections.abc import Sequence
 
-from shardplan.importers.tracing.building import cast, reshape
+from shardplan.importers.tracing.building import broadcast, cast, full, reshape
 from shardplan.importers.tracing.matching import (
     bare,
     operands_of,
     possible_axes,
     reduced_along,
 )
-from shardplan.importers.tracing.values import Origin, Value, op, rewrites
+from shardplan.importers.tracing.values import Origin, Spec, Value, op, rewrites
 from shardplan.importers.tracing.views import same, scalar_of, uncast
+from shardplan.layout.layout import Shape
 
 _MAX_STEPS = 12
 
@@ -105,7 +107,7 @@ def _is_a_mask(value: Value) -> bool:
 
 
 def _before_scaling(value: Value) -> tuple[Value, float] | None:
-    """What a sum of this is a multiple of the sum of. A mask costs nothing, so it is left out."""
+    """What a sum of this is a multiple of the sum of, masks aside: they cost nothing."""
     live = [each for each in value.inputs if not _is_a_mask(each)]
     if len(live) != 1:
         return None
@@ -118,18 +120,38 @@ def _before_scaling(value: Value) -> tuple[Value, float] | None:
     return (x, 1) if value.type in ("Mul", "Where") and x.shape == value.shape else None
 
 
+def _weights(masking: Sequence[Value], rows: Shape) -> Value | None:
+    """What these products and choices multiply each row by; None if they do more than that."""
+    total = full(Spec(rows, "float32"), 1)
+    for step in masking:
+        numbers, inputs = step.info.scalars or [None] * len(step.inputs), iter(step.inputs)
+        operands = [next(inputs) if number is None else number for number in numbers]
+        masks = [x if not isinstance(x, Value) or _is_a_mask(x) else 1.0 for x in operands]
+        adds = step.type == "Where" and 0 not in operands[1:]
+        if adds or math.prod(step.shape) != math.prod(rows):
+            return None
+        total = op("Mul", total, reshape(broadcast(op(step.type, *masks), step.shape), rows))
+    return total
+
+
 @rewrites("ReduceSum", "ReduceMean")
 def _is_cross_entropy(value: Value) -> Value | None:
     terms, scale = value, 1.0
+    masking: list[Value] = []
     for _ in range(0 if value.shape else _MAX_STEPS):
         if found := _row_losses(terms):
             logits, labels, sign = found
+            rows = logits.shape[:-1]
+            if (weights := _weights(masking, rows)) is None:
+                return None
+            exact = {"labels": labels, "weights": weights}
             while (labels := bare(labels)).type == "Where" and len(labels.inputs) == 2:
                 labels = labels.inputs[1]  # ignored labels were replaced
-            loss = op("CrossEntropy", logits, reshape(labels, logits.shape[:-1]))
+            loss = op("CrossEntropy", logits, reshape(labels, rows), exact=exact)
             return cast(_scaled(loss, sign * scale * int(math.prod(labels.shape))), value.dtype)
         if (step := _before_scaling(terms)) is None:
             return None
+        masking += [terms] * (len(terms.inputs) > 1)
         terms, scale = bare(step[0]), scale * step[1]
     return None
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -43,12 +43,24 @@ class Spec(NamedTuple):
     dtype: str
 
 
+class Aten(NamedTuple):
+    """The ATen function that a call really is, and what that takes after the call's operands."""
+
+    name: str
+    arguments: Sequence[Any] = ()
+    keywords: Mapping[str, Any] = {}
+
+
 @dataclass(eq=False, repr=False)
 class Call:
-    """One operator. `scope` is the user's name for the module or node that it came from."""
+    """One operator. `scope` is the user's name for the module or node that it came from.
+
+    `exact` has what running it needs and pricing it doesn't, such as a mask that became a flag.
+    """
 
     info: OperatorInfo
     inputs: tuple["Value", ...]
+    exact: Mapping[str, Any] = field(default_factory=dict)
     scope: str | None = None
     order: int = field(default_factory=_ORDER.__next__)
 
@@ -67,6 +79,7 @@ class Value:
     requires_grad: bool = False  # it is trained, or is made from what is
     stored: bool = False  # a constant that is, or is made from, a buffer big enough to be a weight
     elements: NDArray[Any] | None = None  # of a constant, where they are known
+    maker: Any = None  # of any other constant: how its framework makes it
 
     def __repr__(self) -> str:
         return f"{self.name or self.type or 'constant'}{list(self.shape)}"
@@ -142,11 +155,13 @@ def op(type: str, /, *operands: Operand, **attributes: Any) -> Value:
 
 
 def results(type: str, /, *operands: Operand, **attributes: Any) -> tuple[Value, ...]:
-    """All its results. A number becomes a constant of the tensors' type."""
+    """All its results. A number becomes a constant of the tensors' type. `exact` is the call's."""
+    exact = attributes.pop("exact", {})
     inputs = tuple([_as_value(each, operands) for each in operands])
     shapes, dtypes = (tuple([getattr(v, key) for v in inputs]) for key in ("shape", "dtype"))
     info = build(type, shapes, dtypes, attributes)
-    call, origin = Call(info, inputs), max((v.origin for v in inputs), default=Origin.CONSTANT)
+    call = Call(info, inputs, exact)
+    origin = max((each.origin for each in inputs), default=Origin.CONSTANT)
     stored = origin == Origin.CONSTANT and any(each.stored for each in inputs)
     if origin == Origin.INDICES and any(is_weight(each, call) for each in inputs):
         origin = Origin.LIVE
@@ -189,7 +204,8 @@ def is_weight(value: Value, reader: Call) -> bool:
 def again(old: Value, *inputs: Value, **changes: Any) -> Value:
     """The operator that made `old`, under its name, on other inputs."""
     assert old.call
-    new = op(old.type, *inputs, **old.call.info.attributes | changes)
+    exact = {**old.call.exact, **changes.pop("exact", {})}
+    new = op(old.type, *inputs, exact=exact, **old.call.info.attributes | changes)
     if old.call.scope is not None:
         name_calls([new], old.call.scope)
     return new

@@ -42,7 +42,8 @@ def same(a: Value, b: Value, depth: int = 4) -> bool:
     """Whether two values are one, or are made alike from the same ones."""
     if a is b or not (depth and a.call and b.call):
         return a is b
-    alike = (a.info, a.index) == (b.info, b.index) and a.type != "Dropout"
+    alike = (a.info, a.index, a.call.exact) == (b.info, b.index, b.call.exact)
+    alike = alike and a.type != "Dropout"
     return alike and all(same(*pair, depth - 1) for pair in zip(a.inputs, b.inputs, strict=True))
 
 

@@ -37,7 +37,7 @@ class CrossEntropy(OperatorInfo):
 
     @property
     def output_dtypes(self) -> tuple[str, ...]:
-        return ("float32",)
+        return ("float64" if self.dtypes[0] == "float64" else "float32",)
 
     def keeps(self, gradients: frozenset[int]) -> Kept:
         return Kept(frozenset([0, 1]))

@@ -1,0 +1,1 @@
+"""Plans run on PyTorch: DTensors at the edges, and plain kernels on shards between them."""

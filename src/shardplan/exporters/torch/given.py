@@ -1,0 +1,144 @@
+"""The tensors that a plan doesn't move: masks, tables and whatever else it left out.
+
+A device computes only the positions that it needs, by asking each operator's inputs for theirs.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from shardplan.exporters.torch.kernels import KERNELS
+from shardplan.exporters.torch.local import Local
+from shardplan.exporters.torch.ranks import Ranks, Share, number_for, seeded, taken
+from shardplan.exporters.torch.weights import torch_dtype
+from shardplan.importers.torch.program import Original
+from shardplan.importers.tracing.values import Call, Value
+
+# A part of these is not made from a part of their inputs.
+_WHOLE = ("Dropout", "Tile", "Unknown")
+
+
+def values_in(structure: object) -> Iterator[Value]:
+    """Those in nested arguments."""
+    return (each for each in tree_leaves(structure) if isinstance(each, Value))
+
+
+def run(local: Local, operands: Sequence[Tensor]) -> list[Tensor]:
+    """A call's results. An operator with no kernel here runs torch's own."""
+    if original := local.call.exact.get("original"):
+        with local.random():
+            found = _as_written(
+                original, dict(zip(local.call.inputs, operands, strict=True)), local.context
+            )
+    else:
+        found = KERNELS[local.call.info.type](local, *operands)
+    return [each for each in tree_leaves(found) if isinstance(each, Tensor)]
+
+
+def _as_written(original: Original, known: Mapping[Value, Tensor], context: Any) -> Any:
+    mutates = getattr(getattr(original.function, "_schema", None), "is_mutable", False)
+
+    def argument(given: Any) -> Any:
+        if isinstance(given, torch.device):
+            return context.ranks.device
+        if not isinstance(given, Value):
+            return given
+        tensor = known[given] if given in known else context.part(given)
+        return tensor.clone(memory_format=torch.contiguous_format) if mutates else tensor
+
+    arguments, keywords = tree_map(argument, (list(original.arguments), dict(original.keywords)))
+    return original.function(*arguments, **keywords)
+
+
+class Given:
+    """It lasts as long as a traced program. `shared` are the values that several others read."""
+
+    def __init__(self, ranks: Ranks, shared: Iterable[Value]) -> None:
+        self.ranks, self._shared = ranks, set(shared)
+        self._numbers: dict[Call | Value, int] = {}
+        self._lasting: dict[Hashable, Any] = {}
+        self.begin({}, 0)
+
+    def begin(self, sources: dict[Value, Tensor], seed: int) -> None:
+        """Forget the last call of the module. Sources are whole tensors, or DTensors."""
+        self.sources, self._seed = sources, seed
+        self._passing: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], Any], *, lasting: bool = False) -> Any:
+        known = self._lasting if lasting else self._passing
+        if key not in known:
+            with torch.inference_mode(False) if lasting else nullcontext():
+                known[key] = make()
+        return known[key]
+
+    def random(self, origin: Call | Value, shard: Hashable = ()) -> AbstractContextManager[None]:
+        number = self._numbers.setdefault(origin, len(self._numbers))
+        return seeded(self.ranks.device, number_for(self._seed, number, shard))
+
+    def part(self, value: Value, own: Share | None = None, *, keep: bool = True) -> Tensor:
+        own = self.ranks.share(value.shape, self.ranks.replicated) if own is None else own
+        return self._part(value, own, self._passing if keep else {})
+
+    def _part(self, value: Value, own: Share, known: dict[Hashable, Tensor]) -> Tensor:
+        key = (value, *(each.tobytes() for each in own))
+        if key in known:
+            return known[key]
+        if value in self.sources or value.call is None:
+            return taken(self._whole(value), own)
+        found = self._computed(value, value.call, own, known)
+        return known.setdefault(key, found) if value in self._shared else found
+
+    def _whole(self, value: Value) -> Tensor:
+        device, dtype = self.ranks.device, torch_dtype(value.dtype)
+        found: Tensor
+        if (source := self.sources.get(value)) is not None:
+            gathers = isinstance(source, DTensor)
+            found = (
+                self.once(value, lambda: source.full_tensor().to(dtype))
+                if gathers
+                else source.to(device)
+            )
+        elif value.maker:
+            with self.random(value):
+                found = tree_leaves(_as_written(value.maker, {}, self))[value.maker.result].to(
+                    device
+                )
+        else:
+            elements = np.asarray(value.elements, dtype=float if dtype.is_floating_point else int)
+            found = self.once(
+                value, lambda: torch.tensor(elements, device=device).to(dtype), lasting=True
+            )
+        return found.expand(value.shape) if found.shape != value.shape else found
+
+    def _computed(
+        self, value: Value, call: Call, own: Share, known: dict[Hashable, Tensor]
+    ) -> Tensor:
+        rule = call.info.rule
+        operands, wanted = (*rule.inputs, *rule.outputs), {}
+        for factors, positions in zip(rule.outputs[value.index], own, strict=True):
+            alone = all(f == factors for o in operands for f in o if set(f) & set(factors))
+            if len(factors) == 1 and alone and rule.factors[factors[0]].kind == "free":
+                wanted[factors] = positions
+        if call.info.type in _WHOLE or "original" in call.exact:
+            wanted = {}
+        shares = [
+            [wanted.get(f, np.arange(n)) for f, n in zip(o, rule.shape(o), strict=True)]
+            for o in operands
+        ]
+        count = len(call.inputs)
+        inputs = [self._part(x, at, known) for x, at in zip(call.inputs, shares, strict=False)]
+        found = run(
+            Local(call, self.ranks.replicated, shares[:count], shares[count:], self), inputs
+        )
+        result, made = found[value.index], shares[count + value.index]
+        if result.is_floating_point() and torch_dtype(value.dtype).is_floating_point:
+            result = result.to(torch_dtype(value.dtype))
+        factors = rule.outputs[value.index]
+        left = zip(factors, made, own, strict=True)
+        return taken(result, [np.arange(len(has)) if f in wanted else at for f, has, at in left])

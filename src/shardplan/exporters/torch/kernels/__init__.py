@@ -1,0 +1,18 @@
+"""Each operator, run on one device's shards."""
+
+from shardplan.exporters.torch.kernels import (
+    attention,
+    elementwise,
+    indexing,
+    norms,
+    products,
+    reductions,
+    shapes,
+    softmax,
+)
+from shardplan.exporters.torch.local import Kernel
+
+_FAMILIES = (attention, elementwise, indexing, norms, products, reductions, shapes, softmax)
+KERNELS: dict[str, Kernel] = {
+    type: kernel for family in _FAMILIES for type, kernel in family.KERNELS.items()
+}

@@ -1,0 +1,116 @@
+"""Normalisations, whose statistics may span several devices."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardplan.exporters.torch.local import Kernel, Local, wide
+from shardplan.exporters.torch.ranks import taken
+
+
+class _Over(NamedTuple):
+    """The dimensions of a shard that a statistic spans, and the whole's elements along them."""
+
+    local: Local
+    dimensions: Sequence[int]
+    elements: int
+
+    def means(self, *terms: Tensor) -> Tensor:
+        """In one exchange."""
+        sums = [each.sum(self.dimensions, keepdim=True, dtype=wide(each)) for each in terms]
+        return self.local.reduced(torch.stack(sums)) / self.elements
+
+
+class _Normalize(torch.autograd.Function):
+    """Gives the result, the mean and the variance. It keeps its input and those statistics."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, over: _Over) -> tuple[Tensor, ...]:
+        ctx.over, ctx.is_centred = over, over.local.info.type != "RMSNorm"
+        *means, square = over.means(*[x] * ctx.is_centred, x.to(wide(x), copy=True).square_())
+        mean = means[0] if means else x.new_zeros((), dtype=square.dtype)
+        variance = (square - mean.square()).clamp(min=0)
+        scale = (variance + over.local.info.epsilon).rsqrt()
+        ctx.save_for_backward(x, weight, mean, scale)
+        ctx.mark_non_differentiable(mean, variance)
+        found = x.to(wide(x), copy=True).sub_(mean).mul_(scale)
+        return (found if weight is None else found.mul_(weight)).to(x.dtype), mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, mean, scale = ctx.saved_tensors
+        normal, of_weight = x.to(wide(x), copy=True).sub_(mean).mul_(scale), None
+        if weight is not None:
+            of_weight = (gradient * normal).sum_to_size(weight.shape).to(weight.dtype)
+            gradient = gradient * weight
+        along, *shift = ctx.over.means(gradient * normal, *[gradient] * ctx.is_centred)
+        found = normal.mul_(-along).add_(gradient)
+        return (found.sub_(shift[0]) if shift else found).mul_(scale).to(x.dtype), of_weight, None
+
+
+def _normalized(x: Tensor, vectors: Sequence[Tensor], shape: Sequence[int], over: _Over) -> Any:
+    weight, bias = [*(each.reshape(shape) for each in vectors), None, None][:2]
+    found, mean, variance = _Normalize.apply(x, weight, over)
+    return found if bias is None else found + bias, mean, variance
+
+
+def _layer_norm(local: Local, x: Tensor, *vectors: Tensor) -> Tensor:
+    info, rows = local.info, x
+    width = local.count([-1]) // info.heads
+    if info.heads > 1:
+        rows = x.unflatten(-1, (-1, width))
+    vectors = tuple(each.to(x.dtype) for each in vectors)
+    is_fused = (
+        info.type == "LayerNorm" or x.is_cuda
+    )  # elsewhere torch's RMSNorm keeps float32 copies
+    if local.reduced_axes or not is_fused:
+        found = _normalized(rows, vectors, [-1], _Over(local, [-1], width))[0]
+    elif info.type == "LayerNorm":
+        found = functional.layer_norm(rows, [width], *vectors, eps=info.epsilon)
+    else:
+        found = functional.rms_norm(rows, [width], *vectors[:1], eps=info.epsilon)
+        found = sum(vectors[1:], start=found)
+    return found.reshape(x.shape)
+
+
+def _group_norm(local: Local, x: Tensor, *vectors: Tensor) -> Any:
+    channels = local.count([1]) // local.info.groups
+    vectors, groups = tuple(each.to(x.dtype) for each in vectors), x.shape[1] // channels
+    if not local.reduced_axes:
+        return functional.group_norm(x, groups, *vectors, eps=local.info.epsilon)
+    over = _Over(local, [2, 3], channels * local.count(range(2, x.dim())))
+    grouped = x.reshape(x.shape[0], groups, channels, -1)
+    return _normalized(grouped, vectors, [groups, channels, 1], over)[0].reshape(x.shape)
+
+
+def _batch_norm(local: Local, x: Tensor, *given: Tensor) -> Tensor:
+    """Running statistics are whole on every device."""
+    info, momentum, vectors = local.info, local.call.exact["momentum"], given[:2]
+    buffers = list(map(local.context.part, local.call.exact["running"]))
+    running = [taken(each, local.outputs[1]).to(wide(x), copy=True) for each in buffers]
+    if local.reduced_axes:
+        others = [0, *range(2, x.dim())]
+        over, shape = _Over(local, others, local.count(others)), [-1, *[1] * (x.dim() - 2)]
+        found, mean, variance = _normalized(x, [v.to(x.dtype) for v in vectors], shape, over)
+        unbiased = variance * over.elements / max(1, over.elements - 1)
+        for old, new in zip(running, (mean, unbiased), strict=False):
+            old.lerp_(new.flatten(), momentum)
+    else:
+        mean, variance = running or (None, None)
+        weight, bias = [*(each.to(wide(x)) for each in vectors), None, None][:2]
+        found = functional.batch_norm(
+            x, mean, variance, weight, bias, info.training, momentum, info.epsilon
+        )
+    for buffer, new in zip(buffers, running, strict=True) if info.training else ():
+        buffer.copy_(local.gathered(new, 1))
+    return found
+
+
+KERNELS: dict[str, Kernel] = {
+    **dict.fromkeys(("LayerNorm", "RMSNorm"), _layer_norm),
+    "GroupNorm": _group_norm,
+    "BatchNorm": _batch_norm,
+}

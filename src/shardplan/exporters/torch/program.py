@@ -1,0 +1,217 @@
+"""Run a bound call: each operator on its shards, and each tensor along its route."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardplan.exporters.torch.binding import Binding, strategy_for
+from shardplan.exporters.torch.copies import Again, anchor_of, before_backward, dropping, linked
+from shardplan.exporters.torch.given import Given, run
+from shardplan.exporters.torch.local import Local
+from shardplan.exporters.torch.moves import moved, unpriced
+from shardplan.exporters.torch.ranks import Ranks, taken
+from shardplan.exporters.torch.routes import ParameterRoute, Route
+from shardplan.exporters.torch.weights import Weight, torch_dtype
+from shardplan.graph.usage import neighbouring_products
+from shardplan.importers.tracing.values import Call, Value
+from shardplan.importers.tracing.views import uncast
+from shardplan.layout.layout import Layout, Shape
+from shardplan.layout.moves import StepKind
+from shardplan.layout.shares import tiled
+from shardplan.planner.itinerary import Itinerary, PlannedOperator, Read
+
+
+def _typed(x: Tensor, dtype: str) -> Tensor:
+    """In a plan's precision. Integers stay as the model makes them."""
+    wanted = torch_dtype(dtype)
+    return x.to(wanted) if x.is_floating_point() and wanted.is_floating_point else x
+
+
+class Program:
+    """One for each way that the module is called."""
+
+    def __init__(
+        self, itinerary: Itinerary, binding: Binding, ranks: Ranks, weights: Mapping[str, Weight]
+    ) -> None:
+        self._itinerary, self.binding, self._ranks, self._weights = (
+            itinerary,
+            binding,
+            ranks,
+            weights,
+        )
+        self._graph, self._given = binding.graph, Given(ranks, binding.shared)
+        self._locals = {each.node.name: self._local(each) for each in binding.operators}
+        self._readings = Counter(read.tensor for read in binding.outputs.values())
+        numbers = {node.name: number for number, node in enumerate(self._graph.nodes)}
+        names, (before, after) = list(numbers), neighbouring_products(self._graph)
+        # By operator: the parameters whose first leg starts there, and where each comes again.
+        self._fetches: dict[str, list[Read]] = defaultdict(list)
+        self._fetched_again = {name: names[after[number]] for name, number in numbers.items()}
+        for operator in binding.operators:
+            for read in operator.reads:
+                if read.tensor in weights and read.tensor not in self._readings:
+                    self._fetches[names[before[numbers[operator.node.name]]]].append(read)
+                self._readings[read.tensor] += 1
+        self._routes: dict[str, Route] = {}
+        self._left: Counter[str] = Counter()
+        self._coming: dict[str, list[Again]] = {}
+
+    def _local(self, operator: PlannedOperator) -> Local | None:
+        if (call := self.binding.found.calls.get(operator.node.name)) is None:
+            return None
+        paired = enumerate(self.binding.found.operands[operator.node.name])
+        layouts = [(at, operator.reads[own].layout) for at, own in paired if own is not None]
+        layouts += enumerate(operator.outputs, len(call.inputs))
+        return self._on_shards(call, strategy_for(call, layouts, operator.strategy))
+
+    def _on_shards(self, call: Call, strategy: Layout) -> Local:
+        rule, share = call.info.rule, self._ranks.share
+        return Local(
+            call,
+            strategy,
+            [share(x, *rule.input_layouts(i, [strategy])) for i, x in enumerate(call.info.inputs)],
+            [
+                share(x, *rule.output_layouts(i, [strategy]))
+                for i, x in enumerate(call.info.outputs)
+            ],
+            self._given,
+        )
+
+    def __call__(self, sources: dict[Value, Tensor], seed: int) -> Any:
+        """`sources` has the module's parameters and buffers, and the caller's tensors."""
+        traced, self._left = self.binding.traced, self._readings.copy()
+        self._coming = defaultdict(list)
+        self._given.begin(sources, seed)
+        try:
+            for operator in self.binding.operators:
+                self._run(operator)
+            outputs = {value: self._output(value) for value in dict.fromkeys(traced.outputs)}
+            with torch.no_grad():
+                buffers = (each for each in traced.written if each not in traced.inputs)
+                for buffer, new in [(x, self._given.part(traced.written[x])) for x in buffers]:
+                    sources[buffer].copy_(new)
+            return traced.returned(map(outputs.__getitem__, traced.outputs))
+        finally:
+            self._routes, self._coming = {}, {}
+            self._given.begin({}, seed)
+
+    def _run(self, operator: PlannedOperator) -> None:
+        name, node, local = operator.node.name, operator.node, self._locals[operator.node.name]
+        for read in self._fetches[name]:
+            self._start(read)
+        operands, dropped = self._operands(operator, local)
+        with dropping(dropped) if dropped else nullcontext():
+            results = run(local, operands) if local else operands
+        results = list(map(_typed, results, node.info.output_dtypes))
+        before_backward(results, self._coming.pop(name, []))
+        del operands, dropped
+        for result, layout, x in zip(node.results, operator.outputs, results, strict=False):
+            for call in self.binding.found.dropouts.get(result, ()):
+                (x,) = run(self._on_shards(call, strategy_for(call, [(0, layout)], layout)), [x])
+            if result in self.binding.exposed:
+                self._given.sources[self.binding.exposed[result]] = self._exposed(result, x, layout)
+            if self._left[result]:
+                planned = self._itinerary.tensors[result]
+                self._routes[result] = Route(self._ranks, self._shape(result), planned, x)
+
+    def _operands(
+        self, operator: PlannedOperator, local: Local | None
+    ) -> tuple[list[Tensor], list[tuple[Tensor, Again]]]:
+        """The operands, and those of them that are dropped until the backward pass."""
+        name, operands, dropped = operator.node.name, [], []
+        for at, position in enumerate(self.binding.found.operands.get(name, [0])):
+            if position is None:
+                assert local
+                x = self._given.part(local.call.inputs[at], local.inputs[at])
+                types = operator.node.info.dtypes
+                operands.append(
+                    _typed(x, types[at] if types[at:] else operator.node.info.dtypes[0])
+                )
+                continue
+            read = operator.reads[position]
+            x, again = self._read(read)
+            operands.append(x)
+            if again and position in operator.usage.kept.inputs and torch.is_grad_enabled():
+                dropped.append((x, again))
+                self._coming[name].append(again)
+                if read.tensor in self._weights and self._fetched_again[name] != name:
+                    self._coming[self._fetched_again[name]].append(again)
+        return operands, dropped
+
+    def _shape(self, name: str) -> Shape:
+        return self._graph.tensors[name].shape
+
+    def _start(self, read: Read) -> None:
+        name, planned = read.tensor, self._itinerary.tensors[read.tensor]
+        if name not in self._weights:
+            self._routes[name] = Route(self._ranks, self._shape(name), planned, self._input(name))
+        elif "shared" in planned.stops:
+            first = planned.to_shared, planned.stops["shared"]
+            self._routes[name] = ParameterRoute(self._weights[name], *first)
+        else:
+            self._routes[name] = ParameterRoute(self._weights[name], read.trips, read.layout)
+
+    def _read(self, read: Read) -> tuple[Tensor, Again | None]:
+        if read.tensor not in self._routes:
+            self._start(read)
+        self._left[read.tensor] -= 1
+        routes = self._routes
+        return (routes[read.tensor] if self._left[read.tensor] else routes.pop(read.tensor)).read(
+            read
+        )
+
+    def _input(self, name: str) -> Tensor:
+        """This device's share, in the layout that the plan has it arrive in."""
+        ranks, value, tensor = (
+            self._ranks,
+            self.binding.found.values[name],
+            self._graph.tensors[name],
+        )
+        layout, given = (
+            self._itinerary.tensors[name].stops["source"],
+            self._given.sources.get(value),
+        )
+        if given is None:
+            return _typed(self._given.part(value, ranks.share(tensor.shape, layout)), tensor.dtype)
+        if isinstance(given, DTensor):
+            same_mesh = given.device_mesh == ranks.device_mesh
+            if same_mesh and given.placements == ranks.placements(layout):
+                return _typed(given.to_local(), tensor.dtype)
+            given = given.full_tensor()
+        if not given.requires_grad:
+            own = taken(given, ranks.share(tensor.shape, layout))
+            return _typed(own.to(ranks.device), tensor.dtype)
+        steps: tuple[StepKind, StepKind] = "slice", "all_gather"
+        own = self._there_and_back(
+            given.to(ranks.device), tensor.shape, ranks.replicated, layout, steps
+        )
+        return _typed(own, tensor.dtype)
+
+    def _there_and_back(
+        self, x: Tensor, shape: Shape, source: Layout, target: Layout, kinds: Sequence[StepKind]
+    ) -> Tensor:
+        there = unpriced(kinds[0], source, target)
+        back = partial(moved, self._ranks, shape, unpriced(kinds[1], target, source))
+        return (
+            linked(anchor_of(x), moved(self._ranks, shape, there, x.detach()), back) if there else x
+        )
+
+    def _exposed(self, name: str, x: Tensor, layout: Layout) -> DTensor:
+        shape = self._shape(name)
+        boxes = tiled(shape, layout, self._ranks.sizes)
+        x = self._there_and_back(x, shape, layout, boxes, ["all_to_all"] * 2)
+        return self._ranks.dtensor(x, shape, boxes)
+
+    def _output(self, value: Value) -> Tensor:
+        """One that the plan lacks is as it was produced, or else is computed whole."""
+        if read := self.binding.outputs.get(value):
+            return self._exposed(read.tensor, self._read(read)[0], read.layout)
+        if uncast(value) in self.binding.exposed.values():
+            return self._given.sources[uncast(value)]
+        return self._ranks.dtensor(self._given.part(value), value.shape, self._ranks.replicated)

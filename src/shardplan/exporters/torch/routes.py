@@ -1,0 +1,101 @@
+"""One tensor on its way from its source to its readers, during one call of the module."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardplan.exporters.torch.copies import Again, anchor_of, hollow, linked
+from shardplan.exporters.torch.moves import Flight, moved, travel
+from shardplan.exporters.torch.ranks import Ranks, lengths
+from shardplan.exporters.torch.weights import Weight
+from shardplan.layout.layout import Layout, Shape
+from shardplan.planner.itinerary import PlannedTensor, Read, Trips
+
+
+class _Copy(NamedTuple):
+    """A tensor at one stop. `again` is how the backward pass gets it, if it is dropped."""
+
+    value: Tensor
+    anchor: Tensor | None
+    again: Again | None = None
+
+    def arrived(self) -> tuple[Tensor, Again | None]:
+        return linked(self.anchor, self.value, lambda gradient: gradient), self.again
+
+
+class Route:
+    """A result's or an input's. Dropping it frees all that the backward pass doesn't need."""
+
+    def __init__(self, ranks: Ranks, shape: Shape, planned: PlannedTensor, x: Tensor) -> None:
+        self._ranks, self._shape, self._planned = ranks, shape, planned
+        self._last = _Copy(moved(ranks, shape, planned.to_held, x.detach()), anchor_of(x))
+        self._is_shared = "shared" not in planned.stops
+
+    def _onward(self, trips: Trips, layout: Layout, gradient: bool) -> _Copy:
+        """The next stop after the last."""
+        (value, anchor, again), whole = self._last, (self._ranks, self._shape)
+        if trips.again:
+            again = Again(again or value, partial(travel, *whole, trips.again))
+        elif trips.forward:
+            again = None
+        anchor = anchor if gradient else None
+        if anchor is not None and (trips.gradient or trips.forward):
+            shard = lengths(self._ranks.share(self._shape, layout))
+            back = partial(moved, *whole, trips.gradient)
+            anchor = linked(anchor, hollow(anchor, shard, anchor.dtype), back)
+        return _Copy(moved(*whole, trips.forward, value), anchor, again)
+
+    def read(self, read: Read) -> tuple[Tensor, Again | None]:
+        """An operand, and how it comes again if the plan drops it."""
+        if not self._is_shared:
+            self._last = self._onward(self._planned.to_shared, self._planned.stops["shared"], True)
+            self._is_shared = True
+        return self._onward(read.trips, read.layout, read.gradient is not None).arrived()
+
+
+class ParameterRoute(Route):
+    """Its first leg starts when it is made, and its gradient lands when autograd gets back there.
+
+    So if it is made one operator early, its traffic runs beside that operator, both ways.
+    """
+
+    def __init__(self, weight: Weight, trips: Trips, layout: Layout) -> None:
+        self._ranks, self._shape, self._planned = weight.ranks, weight.shape, weight.planned
+        self._weight, self._trips, self._is_shared = weight, trips, True
+        self._shard = lengths(weight.ranks.share(weight.shape, layout))
+        self._flight: Flight | None = Flight(weight.fetched(trips.forward))
+        self._returning: list[Flight] = []
+        self._landing = self._lands() if any(move.ticks for move in trips.gradient) else None
+
+    def _lands(self) -> Tensor | None:
+        stored, returning = self._weight.parameter, self._returning
+        if not (stored.requires_grad and torch.is_grad_enabled()):
+            return None
+        local = stored.to_local()
+        stand_in = hollow(local, self._shard, self._weight.compute_dtype)
+        return linked(local, stand_in, lambda _: returning.pop().result())
+
+    def read(self, read: Read) -> tuple[Tensor, Again | None]:
+        if self._flight:
+            self._last, self._flight = self._first_stop(self._flight), None
+        return super().read(read) if "shared" in self._planned.stops else self._last.arrived()
+
+    def _first_stop(self, flight: Flight) -> _Copy:
+        weight, trips, returning = self._weight, self._trips, self._returning
+        value = flight.result()
+
+        def send(gradient: Tensor) -> Tensor:
+            returning.append(Flight(weight.returned(trips.gradient, gradient)))
+            return hollow(gradient, gradient.shape, gradient.dtype)
+
+        landing = self._lands() if self._landing is None else self._landing
+        anchor = (
+            None
+            if landing is None
+            else linked(landing, hollow(value, value.shape, value.dtype), send)
+        )
+        is_copy = bool(trips.again) or (not trips.forward and value.dtype != weight.dtype)
+        again = Again(weight.working, partial(weight.cast_along, trips.again)) if is_copy else None
+        return _Copy(value, anchor, again)

@@ -1,0 +1,90 @@
+"""Copies of a module with other tensors in it, and the one with none, which is traced."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from shardplan.errors import ShardplanError
+from shardplan.graph.graph import Graph
+from shardplan.importers.torch.exported import Traced, trace
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers, tied ones under their first name."""
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def copy_with(module: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> nn.Module:
+    """Ties are kept, and the original is untouched."""
+    replaced = {id(tensor): replace(name, tensor) for name, tensor in tensors_of(module).items()}
+    try:
+        return copy.deepcopy(module, replaced)
+    except (TypeError, RuntimeError) as error:
+        raise ShardplanError(
+            f"{type(module).__name__} can't be copied ({error}); remove that attribute first"
+        ) from error
+
+
+def like(old: Tensor, new: Tensor, requires_grad: bool) -> Tensor:
+    """A parameter if the old one was."""
+    return nn.Parameter(new, requires_grad) if isinstance(old, nn.Parameter) else new
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Outside the caller's modes, which count, fake or change the operators that run."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def is_from_transformers(module: nn.Module) -> bool:
+    """Whether it has their config and their initialisers."""
+    return hasattr(module, "config") and hasattr(module, "_init_weights")
+
+
+class Twin:
+    """Its parameters are fake. Its buffers are the real ones, which may hold masks."""
+
+    def __init__(self, module: nn.Module, graph: Graph, device: torch.device) -> None:
+        self._device, self._mode = device, FakeTensorMode(allow_non_fake_inputs=True)
+        self.signature = inspect.signature(module.forward)
+        floats = {each.dtype for each in module.parameters() if each.is_floating_point()}
+        self._float = floats.pop() if len(floats) == 1 else None
+
+        def stand_in(name: str, old: Tensor) -> Tensor:
+            trained = name in graph.tensors and graph.tensors[name].requires_grad
+            return like(old, self._fake(old, old.dtype), trained)
+
+        with unobserved():
+            self._module = copy_with(module, stand_in)
+        for each in filter(is_from_transformers, self._module.modules()):
+            each.config.use_cache = each.config.get_text_config().use_cache = False  # type: ignore[union-attr, operator]
+
+    def _fake(self, old: Tensor, dtype: torch.dtype) -> Tensor:
+        with self._mode:
+            return torch.empty(old.shape, dtype=dtype, device=self._device)
+
+    def traced(
+        self, module: nn.Module, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
+    ) -> Traced:
+        """As it would run with that module's buffers, and in its modes."""
+
+        def example(given: Tensor) -> Tensor:
+            return self._fake(given, (given.is_floating_point() and self._float) or given.dtype)
+
+        with unobserved():
+            for own, other in zip(self._module.modules(), module.modules(), strict=True):
+                own.training = other.training
+                for name, buffer in other._buffers.items():
+                    if type(buffer) is Tensor and not (buffer.is_meta or is_fake(buffer)):
+                        own._buffers[name] = buffer.to(self._device)
+            examples = tree_map_only(Tensor, example, (arguments, dict(keywords)))
+            return trace(self._module, *examples, None, {})
