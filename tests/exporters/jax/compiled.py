@@ -1,4 +1,4 @@
-"""The collectives in XLA's program after partitioning, beside those that a plan lists."""
+"""The collectives in XLA's program after partitioning."""
 
 import json
 import math
@@ -32,15 +32,15 @@ def _bytes(types):
 
 
 def _groups(attributes):
-    """Those that XLA adds itself may be spelled as a reshaped range, or with a mesh's axes."""
+    """None for the other spellings, which only collectives that XLA adds itself have."""
     listed = re.search(r"(?:replica_groups|source_target_pairs)=(\{\{.*?\}\})", attributes)
     return listed and json.loads(listed[1].replace("{", "[").replace("}", "]"))
 
 
-def issued(lowered, mesh):
-    """Counts by kind, mesh axes, and the bytes of a device's whole buffer."""
+def with_collectives(lowered, mesh):
+    """The compiled program, and its collectives by kind, mesh axes, and whole buffer's bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"})
+        run = lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"})
         (dump,) = Path(folder).glob("*after_spmd-partitioning*")
         text = dump.read_text()
     found = Counter()
@@ -51,19 +51,11 @@ def issued(lowered, mesh):
             axes = tuple(np.flatnonzero(np.ptp(places, axis=2).any(axis=1)).tolist())
         size *= math.prod(mesh[axis] for axis in axes) if name == "reduce-scatter" else 1
         found[KINDS[name], axes, size] += 1
-    return found
-
-
-def listed(plan, tensors=None):
-    found = Counter()
-    for each in plan.collectives:
-        if tensors is None or each["tensor"] in tensors:
-            found[each["kind"], tuple(each["axes"]), each["bytes"]] += each["count"]
-    return found
+    return run, found
 
 
 def in_a_training_step(model, sizes, how, **request):
-    """What XLA issues and what the plan lists, for a step that includes the optimiser."""
+    """What XLA issues in a step that includes the optimiser, and the plan."""
     fn, params, *inputs = getattr(models, model)(**sizes)
 
     def loss(*arguments):
@@ -79,4 +71,4 @@ def in_a_training_step(model, sizes, how, **request):
 
     given, returned = (lies.params, lies.state, *lies.inputs), (lies.params, lies.state, None)
     jitted = jax.jit(step, in_shardings=given, out_shardings=returned)
-    return issued(jitted.lower(params, state, *inputs), plan.mesh), listed(plan), plan
+    return with_collectives(jitted.lower(params, state, *inputs), plan.mesh)[1], plan

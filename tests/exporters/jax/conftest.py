@@ -8,7 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 # The programs are tiny, so compiling them well would take longer than running them.
-QUICKLY = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+QUICKLY = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+    " --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+)
 SECONDS = 300
 
 

@@ -14,7 +14,8 @@ from tests.models import h100
 
 def planned(graph, how, devices=8, **request):
     """`how` is "solved", "tight", or a random plan's seed."""
-    find = {"solved": sp.plan, "tight": tight_plan}.get(how, partial(random_plan, seed=how))
+    solvers = {"solved": sp.plan, "tight": partial(tight_plan, gap="50%")}
+    find = solvers.get(how, partial(random_plan, seed=how))
     return find(graph, h100(devices), **{"target": "jax"} | request)
 
 

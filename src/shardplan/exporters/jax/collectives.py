@@ -5,19 +5,17 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from shardplan.exporters.jax.unequal import Cut, exchanged, nests
 from shardplan.hardware.mesh import Mesh
 from shardplan.importers.extras import require
-from shardplan.layout.layout import PENDING, REPLICATED, Layout, Placement, Shape
+from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape
 from shardplan.layout.moves import StepKind
 from shardplan.layout.resharding import Move
+from shardplan.layout.shares import is_even
 from shardplan.planner.itinerary import Moves
-from shardplan.planner.targets.jax import is_nested
 
 jax = require("jax", "jax", "to_jax")
 lax, jnp = jax.lax, jax.numpy
-
-# Where an axis splits a tensor, and into how many pieces.
-_Cut = tuple[Placement, int]
 
 
 def detour(source: Layout, target: Layout) -> Moves:
@@ -75,7 +73,7 @@ class _Step:
         self._leaving = self._cuts(move.source, move.axes)
         self._entering = self._cuts(move.target, move.axes)
 
-    def _cuts(self, layout: Layout, axes: Iterable[int]) -> list[_Cut]:
+    def _cuts(self, layout: Layout, axes: Iterable[int]) -> list[Cut]:
         return [(layout[axis], self._mesh.sizes[axis]) for axis in axes if layout[axis][0] >= 0]
 
     def applied(self, x: Any) -> Any:
@@ -91,21 +89,25 @@ class _Step:
                 return total(x, names)
             case "permute":
                 return lax.ppermute(x, names, self._pairs())
-            case "all_to_all" if self._has_equal_messages():
-                return self._joined(lax.all_to_all(self._rows(x), names, 0, 0))
             case "all_to_all":
-                return moved(x, detour(move.source, move.target), self._shape, self._mesh)
+                return self._exchanged(x)
             case "zero_fill" if self._leaving:
                 is_own = jnp.arange(math.prod(self._sizes)) == lax.axis_index(names)
                 return self._joined(jnp.where(is_own.reshape(-1, *[1] * x.ndim), x, 0))
             case "zero_fill":
                 return jnp.where(lax.axis_index(names) == 0, x, 0)
 
-    def _has_equal_messages(self) -> bool:
-        whole = Layout.replicated(len(self._mesh.sizes))
-        source, target, axes = self._move.source, self._move.target, self._move.axes
-        entering = Layout(target[a] if a in axes else own for a, own in enumerate(whole))
-        return is_nested(source, entering, self._mesh.sizes)
+    def _exchanged(self, x: Any) -> Any:
+        move, sizes = self._move, self._mesh.sizes
+        if all(nests(*pair) for pair in itertools.product(self._leaving, self._entering)):
+            return self._joined(lax.all_to_all(self._rows(x), self._names, 0, 0))
+        if not all(is_even(self._shape, each, sizes) for each in (move.source, move.target)):
+            return moved(x, detour(move.source, move.target), self._shape, self._mesh)
+        leaving, entering = (
+            [((cut[0][0], _blocks(cut, self._staying)), cut[1]) for cut in cuts]
+            for cuts in (self._leaving, self._entering)
+        )
+        return exchanged(x, leaving, entering, self._names)
 
     def _rows(self, x: Any) -> Any:
         """The piece that each device holds in the target. An uneven one is padded with zeros."""
@@ -154,11 +156,11 @@ class _Step:
         return list(zip(ranked(self._move.source), ranked(self._move.target), strict=True))
 
 
-def _outermost_first(cuts: Sequence[_Cut]) -> list[int]:
+def _outermost_first(cuts: Sequence[Cut]) -> list[int]:
     return sorted(range(len(cuts)), key=cuts.__getitem__)
 
 
-def _blocks(cut: _Cut, present: Iterable[_Cut]) -> int:
+def _blocks(cut: Cut, present: Iterable[Cut]) -> int:
     """How many of the blocks that it cuts lie in a shard which has these cuts already."""
     (dimension, blocks), _ = cut
     return blocks // math.prod(n for (own, b), n in present if own == dimension and b < blocks)

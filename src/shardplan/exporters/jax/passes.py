@@ -1,9 +1,9 @@
 """A program's forward and backward passes, as one device runs them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from shardplan.exporters.jax.collectives import detour, moved
+from shardplan.exporters.jax.collectives import communicates, detour, moved
 from shardplan.exporters.jax.partition import is_inexact
 from shardplan.exporters.jax.program import Argument, Operand, Program, Task, Tensor
 from shardplan.hardware.dtypes import is_float
@@ -12,6 +12,8 @@ from shardplan.planner.itinerary import Moves
 
 jax = require("jax", "jax", "to_jax")
 lax, jnp = jax.lax, jax.numpy
+
+_Mover = Callable[[Any, Tensor, Moves], Any]
 
 
 def _cast(x: Any, dtype: Any) -> Any:
@@ -65,7 +67,7 @@ class Passes:
         """The outputs, and what each task keeps for the backward pass."""
         values: dict[Tensor, Any] = {}
         held: dict[Tensor, Any] = {}
-        shared: dict[Tensor, Any] = {}
+        reads = _Reads(self._moved)
         for argument, array in zip(self._program.arguments, arguments, strict=True):
             for index, tensor in argument.tensors.items():
                 values[tensor] = self._arrived(array[index] if index else array, argument, tensor)
@@ -74,8 +76,8 @@ class Passes:
             tensor = operand.tensor
             if tensor not in held:
                 held[tensor] = self._moved(values[tensor], tensor, tensor.planned.to_held)
-                shared[tensor] = self._moved(held[tensor], tensor, tensor.planned.to_shared.forward)
-            return self._moved(shared[tensor], tensor, operand.read.trips.forward)
+            shared = tensor.planned.to_shared.forward
+            return reads.read(tensor, held[tensor], shared, operand.read.trips.forward)
 
         kept = []
         for task in self._program.tasks:
@@ -108,7 +110,7 @@ class Passes:
             if gradient is not None:
                 sums.add_at_home(tensor, gradient)
         by_task = dict(zip(self._program.tasks, kept, strict=True))
-        shared: dict[Tensor, Any] = {}
+        again = _Again(self._moved, by_task)
         for task in reversed(self._program.tasks):
             results = [each for each in task.results if is_inexact(each.dtype)]
             found = list(map(sums.total, results))
@@ -117,31 +119,10 @@ class Passes:
             found = list(map(self._or_zeros, found, results))
             pull = by_task[task]
             if task.is_repeated:
-                _, pull = self._linearised(task, self._again(task, by_task, shared, found))
+                _, pull = self._linearised(task, again.operands(task, found))
             for position, gradient in zip(positions, pull(found), strict=True):
                 sums.add(task.operands[position], gradient)
         return [self._gathered(self._program.arguments[each], sums) for each in self._varied]
-
-    def _again(
-        self, task: Task, kept: dict[Task, Any], shared: dict[Tensor, Any], gradients: list[Any]
-    ) -> list[Any]:
-        """A task's operands in the backward pass.
-
-        The barrier keeps XLA from reusing the forward pass's gather, or from starting this early.
-        """
-        operands = []
-        for operand, x in zip(task.operands, kept[task], strict=True):
-            tensor, first = operand.tensor, operand.tensor.planned.to_shared.again
-            if operand.remade and tensor.fused:
-                assert tensor.producer
-                (x,) = _run(tensor.producer, self._again(tensor.producer, kept, shared, gradients))
-            elif operand.remade:
-                if tensor not in shared or not first:
-                    x, gradients[:] = lax.optimization_barrier((x, gradients))
-                    shared[tensor] = self._moved(x, tensor, first)
-                x = self._moved(shared[tensor], tensor, operand.read.trips.again)
-            operands.append(x)
-        return operands
 
     def _or_zeros(self, x: Any, tensor: Tensor) -> Any:
         shape = tensor.home.shard_shape(tensor.shape, self._program.mesh.sizes)
@@ -156,10 +137,55 @@ class Passes:
         return jnp.stack(found).reshape(*argument.variable.shape[:depth], *found[0].shape)
 
 
+class _Reads:
+    """The copy that a tensor's readers share is made once, and each goes on from there."""
+
+    def __init__(self, move: _Mover) -> None:
+        self._moved = move
+        self.shared: dict[Tensor, Any] = {}
+        self._sent: set[Tensor] = set()
+
+    def read(self, tensor: Tensor, held: Any, to_shared: Moves, onward: Moves) -> Any:
+        """Without the barrier XLA would merge two readers' trips, and hold the copy in between."""
+        if tensor not in self.shared:
+            self.shared[tensor] = self._moved(held, tensor, to_shared)
+        if communicates(onward):
+            if tensor in self._sent:
+                self.shared[tensor] = lax.optimization_barrier(self.shared[tensor])
+            self._sent.add(tensor)
+        return self._moved(self.shared[tensor], tensor, onward)
+
+
+class _Again:
+    """The operands of tasks whose backward pass gathers them again."""
+
+    def __init__(self, move: _Mover, kept: dict[Task, Any]) -> None:
+        self._reads, self._kept = _Reads(move), kept
+        self._made: dict[Task, list[Any]] = {}
+
+    def operands(self, task: Task, gradients: list[Any]) -> list[Any]:
+        """`gradients` are the results', which are replaced by themselves after a barrier."""
+        if task not in self._made:
+            pairs = zip(task.operands, self._kept[task], strict=True)
+            self._made[task] = [self._remade(o, x, gradients) if o.remade else x for o, x in pairs]
+        return self._made[task]
+
+    def _remade(self, operand: Operand, x: Any, gradients: list[Any]) -> Any:
+        """The barrier keeps XLA from reusing the forward pass's gather, or starting this early."""
+        tensor, to_shared = operand.tensor, operand.tensor.planned.to_shared.again
+        if tensor.fused and tensor.producer:
+            return _run(tensor.producer, self.operands(tensor.producer, gradients))[0]
+        if not communicates(to_shared):
+            self._reads.shared.pop(tensor, None)
+        if tensor not in self._reads.shared:
+            x, gradients[:] = lax.optimization_barrier((x, gradients))
+        return self._reads.read(tensor, x, to_shared, operand.read.trips.again)
+
+
 class _Sums:
     """Readers' gradients are added where the plan says, before the reduction that they share."""
 
-    def __init__(self, move: Any) -> None:
+    def __init__(self, move: _Mover) -> None:
         self._moved = move
         self._shared: dict[Tensor, Any] = {}
         self._home: dict[Tensor, Any] = {}

@@ -200,28 +200,24 @@ def _pool(equation: Equation, **given: Any) -> Form:
     return Form(_aligned(equation, changed), terms=[[0]] * equation.name.endswith("sum"))
 
 
-def _each(names: str, form: Callable[..., Form | None]) -> dict[str, Callable[..., Form | None]]:
-    return dict.fromkeys(names.split(), form)
-
-
-_FORMS: dict[str, Callable[..., Form | None]] = {
-    **_each("reshape squeeze", _reshape),
-    **_each("slice dynamic_slice", _slice),
-    **_each("split concatenate", _parts),
-    **_each("stack unstack", _stack),
-    **_each("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or", _reduction),
-    **_each("argmax argmin", _reduction),
-    **_each("reduce_window_sum reduce_window_max reduce_window_min", _pool),
-    **_each("cumsum cumprod cummax cummin cumlogsumexp top_k", _along("axis")),
-    **_each("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max", lookups.scatter),
-    "gather": lookups.gather,
-    "sort": _along("dimension"),
-    "rev": _along("dimensions"),
+_BY_NAMES: dict[str, Callable[..., Form | None]] = {
+    "reshape squeeze": _reshape,
     "broadcast_in_dim": _broadcast,
     "transpose": _transpose,
     "tile": _tile,
-    "pad": _pad,
+    "slice dynamic_slice": _slice,
     "dynamic_update_slice": lambda equation: Form(_cut(equation)),
+    "pad": _pad,
+    "split concatenate": _parts,
+    "stack unstack": _stack,
+    "reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin": _reduction,
+    "reduce_window_sum reduce_window_max reduce_window_min": _pool,
+    "cumsum cumprod cummax cummin cumlogsumexp top_k": _along("axis"),
+    "sort": _along("dimension"),
+    "rev": _along("dimensions"),
+    "gather": lookups.gather,
+    "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max": lookups.scatter,
     "dot_general": _dot,
     "conv_general_dilated": _convolution,
 }
+_FORMS = {name: form for names, form in _BY_NAMES.items() for name in names.split()}

@@ -202,7 +202,11 @@ class Program:
         return found
 
     def _width(self, read: Read) -> int:
-        return element_bytes(self._graph.tensors[read.tensor].dtype)
+        """The bytes of the narrowest type that it has had since its variable."""
+        names, anchors = [read.tensor], self._anchors
+        while names[-1] in anchors.derived:
+            names.append(anchors.producers[names[-1]].inputs[0])
+        return min(element_bytes(self._graph.tensors[name].dtype) for name in names)
 
     def _region(
         self,

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardplan.exporters.jax.forms import Form
+from shardplan.exporters.jax.unequal import nests
 from shardplan.layout.layout import PENDING, REPLICATED, Layout
-from shardplan.planner.targets.jax import is_nested
 
 
 class Lie(NamedTuple):
@@ -69,10 +69,11 @@ class Split:
                 if own != dimension or factor.kind == "whole" or strategy[axis] != REPLICATED:
                     continue
                 if blocks % start == 0 and start * factor.size % reach == 0:
-                    cut = (number, blocks // start)
-                    alone = Layout.replicated(len(layout)).with_axes([axis], cut)
-                    if is_nested(strategy, alone, self.mesh_sizes):
-                        strategy = strategy.with_axes([axis], cut)
+                    cut = ((number, blocks // start), self.mesh_sizes[axis])
+                    if all(
+                        nests(cut, each) for each in zip(strategy, self.mesh_sizes, strict=True)
+                    ):
+                        strategy = strategy.with_axes([axis], cut[0])
         return replace(self, strategy=strategy)
 
     def operand(self, index: int, deferred: Iterable[int] = ()) -> Lie:

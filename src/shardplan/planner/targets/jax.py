@@ -45,16 +45,6 @@ def has_spec(shape: Shape, layout: Layout, mesh_sizes: Sequence[int]) -> bool:
     return is_even(shape, layout, mesh_sizes) and is_tiled(shape, layout, mesh_sizes)
 
 
-def is_nested(first: Layout, second: Layout, mesh_sizes: Sequence[int]) -> bool:
-    """Whether each shard of one layout holds an equal part of every shard of the other."""
-    return all(
-        blocks % (others * other_size) == 0 or others % (blocks * size) == 0
-        for (dimension, blocks), size in zip(first, mesh_sizes, strict=True)
-        for (other, others), other_size in zip(second, mesh_sizes, strict=True)
-        if dimension == other >= 0
-    )
-
-
 def _whole_factors(info: OperatorInfo) -> set[int]:
     factors = dict(enumerate(info.rule.factors))
     if info.type in _REDUCED_WHOLE:
