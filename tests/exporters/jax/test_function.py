@@ -13,6 +13,8 @@ from tests.models import chain, h100
     "use",
     [
         "works_without_jit_and_for_any_argument",
+        "gives_each_gradient_whatever_was_asked_before",
+        "works_under_the_callers_mesh",
         "runs_an_inference_plan_on_some_devices",
         "passes_flags_and_keys",
         "ties_one_array_in_two_leaves",

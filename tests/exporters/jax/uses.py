@@ -31,6 +31,22 @@ def works_without_jit_and_for_any_argument():
     assert_close(*both)
 
 
+def gives_each_gradient_whatever_was_asked_before():
+    fn, plan, arguments = _mlp()
+    sharded = jax.jit(sp.to_jax(plan, fn))
+    for varied, wrap in ((0, jax.jit), (1, jax.jit), (0, jax.checkpoint)):
+        both = (jax.jit(jax.grad(wrap(each), varied, has_aux=True)) for each in (sharded, fn))
+        assert_close(*(each(*arguments) for each in both))
+
+
+def works_under_the_callers_mesh():
+    fn, plan, arguments = _mlp()
+    sharded = sp.to_jax(plan, fn)
+    with jax.set_mesh(sharded.mesh):
+        found = jax.jit(jax.grad(sharded, has_aux=True))(*arguments)
+    assert_close(found, jax.grad(fn, has_aux=True)(*arguments))
+
+
 def runs_an_inference_plan_on_some_devices():
     fn, *shapes = models.attention()
     plan = planned(sp.from_jax(fn, *shapes), 0, 4, mesh=(1, 4), inference=True)

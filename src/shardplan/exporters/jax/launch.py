@@ -25,8 +25,8 @@ class Launcher:
             jax.P(*entries(each.home, len(each.shape), program.mesh)) for each in program.outputs
         ]
         self._kept = jax.P(mesh.axis_names)  # each device has a row of its own
-        self._run = jax.custom_vjp(self._without_gradients)
-        self._run.defvjp(self._forward, lambda pull, own: pull(own), symbolic_zeros=True)
+        self._run = jax.custom_jvp(self._without_gradients)
+        self._run.defjvp(self._with_gradients, symbolic_zeros=True)
 
     def __call__(self, *arrays: Any) -> Any:
         """The outputs, from the function's own arguments."""
@@ -50,9 +50,14 @@ class Launcher:
 
         return self._mapped(forward, (self.specs,), self._outputs)(list(arrays))
 
-    def _forward(self, *arguments: Any) -> tuple[Any, Any]:
-        varied = [number for number, each in enumerate(arguments) if each.perturbed]
-        passes = Passes(self._program, varied)
+    def _with_gradients(self, arrays: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        """The passes are built for the arguments that vary.
+
+        A `custom_vjp` can't ask that itself: once traced, it remembers only the structure of what
+        it kept last, whichever arguments varied then.
+        """
+        varied = [number for number, each in enumerate(tangents) if not _is_zero(each)]
+        passes, specs = Passes(self._program, varied), [self.specs[each] for each in varied]
 
         def forward(shards: list[Any]) -> tuple[Any, Any]:
             outputs, kept = passes.forward(shards)
@@ -61,15 +66,22 @@ class Launcher:
         def backward(kept: Any, gradients: list[Any]) -> Any:
             return passes.backward(jax.tree.map(lambda x: x[0], kept), gradients)
 
+        def push(*own: Any) -> Any:
+            mapped = self._mapped(forward, (self.specs,), (self._outputs, self._kept))
+            return mapped([each.value for each in own])
+
         def pull(kept: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
             given = [None if _is_zero(each) else each for each in gradients]
-            specs = [self.specs[number] for number in varied]
             found = self._mapped(backward, (self._kept, self._outputs), specs)(kept, given)
-            return tuple(map(dict(zip(varied, found, strict=True)).get, range(len(self.specs))))
+            return tuple(map(dict(zip(varied, found, strict=True)).get, range(len(arrays))))
 
-        mapped = self._mapped(forward, (self.specs,), (self._outputs, self._kept))
-        outputs, kept = mapped([each.value for each in arguments])
-        return outputs, jax.tree_util.Partial(pull, kept)
+        run = jax.custom_vjp(self._without_gradients)
+        run.defvjp(push, pull, symbolic_zeros=True)
+
+        def of_varied(*own: Any) -> Any:
+            return run(*(dict(enumerate(arrays)) | dict(zip(varied, own, strict=True))).values())
+
+        return jax.jvp(of_varied, *([each[n] for n in varied] for each in (arrays, tangents)))
 
 
 def _is_zero(gradient: Any) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 from shardplan.exporters.jax.collectives import communicates, detour, moved
 from shardplan.exporters.jax.partition import is_inexact
-from shardplan.exporters.jax.program import Argument, Operand, Program, Task, Tensor
-from shardplan.hardware.dtypes import is_float
+from shardplan.exporters.jax.program import Program
+from shardplan.exporters.jax.tasks import Argument, Operand, Task, Tensor, planned_type
 from shardplan.importers.extras import require
 from shardplan.planner.itinerary import Moves
 
@@ -22,8 +22,7 @@ def _cast(x: Any, dtype: Any) -> Any:
 
 def _stored(x: Any, dtype: str | None) -> Any:
     """In one of the types that a plan gives a parameter."""
-    is_real = dtype and is_float(dtype) and is_float(str(x.dtype))
-    return _cast(x, jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))) if is_real else x
+    return _cast(x, planned_type(dtype, x.dtype))
 
 
 def _run(task: Task, operands: Sequence[Any]) -> list[Any]:
@@ -98,8 +97,9 @@ class Passes:
     def _arrived(self, x: Any, argument: Argument, tensor: Tensor) -> Any:
         """A parameter is given as its state lies, so the gather after an update happens here."""
         planned = tensor.planned
-        is_home = argument.layout == tensor.home
-        moves = planned.update if is_home else detour(argument.layout, planned.stops["source"])
+        moves = planned.update
+        if argument.layout != tensor.home:
+            moves = self._program.path(tensor, argument.layout, planned.stops["source"])
         x = _stored(x, planned.storage.weights if planned.storage else None)
         return _cast(self._moved(x, tensor, moves), tensor.dtype)
 
@@ -131,8 +131,10 @@ class Passes:
     def _gathered(self, argument: Argument, sums: "_Sums") -> Any:
         found = []
         for tensor in argument.tensors.values():
-            x = _cast(self._or_zeros(sums.total(tensor), tensor), argument.variable.dtype)
-            found.append(self._moved(x, tensor, detour(tensor.home, argument.layout)))
+            x = self._or_zeros(sums.total(tensor), tensor)
+            if argument.layout != tensor.home:
+                x = self._moved(x, tensor, self._program.path(tensor, tensor.home, argument.layout))
+            found.append(_cast(x, argument.variable.dtype))
         depth = len(next(iter(argument.tensors)))
         return jnp.stack(found).reshape(*argument.variable.shape[:depth], *found[0].shape)
 

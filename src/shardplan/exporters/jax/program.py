@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardplan.exporters.jax.anchors import Anchor, Anchors, View, parts, viewed
 from shardplan.exporters.jax.collectives import communicates, detour
@@ -11,78 +10,23 @@ from shardplan.exporters.jax.partition import Partition
 from shardplan.exporters.jax.regions import Region, region_of
 from shardplan.exporters.jax.specs import tiled
 from shardplan.exporters.jax.splits import Lie
-from shardplan.hardware.dtypes import element_bytes, is_float
-from shardplan.importers.extras import require
+from shardplan.exporters.jax.tasks import Argument, Operand, Task, Tensor, planned_type
+from shardplan.hardware.dtypes import element_bytes
 from shardplan.importers.jax.function import Traced
 from shardplan.importers.jax.variables import Depends, Variable, in_order, values_of
-from shardplan.layout.layout import Layout, Shape
-from shardplan.planner.itinerary import Itinerary, PlannedOperator, PlannedTensor, Read, Trips
-
-jax = require("jax", "jax", "to_jax")
-
-
-@dataclass(eq=False)
-class Tensor:
-    """`dtype` is the one that it travels in. A `fused` one is a value inside a kernel."""
-
-    shape: Shape
-    dtype: Any
-    planned: PlannedTensor
-    producer: "Task | None" = None
-    fused: bool = False
-
-    @property
-    def home(self) -> Layout:
-        """Where its gradient ends."""
-        return self.planned.stops.get("state") or self.planned.stops["source"].finished()
-
-
-class Operand(NamedTuple):
-    """`variable` is the partition's own. A `remade` operand is not kept as it is read."""
-
-    tensor: Tensor
-    read: Read
-    variable: Variable
-    differentiable: bool
-    remade: bool
-
-
-@dataclass(eq=False)
-class Task:
-    """One operator, or several that no variable of the function comes between."""
-
-    partition: Partition
-    operands: list[Operand]
-    results: list[Tensor] = field(default_factory=list)
-
-    @property
-    def is_repeated(self) -> bool:
-        """Whether its backward pass starts by getting some operands again."""
-        return any(each.remade for each in self.operands)
-
-
-class Argument(NamedTuple):
-    """An array that the devices are given. A stack holds a tensor at each of several indices."""
-
-    variable: Variable
-    layout: Layout
-    tensors: dict[tuple[int, ...], Tensor]
-
-    @property
-    def whole_layout(self) -> Layout:
-        """`layout` is that of each tensor, and this is the array's."""
-        depth = len(next(iter(self.tensors)))
-        return Layout((d + depth * (d >= 0), blocks) for d, blocks in self.layout)
+from shardplan.layout.layout import Layout
+from shardplan.planner.itinerary import (
+    Itinerary,
+    Moves,
+    PlannedOperator,
+    PlannedTensor,
+    Read,
+    Trips,
+)
 
 
 def _unplanned(layout: Layout) -> PlannedTensor:
     return PlannedTensor({"source": layout}, None, (), Trips(), ())
-
-
-def _real_type(planned: str, own: Any) -> Any:
-    """The plan's type, for a tensor of real numbers."""
-    is_real = is_float(planned) and is_float(str(own))
-    return jax.dtypes.canonicalize_dtype(jax.numpy.dtype(planned)) if is_real else own
 
 
 class Program:
@@ -108,12 +52,18 @@ class Program:
         for task in self.tasks:
             task.operands = list(map(_after_fusing, task.operands))
 
+    def path(self, tensor: Tensor, source: Layout, target: Layout) -> Moves:
+        """The quickest, for a layer that the plan stores otherwise than its stack lies."""
+        ends = [source, target]
+        paths = self._itinerary.fabric.resharding(tensor.shape, ends, tensor.dtype.itemsize)
+        return tuple(paths.path(*paths.numbers(ends)))
+
     def _tensor(self, name: str, variable: Variable) -> Tensor:
         """Tied leaves are two variables for one of the plan's tensors, and each travels alone."""
         if (name, variable) not in self._tensors:
             own, planned = self._graph.tensors[name], self._itinerary.tensors[name]
             types = [planned.storage.weights, own.dtype] if planned.storage else [own.dtype]
-            dtype = _real_type(min(types, key=element_bytes), variable.dtype)
+            dtype = planned_type(min(types, key=element_bytes), variable.dtype)
             traced = self._anchors.values.get(name)
             if traced and traced.dtype == own.dtype and not planned.storage:
                 dtype = variable.dtype  # a result that the function widens at once stays wide

@@ -90,7 +90,9 @@ class ShardedFunction:
         key = (structure, *((type(each), each) for each in shapes))
         is_cached = all(isinstance(each, Hashable) for each in shapes)
         if not (prepared := self._prepared.get(key) if is_cached else None):
-            traced, program = self._matched(fn, structure.unflatten(shapes))
+            # Equations that are traced under the caller's mesh would name it, inside `shard_map`.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                traced, program = self._matched(fn, structure.unflatten(shapes))
             launcher = Launcher(program, self.mesh)
             prepared = _Prepared(traced, launcher.specs, jax.jit(launcher))
             if is_cached:
