@@ -273,7 +273,8 @@ class Resharding:
         pending = self._moves.pending[self._states]
         starts = np.searchsorted(pending, pending, side="left").tolist()
         ends = np.searchsorted(pending, pending, side="right").tolist()
-        for pivot, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        for pivot in np.flatnonzero(np.isfinite(distances).sum(axis=0) > 1).tolist():
+            start, end = starts[pivot], ends[pivot]
             block = distances[start:, :end]
             np.minimum(block, distances[start:, pivot, None] + distances[pivot, :end], out=block)
         return distances

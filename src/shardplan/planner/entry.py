@@ -134,7 +134,7 @@ def _written(pins: Mapping[Any, Any] | files.PathLike | None, graph: Graph) -> W
 
 def _quickest(step: Step, cluster: Cluster, deadline: float) -> float | None:
     """The step time of another request's plan; None if the search for it was cut short."""
-    search = MeshSearch(step, cluster, deadline)
+    search = MeshSearch(step, cluster, deadline, baselines=False)
     with suppress(KeyboardInterrupt):
         search.run(lambda done, total: None)
     return search.ticks / TICKS_PER_SECOND if search.finished and search.best else None

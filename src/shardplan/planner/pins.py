@@ -90,7 +90,7 @@ def strategies_in(path: files.PathLike) -> dict[str, list[list[int]]]:
 
 
 def _counts(entry: Any) -> list[list[int]]:
-    if (own := msgspec.convert(entry, _Counts)).stage:
+    if (own := msgspec.convert(entry, _Counts, strict=False)).stage:
         raise ShardplanError(f"it is in stage {own.stage}; give a strategy with no pipeline")
     return own.parallel_strategy
 
@@ -98,7 +98,7 @@ def _counts(entry: Any) -> list[list[int]]:
 def _mapped_counts(entry: Any) -> list[list[int]]:
     """A tensor map counts axes from the right, and -1 is none."""
     found = []
-    for _, own in sorted(msgspec.convert(entry, dict[int, _TensorMap], str_keys=True).items()):
+    for _, own in sorted(msgspec.convert(entry, dict[int, _TensorMap], strict=False).items()):
         sizes = dict(enumerate(own.dev_matrix[::-1])) | {-1: 1}
         if not all(axis in sizes for axes in own.tensor_map for axis in axes):
             raise ShardplanError(

@@ -60,9 +60,11 @@ class _Candidate:
 class MeshSearch:
     """Its fields are valid at every instant, so an interrupted search still has an answer."""
 
-    def __init__(self, step: Step, cluster: Cluster, deadline: float) -> None:
+    def __init__(
+        self, step: Step, cluster: Cluster, deadline: float, *, baselines: bool = True
+    ) -> None:
         self._step, self._cluster, self._deadline = step, cluster, deadline
-        self._gap = step.request.gap
+        self._gap, self._has_baselines = step.request.gap, baselines
         meshes = [step.request.mesh] if step.request.mesh else factorisations(cluster.devices)
         floors = [least_ticks(each, cluster.device, cluster.devices) for each in step.operators]
         self.bounds: dict[Mesh, float] = dict.fromkeys(
@@ -144,7 +146,8 @@ class MeshSearch:
             return
         pricing = Pricing(options)
         at_stage = at_zero_stages(pricing)
-        self._price_baselines(pricing, at_stage)
+        if self._has_baselines:
+            self._price_baselines(pricing, at_stage)
         candidate = _Candidate(pricing, kept, at_stage(self._step.request.zero).restricted(kept))
         self._open[mesh] = candidate, Search(candidate.problem, self._gap, self._deadline)
         self._advance(mesh, lambda search: search.price(self.ticks, self._prices))
@@ -206,8 +209,11 @@ class MeshSearch:
         """Keep a baseline's quickest plan that fits, or else its quickest."""
         problem, known = candidate.problem, self.baselines.get(name)
         standing = (not known.fits, known.ticks) if known else (True, math.inf)
+        least_cost = problem.least_cost()
+        if (False, least_cost) >= standing:
+            return
         may_fit = problem.least_profile().max() <= problem.limit
-        if (not may_fit, problem.least_cost()) >= standing:
+        if (not may_fit, least_cost) >= standing:
             return
         unlimited = Search(replace(problem, limit=math.inf), self._gap)
         unlimited.price()

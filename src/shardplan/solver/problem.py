@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,22 @@ class Structure:
 
     def profile(self, amounts: Sequence[Table]) -> Table:
         """Memory at each moment, given what each place of each memory table holds."""
-        changes = np.zeros(self.moments + 1)
-        for sites, amount in zip(self.uses, amounts, strict=True):
-            np.add.at(changes, sites.start, amount)
-            np.subtract.at(changes, sites.end, amount)
-        return np.cumsum(changes[:-1])
+        starts, ends, _ = self._spans
+        held, count = np.concatenate([np.zeros(0), *amounts]), self.moments + 1
+        changes = np.bincount(starts, held, count) - np.bincount(ends, held, count)
+        return np.cumsum(changes[:-1], dtype=float)
+
+    def even_profile(self, amounts: Sequence[float]) -> Table:
+        """The same, where all the places of a table hold one amount."""
+        return self.profile([np.repeat(np.array(amounts, dtype=float), self._spans[2])])
+
+    @cached_property
+    def _spans(self) -> tuple[Indices, Indices, list[int]]:
+        """Every place's start and end, and how many places each memory table has."""
+        none = np.zeros(0, dtype=np.intp)
+        starts = np.concatenate([none, *(sites.start for sites in self.uses)])
+        ends = np.concatenate([none, *(sites.end for sites in self.uses)])
+        return starts, ends, [len(sites.start) for sites in self.uses]
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +131,7 @@ class Problem:
 
     def least_profile(self) -> Table:
         """The same for the memory at each moment."""
-        return self.structure.profile([np.asarray(table.min()) for table in self.uses])
+        return self.structure.even_profile([table.min() for table in self.uses])
 
     def restricted(self, kept: Sequence[Indices]) -> "Problem":
         """The same problem with only these options of each kind."""

@@ -21,10 +21,11 @@ def possible_options(problem: Problem) -> list[Indices]:
         for kinds, sites, allowed in constraints:
             for axis, kind in enumerate(kinds):
                 if problem.structure.covers_kind(sites, axis):
-                    partners = [possible[other] for other in kinds]
-                    partners[axis] = np.ones_like(possible[kind])
-                    supported = np.moveaxis(allowed[np.ix_(*partners)], axis, 0)
-                    possible[kind] &= supported.any(axis=tuple(range(1, len(kinds))))
+                    supported = allowed
+                    for other, partner in reversed([*enumerate(kinds)]):
+                        if other != axis:
+                            supported = supported.compress(possible[partner], other).any(other)
+                    possible[kind] &= supported
     return [np.flatnonzero(options) for options in possible]
 
 
@@ -34,7 +35,8 @@ def _drop_too_big(problem: Problem, possible: list[NDArray[np.bool_]]) -> None:
     worst = int(floor.argmax())
     for sites, table in problem.use_terms():
         kind = structure.kinds_of(sites)[0]
-        if table.ndim == 1 and structure.covers_kind(sites, 0):
+        may_overflow = table.ndim == 1 and table.max() + floor[worst] > problem.limit
+        if may_overflow and structure.covers_kind(sites, 0):
             taken = floor[np.clip(worst, sites.start, sites.end - 1)].min()
             possible[kind] &= table - table.min() + taken <= problem.limit
 

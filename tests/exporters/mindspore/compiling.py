@@ -52,10 +52,33 @@ def training_step(net):
 
 def compiled(cell, inputs):
     """Each call in the final graph: its primitive, its attributes, and its tensors' types."""
-    folder = Path(os.environ["MS_DEV_SAVE_GRAPHS_PATH"])
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(os.environ["MS_DEV_SAVE_GRAPHS_PATH"], ignore_errors=True)
     _cell_graph_executor.compile(cell, *inputs, phase="train" if cell.training else "predict")
-    return CALL.findall(max(folder.rglob("*_validate_*.ir")).read_text())
+    return CALL.findall(_final_graph())
+
+
+def _final_graph():
+    return max(Path(os.environ["MS_DEV_SAVE_GRAPHS_PATH"]).rglob("*_validate_*.ir")).read_text()
+
+
+def gradient_divisor():
+    """What the last compiled graph divides its output's gradient by, since copies add theirs up."""
+    division = r"value=([\d.]+)\)\)[^\n]*\n[^\n]*\n[^\n]*Grad__VirtualDiv"
+    found = re.search(division, _final_graph())
+    return float(found[1]) if found else 1
+
+
+def _elements(shape):
+    return int(np.prod([int(size) for size in re.findall(r"\d+", shape)]))
+
+
+def forward_shards(calls, primitives):
+    """The size of the first operand in each forward call of these primitives."""
+    return sorted(
+        [primitive, _elements(TENSOR.search(types)[2])]
+        for primitive, attributes, types in calls
+        if primitive in primitives and "forward_unique_id" not in attributes
+    )
 
 
 def collectives(calls):
@@ -64,10 +87,7 @@ def collectives(calls):
     for primitive, attributes, types in calls:
         if primitive in KINDS:
             ranks = re.search(r"group_rank_ids: \(([\d, ]+)\)", attributes)[1]
-            sizes = [
-                int(bits) // 8 * int(np.prod([int(n) for n in re.findall(r"\d+", shape)]))
-                for bits, shape in TENSOR.findall(types)
-            ]
+            sizes = [int(bits) // 8 * _elements(shape) for bits, shape in TENSOR.findall(types)]
             phase = "backward" if "forward_unique_id" in attributes else "forward"
             found.append([phase, KINDS[primitive], list(map(int, ranks.split(","))), max(sizes)])
     return sorted(found)

@@ -125,3 +125,46 @@ class Vision(nn.Cell):
 
     def construct(self, images, labels):
         return self.loss(self.head(self.features(images).mean((2, 3))), labels)
+
+
+class Tagger(nn.Cell):
+    """Primitives that take only counts, and numbers as operands."""
+
+    def __init__(self, words, width):
+        super().__init__()
+        self.embedding = nn.Embedding(words, width)
+        self.dense = nn.Dense(2 * width, width, activation="relu")
+
+    def construct(self, ids):
+        x = self.embedding(ids)
+        return ops.tanh(self.dense(ops.cat((x + 1, x / 3), -1)).mean(1))
+
+
+class Counting(Mlp):
+    def __init__(self, width):
+        super().__init__(width)
+        self.steps = ms.Parameter(np.zeros(1, np.float32), requires_grad=False)
+
+    def construct(self, x):
+        ops.assign_add(self.steps, 1.0)
+        return self.down(ops.gelu(self.up(x), approximate="tanh"))
+
+
+class Rectified(Mlp):
+    def construct(self, x):
+        return self.down(ops.relu(self.up(x)))
+
+
+class ShardedByHand(Mlp):
+    def __init__(self, width):
+        super().__init__(width)
+        matrix = ms.parallel.Layout((2, 4), ("dp", "tp"))
+        self.up.matmul.shard(((8, 1), (1, 1)))
+        self.down.matmul.shard((matrix("dp", "tp"), matrix("None", "tp")))
+        self.first, self.left, self.right = (
+            ops.ReLU().shard((splits,)) for splits in ((4, 1, 1), (2, 1, 4), (1, 8, 1))
+        )
+
+    def construct(self, x):
+        x = self.first(self.up(x))
+        return self.down(self.left(x + 1) - self.right(x * 2))

@@ -58,10 +58,12 @@ def _on_one_device() -> Iterator[None]:
 @contextmanager
 def _restoring(net: Any) -> Iterator[None]:
     """Compiling leaves each cell's scope, flags and phases in its attributes."""
-    copied = ("_func_graph_flags", "compile_cache", "phase_cache")
+    copied = ("_func_graph_flags", "_compile_cache", "_phase_cache")
     states = [(cell, dict(vars(cell))) for _, cell in net.cells_and_names()]
     for cell, state in states:
-        vars(cell).update({name: state[name].copy() for name in copied if name in state})
+        vars(cell).update(
+            {name: state[name].copy() for name in copied if state.get(name) is not None}
+        )
     try:
         yield
     finally:

@@ -7,10 +7,10 @@ and differentiates every step. Its layouts give each device one box of a tensor.
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,9 +19,8 @@ from shardplan.errors import ShardplanError, first_few
 from shardplan.graph.graph import Graph, Node
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout import moves
-from shardplan.layout.layout import PENDING, Layout, Shape
+from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape
 from shardplan.layout.resharding import Resharding, StepFilter
-from shardplan.layout.shares import is_even, is_tiled
 from shardplan.operators.info import OperatorInfo
 from shardplan.planner.pins import WrittenPins, unflattened
 from shardplan.planner.routes import Leg, Operator, Route, Stop
@@ -31,15 +30,18 @@ from shardplan.sizes import ranges
 if TYPE_CHECKING:
     from shardplan.planner.options import OperatorOptions, RouteOptions
 
+T = TypeVar("T")
+
 # Besides elementwise operators, these run on any shard of their free factors.
-_SHARDED = """BatchMatMul BiasAdd BroadcastTo Concat CrossEntropy CumSum Embedding GatherElements
-LayerNorm LogSoftmax MatMul RMSNorm ReduceMax ReduceMean ReduceMin ReduceSum Reshape
-RotaryEmbedding Slice Softmax Split Stack Transpose Unstack""".split()
+_SHARDED = """Attention BatchMatMul BiasAdd BroadcastTo Concat CrossEntropy CumSum Embedding
+GatherElements LayerNorm LogSoftmax MatMul RMSNorm ReduceMax ReduceMean ReduceMin ReduceSum
+Reshape RotaryEmbedding Slice Softmax Split Stack Transpose Unstack""".split()
 # Their arguments state sizes or positions in the other dimensions.
 _BATCH_ONLY = "AdaptiveAvgPool AdaptiveMaxPool AvgPool Conv GroupNorm MaxPool".split()
 _POSITIONAL = ("Tril", "Triu", "PReLU")
 # Like `Default/up-Dense/MatMul-op0`: a scope and a primitive, which are its stem, and a number.
-OPERATOR_NAME = re.compile(r"(Default/(?:.*/)?(\w+))-op(\d{1,9})")
+# The importer adds the ending to a bias that it also reshapes.
+OPERATOR_NAME = re.compile(r"(Default/(?:.*/)?(\w+))-op(\d{1,9})(?:\.add_bias|\.add)?")
 
 
 class MindSpore(Target):
@@ -67,16 +69,15 @@ class MindSpore(Target):
         operands = list(
             zip((*info.inputs, *info.outputs), (*own.inputs, *own.outputs), strict=True)
         )
-        joined, count = _joined_rows(info)
+        placements = {REPLICATED} | {p for p in set().union(*own.strategies) if p[0] in factors}
+        kept = [placements.issuperset(strategy) for strategy in own.strategies]
+        for shape, layouts in operands:
+            kept = [k and is_box(shape, each, sizes) for k, each in zip(kept, layouts, strict=True)]
+        position, count = _joined_rows(info)
+        shape, layouts = operands[position]
         return [
-            PENDING not in strategy
-            and all(factor < 0 or factor in factors for factor, _ in strategy)
-            and all(is_box(shape, layouts[index], sizes) for shape, layouts in operands)
-            and (
-                not count
-                or rows_join(operands[joined][0], operands[joined][1][index], sizes, count)
-            )
-            for index, strategy in enumerate(own.strategies)
+            k and (count < 2 or rows_join(shape, each, sizes, count))
+            for k, each in zip(kept, layouts, strict=True)
         ]
 
     def rests(self, own: "RouteOptions", stop: Stop, mesh: Mesh) -> Sequence[bool]:
@@ -137,7 +138,13 @@ def finishes(shape: Shape, pending: Layout, scattered: Layout, mesh_sizes: tuple
 @lru_cache(maxsize=2**16)
 def is_box(shape: Shape, layout: Layout, mesh_sizes: tuple[int, ...]) -> bool:
     """Whether MindSpore's `Layout` can state it."""
-    return is_even(shape, layout, mesh_sizes) and is_tiled(shape, layout, mesh_sizes)
+    pieces = [1] * len(shape)
+    for (dimension, blocks), size in sorted(zip(layout, mesh_sizes, strict=True)):
+        if dimension >= 0:
+            pieces[dimension] *= size
+            if blocks * size != pieces[dimension] or shape[dimension] % pieces[dimension]:
+                return False
+    return True
 
 
 def _splittable(info: OperatorInfo) -> list[int]:
@@ -181,25 +188,39 @@ class _Steps:
         return np.asarray(allowed)
 
 
-def by_stem(graph: Graph) -> dict[str, list[Node]]:
-    """MindSpore's operators, in the order in which its parallel modes number them.
-
-    That is depth first from the outputs, last operand first. MindIR numbers them as they run.
-    """
-    makers = {name: node for node in graph.nodes for name in node.results}
-    found, waiting, seen = defaultdict(list), list(graph.outputs), set()
+def in_numbered_order(
+    outputs: Sequence[T], operands: Callable[[T], Iterable[T]], training: bool
+) -> list[T]:
+    """MindSpore numbers a training graph as it runs, and any other back from its outputs."""
+    found, seen = [], set()
+    waiting = [(each, False) for each in outputs[:: -1 if training else 1]]
     while waiting:
-        if (node := makers.get(waiting.pop())) and node.name not in seen:
-            seen.add(node.name)
-            waiting += node.inputs
-            if name := OPERATOR_NAME.fullmatch(node.name):
-                found[name[1]].append(node)
+        own, is_due = waiting.pop()
+        if is_due:
+            found.append(own)
+        elif own not in seen:
+            seen.add(own)
+            steps = [*((each, False) for each in operands(own)), (own, True)]
+            waiting += steps[:: -1 if training else 1]
+    return found
+
+
+def _by_stem(graph: Graph, training: bool) -> dict[str, list[Node]]:
+    nodes, found = {node.name: node for node in graph.nodes}, defaultdict(list)
+    makers = {name: node.name for node in graph.nodes for name in node.results}
+
+    def made(names: Iterable[str]) -> list[str]:
+        return [makers[each] for each in names if each in makers]
+
+    for own in in_numbered_order(made(graph.outputs), lambda n: made(nodes[n].inputs), training):
+        if name := OPERATOR_NAME.fullmatch(own):
+            found[name[1]].append(nodes[own])
     return found
 
 
 def strategy_pins(graph: Graph, strategies: Mapping[str, list[list[int]]]) -> WrittenPins:
     """A strategy file's entries under the graph's names. Cells may have wrapped the net."""
-    nodes, pins = by_stem(graph), {}
+    nodes, pins = _by_stem(graph, not any("/_VirtualOutput" in key for key in strategies)), {}
     entries: dict[str, dict[int, str]] = defaultdict(dict)
     for key in strategies:
         if not (name := OPERATOR_NAME.fullmatch(key)):
@@ -232,7 +253,7 @@ def strategy_pins(graph: Graph, strategies: Mapping[str, list[list[int]]]) -> Wr
             " those strategies pin nothing",
             stacklevel=4,
         )
-    return pins
+    return {node.name: pins[node.name] for node in graph.nodes if node.name in pins}
 
 
 def _pin(node: Node, splits: list[list[int]]) -> list[list[int]] | None:
