@@ -132,6 +132,16 @@ FORMS = {
         lax.bitcast_convert_type(x, "int32") + ids[..., None],
         x.astype("bfloat16").astype("float32") * x,
     ),
+    "frozen weights in a closure": lambda x, w, ids: (
+        x @ w @ np.sin(np.arange(2.0**16)).reshape(16, -1)
+    ),
+    "choice by platform": lambda x, w, ids: lax.platform_dependent(
+        x @ w, cuda=jnp.sin, default=jnp.cos
+    ),
+    "places that data chooses": lambda x, w, ids: (
+        jax.ops.segment_sum(x.reshape(32, 16), ids.ravel(), 16),
+        lax.dynamic_slice_in_dim(x, ids[0, 0] % 4, 2, 1),
+    ),
     "linear algebra": lambda x, w, ids: jnp.linalg.solve(w + 4 * jnp.eye(16), x[0].T),
     "constants and sources": lambda x, w, ids: (x @ w, w, ids, jnp.arange(8.0), x[:0], "text"),
 }

@@ -22,6 +22,8 @@ FORMS = {
     **dict.fromkeys(("scan over time", "mapped indexing", "custom vjp", "masked loss"), False),
     **dict.fromkeys(("custom vjp with a loop", "one tensor twice", "stopped gradient"), False),
     **dict.fromkeys(("other types", "linear algebra", "constants and sources"), False),
+    **dict.fromkeys(("frozen weights in a closure", "choice by platform"), False),
+    "places that data chooses": False,
 }
 
 
@@ -38,7 +40,7 @@ def total(collectives, *kinds):
 
 
 def assert_as_listed(issued, plan):
-    """One for one, in kind, axes and bytes, but for the three differences in docs/jax.md."""
+    """One for one, in kind, axes and bytes, but for the differences in docs/jax.md."""
 
     def may_be_statistics(each):
         maker = plan.operators.get(each["tensor"], {}).get("type")
