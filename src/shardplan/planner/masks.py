@@ -52,7 +52,7 @@ def _strategies(options: Options, kind: int, recipe: Recipe | None) -> list[int]
 
 
 def _stop(options: Options, key: OnRoute[Stop], strategies: list[list[int]] | None) -> list[int]:
-    """Under a recipe, a tensor rests only in layouts that its two ends use."""
+    """Under a recipe, a tensor rests only in layouts that its two ends use, if it can."""
     own = options.routes[key.route]
     route, layouts = own.route, own.stops[key.part].values
     mesh = options.fabric.mesh
@@ -68,7 +68,7 @@ def _stop(options: Options, key: OnRoute[Stop], strategies: list[list[int]] | No
         for stop, port in ends
         for i in strategies[port.operator]
     }
-    return [index for index in kept if layouts[index] in used or not used]
+    return [index for index in kept if layouts[index] in used] or kept
 
 
 def beyond(target: Target, options: Options, choices: Sequence[int]) -> list[str]:

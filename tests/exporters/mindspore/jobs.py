@@ -1,5 +1,6 @@
 """The tests' work in MindSpore's process. Each line of input names a job, and gets one back."""
 
+import gc
 import json
 import os
 import sys
@@ -36,6 +37,7 @@ NETS = {
     "language": (lambda: nets.Language(64, 16, 64, 4), IDS, LABELS),
     "dropout": (lambda: nets.Language(64, 16, 64, 4, dropout=0.1), IDS, LABELS),
     "vision": (nets.Vision, IMAGES, CLASSES),
+    "assorted": (nets.Assorted, IMAGES),
     "tagger": (lambda: nets.Tagger(64, 32), IDS),
 }
 
@@ -226,6 +228,7 @@ if __name__ == "__main__":
     if "MS_SIMULATION_LEVEL" in os.environ:
         compiling.start()
     for line in sys.stdin:
+        gc.freeze()  # MindSpore collects garbage before every compile
         job, arguments, keywords = json.loads(line)
         try:
             answer = {"value": globals()[job](*arguments, **keywords)}

@@ -168,3 +168,19 @@ class ShardedByHand(Mlp):
     def construct(self, x):
         x = self.first(self.up(x))
         return self.down(self.left(x + 1) - self.right(x * 2))
+
+
+class Assorted(nn.Cell):
+    """Slices, broadcasts and reductions, of a tensor with many readers."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Dense(8, 16)
+        self.shift = ms.Parameter(np.linspace(-1, 1, 128, dtype=np.float32).reshape(1, 8, 16))
+
+    def construct(self, images):
+        x = self.dense(images.mean(1)) + self.shift
+        largest = ops.stack([x[:, 0], x[:, 1] * x[:, 2]], 1).max(axis=-1, keepdims=True)
+        y = largest * ops.broadcast_to(self.shift[:, :2], (8, 2, 16))
+        y = ops.matmul(ops.where(y > 0, y, ops.exp(y)).swapaxes(1, 2), x[:, :2])
+        return ops.tanh(y.mean() + ops.cumsum(x, 1).sum(0) / 64 + ops.log_softmax(x)[0] / 4)

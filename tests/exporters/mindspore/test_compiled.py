@@ -25,12 +25,17 @@ def test_collectives_are_the_plans(mindspore, devices, seed, net, how):
     assert_trains_as_listed(outcome)
 
 
-@pytest.mark.parametrize("net", ["dropout", "vision", "half precision"])
+@pytest.mark.parametrize("net", ["dropout", "vision", "assorted", "half precision"])
 def test_other_layers_compile_as_planned(mindspore, net):
     assert_trains_as_listed(mindspore(8)("apply", net, 2, mesh=(4, 2)))
 
 
-@pytest.mark.parametrize("net", ["layer", "language", "vision"])
+def test_inference_compiles_as_planned(mindspore):
+    outcome = mindspore(8)("apply", "attention", 3, mesh=(2, 4), inference=True)
+    assert outcome["compiled"] == outcome["listed"] != []
+
+
+@pytest.mark.parametrize("net", ["layer", "language", "vision", "assorted"])
 def test_the_net_computes_what_it_did(mindspore, net):
     assert max(mindspore()("results", net)) < 1e-5
 

@@ -75,7 +75,7 @@ class Follower:
         """MindSpore stores a parameter, and its optimiser state, as its first reader takes it."""
         value, tensor = self._matched.values[name], self._itinerary.tensors[name]
         if not value.parameter:
-            return self._program.rested(self._replay.value(value, {}), tensor.stops["source"])
+            return self._replay.value(value, {})  # with no marker, it may arrive split already
         stored = tensor.stops.get("state", tensor.stops["source"])
         if "state" not in tensor.stops and stored == self._program.whole and value.rank == 1:
             return self._given[value]  # a norm may update it in place

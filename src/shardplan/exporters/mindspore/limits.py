@@ -11,9 +11,10 @@ from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape
 from shardplan.planner.itinerary import Itinerary
 from shardplan.planner.masks import beyond
-from shardplan.planner.options import RouteOptions
-from shardplan.planner.routes import Leg, Stop
+from shardplan.planner.options import OperatorOptions, RouteOptions
+from shardplan.planner.routes import Leg, Operator, Stop
 from shardplan.planner.targets.mindspore import MindSpore, finishes, is_box, is_matrix_product
+from shardplan.planner.targets.target import Target
 
 # These primitives take a `Layout`. Others take only counts, or must be told their results' too.
 TAKE_LAYOUTS = frozenset(
@@ -27,6 +28,9 @@ TAKE_LAYOUTS = frozenset(
 class _AtAnyPrice(MindSpore):
     """MindSpore can take another route for a result, but can't hold a parameter another way."""
 
+    def runs(self, operator: Operator, own: OperatorOptions, mesh: Mesh) -> Sequence[bool]:
+        return (Target if operator.ends_graph else MindSpore).runs(self, operator, own, mesh)
+
     def rests(self, own: RouteOptions, stop: Stop, mesh: Mesh) -> Sequence[bool]:
         if stop != "source" or not own.stored:
             return [True] * len(own.stops[stop].values)
@@ -35,7 +39,7 @@ class _AtAnyPrice(MindSpore):
         return [all(is_box(own.route.shape, x, mesh.sizes) for x in each) for each in own.stored]
 
     def travels(self, own: RouteOptions, leg: Leg, mesh: Mesh) -> NDArray[np.bool_] | None:
-        return super().travels(own, leg, mesh) if own.stored else None
+        return super().travels(own, leg, mesh) if own.stored and "again" in leg.trips else None
 
 
 def check_runnable(itinerary: Itinerary) -> None:

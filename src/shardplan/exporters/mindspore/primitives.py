@@ -64,7 +64,8 @@ def _check_names(graph: Graph) -> None:
         raise ShardplanError(
             "the file needs MindSpore's names for the operators; plan the net's .mindir file"
         )
-    merged, numbers = [], defaultdict(list)
+    merged: list[str] = []
+    numbers: dict[str, list[int]] = defaultdict(list)
     for node in (each for each in graph.nodes if each.info.type != "Reshape"):
         if name := OPERATOR_NAME.fullmatch(node.name):
             own = numbers[name[1]]

@@ -25,7 +25,7 @@ def check_replayable(applied: Sequence[Applied]) -> None:
     """Refuse what would be lost, or changed, if the net's outputs were computed again."""
     for each in applied:
         others = each.arguments[2:]
-        if each.has_effects and each.type != "BatchNorm":
+        if each.in_place:
             problem = "changes a tensor in place"
         elif each.type in _RESTATED or (each.type in _SCALED and others[:1] != [1]):
             problem = "has arguments that a plan doesn't keep"
@@ -56,14 +56,14 @@ class Replay:
         self._whole: dict[Value, Held] = {
             value: held for value, held in given.items() if not value.parameter
         }
-        self._makers: dict[Call | Value, Applied] = {}
-        for each in applied:
-            for value in each.results:
-                self._makers.setdefault(value.call or value, each)
-        for each in applied:  # a pattern's last primitive stands for all of it
-            for value in each.results:
-                while value.type in _DRESSING and (value := value.inputs[0]).call:
-                    self._makers.setdefault(value.call, each)
+        # For a call's result, or a constant: the primitive, and which of its results that is.
+        self._makers: dict[tuple[Call | Value, int], tuple[Applied, int]] = {}
+        made = [(x, each, at) for each in applied for at, x in enumerate(each.results)]
+        for value, maker, position in made:
+            self._makers.setdefault((value.call or value, value.index), (maker, position))
+        for value, maker, position in made:  # a pattern's last primitive stands for all of it
+            while value.type in _DRESSING and (value := value.inputs[0]).call:
+                self._makers.setdefault((value.call, value.index), (maker, position))
 
     def run(self, call: Call, operands: Sequence[Held], layouts: Sequence[Layout]) -> list[Held]:
         """A call's results, in these layouts."""
@@ -76,13 +76,15 @@ class Replay:
             own = self.value(labels, {}) if labels else operands[1]
             loss = cross_entropy(program, operands[0], own, weights and self.value(weights, {}))
             return [program.cast(loss, results[0].dtype)]
-        if call not in self._makers:
+        if (call, 0) not in self._makers:
             raise ShardplanError(f"the net has no primitive for its {info.type} alone")
         known = {undressed(value): held for value, held in zip(call.inputs, operands, strict=True)}
-        made = self._again(self._makers[call], known, results)
+        maker, first = self._makers[call, 0]
+        wanted = dict(zip(range(first, len(maker.stated.specs)), results, strict=False))
+        made = self._again(maker, known, wanted)
         return [
-            program.cast(program.reshaped(held, result.shape), result.dtype)
-            for held, result in zip(made, results, strict=False)
+            program.cast(program.reshaped(made[at], result.shape), result.dtype)
+            for at, result in wanted.items()
         ]
 
     def value(self, value: Value, known: dict[Value, Held]) -> Held:
@@ -106,17 +108,17 @@ class Replay:
             operands = [self.value(each, known) for each in call.inputs]
             layout = self._following(operands, value.shape)
             return self.run(call, self._aligned(operands, value.shape, layout), [layout])[0]
-        if (maker := self._makers.get(call or value)) is None:
+        if (call or value, value.index) not in self._makers:
             raise ShardplanError(f"it reads {value!r} by a way that the plan lacks")
-        made = self._again(maker, known, [])
+        maker, position = self._makers[call or value, value.index]
+        made = self._again(maker, known, {})
         for each, held in zip(maker.results, made, strict=False):
             if undressed(each) is not value:
                 known.setdefault(undressed(each), held)
-        own = made[value.index if call else maker.results.index(value)]
-        return program.cast(program.reshaped(own, value.shape), value.dtype)
+        return program.cast(program.reshaped(made[position], value.shape), value.dtype)
 
     def _again(
-        self, maker: Applied, known: dict[Value, Held], results: Sequence[Result]
+        self, maker: Applied, known: dict[Value, Held], results: Mapping[int, Result]
     ) -> list[Held]:
         def argument(given: Any) -> Any:
             if isinstance(given, list):
@@ -126,7 +128,7 @@ class Replay:
         arguments, sizes = list(map(argument, maker.arguments)), self._program.mesh.sizes
         operands, specs = list(held_in(arguments)), maker.stated.specs
         layouts = [self._following(operands, each.shape) for each in specs]
-        for index, (shape, _, layout) in enumerate(results[: len(specs)]):
+        for index, (shape, _, layout) in results.items():
             layouts[index] = relaid(layout, shape, specs[index].shape, sizes)
         if (maker.results[0].info and maker.results[0].info.elementwise) or not results:
             aligned = iter(self._aligned(operands, specs[0].shape, layouts[0]))

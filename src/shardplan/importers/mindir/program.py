@@ -85,7 +85,7 @@ class Applied(NamedTuple):
     stated: Stated
     results: list[Value]
     is_sequence: bool
-    has_effects: bool
+    in_place: bool
 
 
 class Interpreter:
@@ -159,9 +159,10 @@ class Interpreter:
         # What a handler leaves out, such as a mask, is never read.
         wanted = [_resolved(spec, [*made, *inputs]) for spec in specs[: len(made) or None]]
         found = translate(type, scope, (lambda: made) if handler else None, inputs, wanted)
-        several, effects = messages.is_sequence(shape), len(arguments) < len(given)
-        stated = Stated(specs, own)
-        self.applied.append(Applied(type, scope, arguments, stated, found, several, effects))
+        # Views are ordered among the side effects too.
+        in_place = len(arguments) < len(given) and (not handler or type.startswith("Inplace"))
+        stated, several = Stated(specs, own), messages.is_sequence(shape)
+        self.applied.append(Applied(type, scope, arguments, stated, found, several, in_place))
         if not several:
             return found[0]
         return [*found, *[None] * (len(specs) - len(found))]

@@ -64,8 +64,9 @@ class MindSpore(Target):
             )
 
     def runs(self, operator: Operator, own: "OperatorOptions", mesh: Mesh) -> Sequence[bool]:
+        """A net that isn't trained hands its caller whole outputs."""
         info, sizes = operator.info, mesh.sizes
-        factors = _splittable(info) if not operator.ends_graph else range(len(info.rule.factors))
+        factors = [] if operator.ends_graph and not operator.usage.gradients else _splittable(info)
         operands = list(
             zip((*info.inputs, *info.outputs), (*own.inputs, *own.outputs), strict=True)
         )
@@ -98,11 +99,16 @@ class MindSpore(Target):
         ]
 
     def travels(self, own: "RouteOptions", leg: Leg, mesh: Mesh) -> NDArray[np.bool_] | None:
-        """What a reader keeps is kept as it was read: nothing is gathered again."""
+        """What a reader keeps is kept as it was read: nothing is gathered again.
+
+        MindSpore merges equal collectives, so of several readers only one moves a tensor further.
+        """
+        movers = [reader for reader in own.route.readers if not reader.kept]
+        is_second = leg.earlier == "shared" and leg.later in movers[1:]
         if leg.earlier == "held":
             return np.asarray(own.numbers("held")[:, None] == own.numbers(leg.later))
-        if "again" in leg.trips:
-            return np.asarray(own.trip("again", leg.earlier, leg.later).ticks() == 0)
+        if "again" in leg.trips or is_second:
+            return np.asarray(own.trip("forward", leg.earlier, leg.later).ticks() == 0)
         return None
 
     def steps(self, route: Route, maker: Operator | None, mesh: Mesh) -> StepFilter:
