@@ -24,7 +24,8 @@ def possible_options(problem: Problem) -> list[Indices]:
                     supported = allowed
                     for other, partner in reversed([*enumerate(kinds)]):
                         if other != axis:
-                            supported = supported.compress(possible[partner], other).any(other)
+                            open_to = supported.compress(possible[partner], other)
+                            supported = np.asarray(open_to.any(other))
                     possible[kind] &= supported
     return [np.flatnonzero(options) for options in possible]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from shardplan.errors import ShardplanError
 from shardplan.importers.extras import require
 from shardplan.importers.tracing.values import Spec
 
@@ -13,7 +14,11 @@ _PHASES = itertools.count()
 
 def mindspore(module: str = "") -> Any:
     """MindSpore, or one of its modules."""
-    return require(f"mindspore.{module}".rstrip("."), "mindspore", "to_mindspore")
+    try:
+        return require(f"mindspore.{module}".rstrip("."), "mindspore", "to_mindspore")
+    except ShardplanError as error:  # no extra can install it: OR-Tools asks for an older protobuf
+        problem = str(error).partition("; install")[0]
+        raise ShardplanError(f"{problem}; run pip install mindspore==2.10.0") from None
 
 
 def dtype_of(name: str) -> Any:
