@@ -14,6 +14,9 @@ from shardplan.planner.entry import plan
 from shardplan.planner.plan import Plan
 
 if TYPE_CHECKING:
+    from shardplan.exporters.jax.function import to_jax
+    from shardplan.exporters.mindspore.net import to_mindspore
+    from shardplan.exporters.torch.entry import to_torch
     from shardplan.importers.jax.function import from_jax
     from shardplan.importers.torch.exported import from_torch
 
@@ -33,6 +36,9 @@ __all__ = [
     "load",
     "operator_info",
     "plan",
+    "to_jax",
+    "to_mindspore",
+    "to_torch",
 ]
 
 # Tracing is a fifth of the start-up, and most plans don't use it.

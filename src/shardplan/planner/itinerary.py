@@ -8,6 +8,7 @@ from shardplan.graph.graph import Node
 from shardplan.layout.layout import Layout
 from shardplan.layout.resharding import Move
 from shardplan.operators.work import Usage
+from shardplan.planner.parameters import trained
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import Storage
 from shardplan.planner.readout import Readout
@@ -59,11 +60,11 @@ class PlannedTensor:
 class Itinerary:
     """`operators` are in running order, and `outputs` are the caller's reads."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.found = found = restored(plan)
+    def __init__(self, plan: Plan, engine: str | None = None) -> None:
+        self.found = found = restored(plan, engine)
         self._step, self._options = found.pricing.step, found.pricing.options
         self.graph, self.mesh, self.fabric = self._step.graph, found.mesh, self._options.fabric
-        self.gradients = self._step.gradients
+        self.trained = trained(self.graph, self._step.request)  # parameters and inputs
         self._readout, self._choices = Readout(found), found.point.choices.tolist()
         self._reads: dict[int, dict[int, Read]] = defaultdict(dict)
         self.tensors = {name: self._tensor(name) for name in self.graph.tensors}

@@ -12,7 +12,8 @@ from typing import Literal, NamedTuple
 from shardplan.planner.routes import Port, Route, Stop
 
 MemoryKind = Literal["weights", "gradients", "optimizer", "activations", "temporaries"]
-Content = Literal["value", "gradient", "state"]
+# Under an eager target, a parameter's gradient is also `sent` on its way, and `cast` on arrival.
+Content = Literal["value", "gradient", "state", "sent", "cast"]
 
 
 class Holding(NamedTuple):
@@ -25,12 +26,17 @@ class Holding(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """One read of a tensor. A view's result may go on using the buffer until `reach`."""
+    """One read of a tensor. A view's result may go on using the buffer until `reach`.
+
+    An eager engine sends a parameter at `early`, and again when `late` runs backward.
+    """
 
     port: Port
     node: int
     moment: int
     reach: int
+    early: int
+    late: int
 
 
 # A holding, the reading that it belongs to if any, and its half-open interval.
@@ -43,6 +49,7 @@ class Clock:
 
     turn: int  # when the outputs are taken
     training: bool
+    eager: bool = False
 
     @property
     def moments(self) -> int:
@@ -102,16 +109,18 @@ def value_spans(
     if "shared" in route.stops:
         moments = [reading.moment for reading in readings]
         forward_end = max(max(moments) + 1, min(reach, covered))
-        hold("shared", None, min(min(moments), max(after, covered)), forward_end, 0)
+        hold("shared", None, min(readings[0].early, *moments, max(after, covered)), forward_end, 0)
         if keepers:
-            hold("shared", None, clock.backward(max(keepers)), clock.backward(min(keepers)) + 1, 0)
+            again = clock.backward(max(each.late for each in readings if each.port.kept))
+            hold("shared", None, again, clock.backward(min(keepers)) + 1, 0)
         covered = max(covered, forward_end)
     in_place = route.looked_up or (route.held_whole and not route.constant)
     for reading in () if in_place else readings:
-        hold(reading.port, reading, reading.moment, reading.moment + 1, reading.reach)
+        start = reading.moment if "shared" in route.stops else reading.early
+        hold(reading.port, reading, start, reading.moment + 1, reading.reach)
         if reading.port.kept:
-            again = clock.backward(reading.moment)
-            hold(reading.port, reading, again, again + 1, 0)
+            again = clock.backward(reading.late)
+            hold(reading.port, reading, again, clock.backward(reading.moment) + 1, 0)
     return spans, covered
 
 
@@ -123,20 +132,24 @@ def gradient_spans(
     if not arrivals:
         return
     first, last = min(arrivals.values()), max(arrivals.values())
+    in_place = route.storage and not clock.eager
 
     def passing(stop: Stop) -> Holding:
         """A parameter's gradient is added in place where the layouts agree."""
-        return Holding(
-            stop, "gradient", "temporaries", route.before(stop) if route.storage else None
-        )
+        return Holding(stop, "gradient", "temporaries", route.before(stop) if in_place else None)
 
     for reading, moment in () if route.looked_up else arrivals.items():
         yield passing(reading.port), reading, moment, moment + 1
     if "shared" in route.stops:
-        yield passing("shared"), None, first if route.storage else first + 1, last + 1
+        yield passing("shared"), None, first if in_place else first + 1, last + 1
     if route.storage:
         yield Holding("source", "gradient", "gradients"), None, 0, clock.moments
         yield Holding("source", "state", "optimizer"), None, 0, clock.moments
+        if clock.eager:
+            stop = route.stops[-1] if "shared" in route.stops else readings[0].port
+            landing = clock.backward(readings[0].early)
+            yield Holding(stop, "sent", "temporaries", "source"), readings[0], last + 1, landing + 1
+            yield Holding("source", "cast", "temporaries"), None, last, last + 1
     else:
         end = (
             clock.backward(birth.moment) + (not birth.passes_gradient_on)

@@ -10,6 +10,7 @@ from shardplan.operators.families.embedding import Embedding
 from shardplan.planner.pins import matching
 from shardplan.planner.precision import OPTIMIZERS
 from shardplan.planner.request import Request
+from shardplan.planner.targets.find import find_target
 
 
 def _matching(option: str, pattern: str, parameters: Collection[str]) -> list[str]:
@@ -57,7 +58,8 @@ def with_sparse_tables(graph: Graph, request: Request) -> Graph:
     tables.update(name for name, nodes in lookups.items() if any(map(is_sparse_lookup, nodes)))
     if not tables:
         return graph
-    tables = {name for name in tables if graph.tensors[name].parameter}.difference(
+    dense = find_target(request.target).eager  # a DTensor's gradient can't be sparse
+    tables = {name for name in tables if graph.tensors[name].parameter and not dense}.difference(
         graph.outputs, *(node.inputs[isinstance(node.info, Embedding) :] for node in graph.nodes)
     )
     document = to_document(graph)

@@ -12,7 +12,9 @@ from shardplan.hardware.kernels import Amount, Kernel, kernel_seconds
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.layout import Layout, at_end
 from shardplan.operators.work import Shard
+from shardplan.planner.lifetimes import Holding
 from shardplan.planner.options import Options, RouteOptions
+from shardplan.planner.precision import Storage
 from shardplan.planner.routes import Leg, Operator, Port, Stop
 from shardplan.planner.step import CostKey, UseKey
 from shardplan.solver.problem import Problem, Table
@@ -83,7 +85,9 @@ class Pricing:
         assert storage  # the optimiser: one launch serves all the parameters
         touched = _elements(own, "source", gradient=True)
         read = self._looked_up_elements(own) if own.route.looked_up else touched
-        moved = read * storage.gradient_bytes
+        moved = read * (
+            storage.accumulation_bytes if self.step.target.eager else storage.gradient_bytes
+        )
         moved += (read if storage.lazy else touched) * storage.update_bytes
         return self._kernel_ticks([Kernel(moved, launches=0)], len(moved))
 
@@ -133,6 +137,8 @@ class Pricing:
             return np.asarray(self.step.operators[key].info.statistic_bytes(shard))
         own, (stop, content, _, copied_from) = self.options.routes[key.route], key.part
         storage = own.route.storage
+        if storage and self.step.target.eager and content != "value":
+            return _eager_parameter_bytes(own, key.part, storage)
         if storage and stop == "source":
             if content == "state":
                 return _elements(own, stop, gradient=True) * storage.state_bytes
@@ -158,6 +164,22 @@ class Pricing:
 
 def _elements(own: RouteOptions, stop: Stop, *, gradient: bool = False) -> Table:
     return own.values.shard_elements[own.numbers(stop, gradient=gradient)]
+
+
+def _eager_parameter_bytes(own: RouteOptions, holding: Holding, storage: Storage) -> Table:
+    """The optimiser sees one tensor, in the state's layout, and its gradient lies as that does."""
+    stop, width = holding.stop, element_bytes(storage.master_weights)
+    elements = _elements(own, stop, gradient=True)
+    if holding.content == "state":
+        apart = not storage.master and own.numbers(stop) != own.numbers(stop, gradient=True)
+        return np.asarray(elements * (storage.state_bytes + apart * width))
+    if holding.content == "cast":
+        return elements * width * (storage.master_weights != own.route.dtype)
+    if holding.content == "sent":
+        return (
+            elements * storage.gradient_bytes * (own.trip("gradient", "source", stop).ticks() > 0)
+        )
+    return elements * (width if stop == "source" else element_bytes(own.route.dtype))
 
 
 def kernels_of(operator: Operator, shard: Shard) -> list[Kernel]:

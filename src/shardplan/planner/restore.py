@@ -1,5 +1,7 @@
 """A plan as choices among options again, so that all that priced it can be read."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from shardplan.errors import ShardplanError
@@ -15,15 +17,18 @@ from shardplan.planner.routes import Stop
 from shardplan.planner.search import Found
 from shardplan.planner.step import Step
 from shardplan.planner.storage import Stored
+from shardplan.planner.targets.find import find_target
 
 
-def restored(plan: Plan) -> Found:
-    """The same layouts, at this release's prices."""
+def restored(plan: Plan, engine: str | None = None) -> Found:
+    """The same layouts, at this release's prices. One engine's own paths don't suit another."""
     if not isinstance(plan, Plan):
         raise ShardplanError(
             f"a {type(plan).__name__} is not a plan; make one with shardplan.plan or Plan.load"
         )
     request, cluster = plan._context.request, plan._context.cluster
+    if engine not in (None, request.target) and find_target(request.target).mirrors:
+        request = replace(request, target=None)
     try:
         graph = from_document(plan._context.graph)
         pins = Pins.on(graph, request.pins, cluster.devices, request.mesh, request.allow_uneven)

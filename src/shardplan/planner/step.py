@@ -10,7 +10,7 @@ import numpy as np
 
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.slots import SlotMap
-from shardplan.graph.usage import fused_tensors, usages, with_gradients
+from shardplan.graph.usage import fused_tensors, neighbouring_products, usages, with_gradients
 from shardplan.layout.arrangements import plain_slots
 from shardplan.operators.registry import build
 from shardplan.operators.work import Usage
@@ -68,7 +68,7 @@ class Step:
         for table, ids in (node.inputs for node in graph.nodes if is_sparse_lookup(node)):
             self._looked_up[table] += math.prod(graph.tensors[ids].shape)
         self._fused = set() if self.target.eager else fused_tensors(graph, pins.on_results(graph))
-        self.clock = Clock(len(graph.nodes), training=bool(self.gradients))
+        self.clock = Clock(len(graph.nodes), bool(self.gradients), self.target.eager)
         self.operator_nodes: list[int] = []
         self.tensors: dict[str, Placed] = {}
         self._kinds: list[int] = []
@@ -133,6 +133,7 @@ class Step:
         """Last operator first. A fused chain runs at its last operator's moment."""
         self._readings: dict[str, list[Reading]] = defaultdict(list)
         self._moments = [0] * len(self._nodes)
+        before, after = neighbouring_products(self.graph) if self.target.eager else ([], [])
         for index, node in reversed([*enumerate(self._nodes)]):
             kind, later = self.operator_kinds[index], self._readings[node.name]
             usage = self.operators[kind].usage
@@ -144,7 +145,9 @@ class Step:
                 port = Port(
                     kind, position, position in usage.gradients, position in usage.kept.inputs
                 )
-                self._readings[name].append(Reading(port, index, moment, reach))
+                overlaps = index < len(before) and self.graph.tensors[name].parameter
+                window = (before[index], after[index]) if overlaps else (moment, moment)
+                self._readings[name].append(Reading(port, index, moment, reach, *window))
 
     def _new_node(self, key: NodeKey) -> int:
         self._kinds.append(_number(self._node_numbers, key))

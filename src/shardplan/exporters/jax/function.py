@@ -22,7 +22,7 @@ def to_jax(
     It works under `jax.jit` and `jax.grad`, and gives its `mesh` and its arguments' `shardings`.
     """
     jax = require("jax", "jax", "to_jax")
-    itinerary = Itinerary(plan)
+    itinerary = Itinerary(plan, "jax")
     if not callable(fn):
         raise ShardplanError(f"to_jax takes a plan and a function, not a {type(fn).__name__}")
     devices = list(jax.devices() if devices is None else devices)

@@ -105,7 +105,7 @@ class Forward:
             if (
                 value in sources
                 and sources[value].requires_grad
-                and name not in self._itinerary.gradients
+                and name not in self._itinerary.trained
             ):
                 raise ShardplanError(
                     f"{name} requires a gradient, but the plan gives it none; detach or freeze it,"

@@ -16,9 +16,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 from shardplan.exporters.torch.kernels import KERNELS
 from shardplan.exporters.torch.local import Local
 from shardplan.exporters.torch.ranks import Ranks, Share, number_for, seeded, taken
-from shardplan.exporters.torch.weights import torch_dtype
+from shardplan.exporters.torch.weights import torch_dtype, typed
 from shardplan.importers.torch.program import Original
 from shardplan.importers.tracing.values import Call, Value
+from shardplan.layout.shares import Positions
+from shardplan.operators.rule import Operand
 
 # A part of these is not made from a part of their inputs.
 _WHOLE = ("Dropout", "Tile", "Unknown")
@@ -95,50 +97,47 @@ class Given:
         return known.setdefault(key, found) if value in self._shared else found
 
     def _whole(self, value: Value) -> Tensor:
-        device, dtype = self.ranks.device, torch_dtype(value.dtype)
+        device, dtype, source = self.ranks.device, torch_dtype(value.dtype), self.sources.get(value)
         found: Tensor
-        if (source := self.sources.get(value)) is not None:
-            gathers = isinstance(source, DTensor)
-            found = (
-                self.once(value, lambda: source.full_tensor().to(dtype))
-                if gathers
-                else source.to(device)
-            )
+        if isinstance(source, DTensor):
+            found = self.once(value, lambda: source.full_tensor().to(dtype))
+        elif source is not None:
+            found = source.to(device)
         elif value.maker:
             with self.random(value):
-                found = tree_leaves(_as_written(value.maker, {}, self))[value.maker.result].to(
-                    device
-                )
+                made = tree_leaves(_as_written(value.maker, {}, self))
+            found = made[value.maker.result].to(device)
         else:
             elements = np.asarray(value.elements, dtype=float if dtype.is_floating_point else int)
-            found = self.once(
-                value, lambda: torch.tensor(elements, device=device).to(dtype), lasting=True
-            )
+            found = self.once(value, lambda: torch.tensor(elements).to(device, dtype), lasting=True)
         return found.expand(value.shape) if found.shape != value.shape else found
 
     def _computed(
         self, value: Value, call: Call, own: Share, known: dict[Hashable, Tensor]
     ) -> Tensor:
-        rule = call.info.rule
-        operands, wanted = (*rule.inputs, *rule.outputs), {}
-        for factors, positions in zip(rule.outputs[value.index], own, strict=True):
-            alone = all(f == factors for o in operands for f in o if set(f) & set(factors))
-            if len(factors) == 1 and alone and rule.factors[factors[0]].kind == "free":
-                wanted[factors] = positions
-        if call.info.type in _WHOLE or "original" in call.exact:
-            wanted = {}
-        shares = [
-            [wanted.get(f, np.arange(n)) for f, n in zip(o, rule.shape(o), strict=True)]
-            for o in operands
-        ]
-        count = len(call.inputs)
-        inputs = [self._part(x, at, known) for x, at in zip(call.inputs, shares, strict=False)]
-        found = run(
-            Local(call, self.ranks.replicated, shares[:count], shares[count:], self), inputs
-        )
-        result, made = found[value.index], shares[count + value.index]
-        if result.is_floating_point() and torch_dtype(value.dtype).is_floating_point:
-            result = result.to(torch_dtype(value.dtype))
-        factors = rule.outputs[value.index]
-        left = zip(factors, made, own, strict=True)
-        return taken(result, [np.arange(len(has)) if f in wanted else at for f, has, at in left])
+        rule, passed = call.info.rule, _passed_on(call, value.index, own)
+
+        def share(operand: Operand) -> Share:
+            sizes = zip(operand, rule.shape(operand), strict=True)
+            return [passed.get(factors, np.arange(size)) for factors, size in sizes]
+
+        inputs, outputs = list(map(share, rule.inputs)), list(map(share, rule.outputs))
+        operands = [self._part(x, at, known) for x, at in zip(call.inputs, inputs, strict=True)]
+        found = run(Local(call, self.ranks.replicated, inputs, outputs, self), operands)
+        left = zip(rule.outputs[value.index], own, strict=True)
+        rest = [np.arange(len(at)) if factors in passed else at for factors, at in left]
+        return taken(typed(found[value.index], value.dtype), rest)
+
+
+def _passed_on(call: Call, result: int, own: Share) -> dict[tuple[int, ...], Positions]:
+    """The positions wanted of a result, along each free factor that shares no dimension."""
+    rule = call.info.rule
+    if call.info.type in _WHOLE or "original" in call.exact:
+        return {}
+    dimensions = [factors for operand in (*rule.inputs, *rule.outputs) for factors in operand]
+    joined = {factor for factors in dimensions if len(factors) > 1 for factor in factors}
+    return {
+        factors: positions
+        for factors, positions in zip(rule.outputs[result], own, strict=True)
+        if factors and factors[0] not in joined and rule.factors[factors[0]].kind == "free"
+    }

@@ -24,7 +24,7 @@ from shardplan.planner.plan import Plan
 
 def sharded(plan: Plan, module: nn.Module) -> nn.Module:
     """Nothing is sent before the module has passed every check."""
-    itinerary = Itinerary(plan)
+    itinerary = Itinerary(plan, "torch")
     check_world(itinerary.mesh)
     _check_module(itinerary, module)
     calls = Calls(itinerary, Twin(module, itinerary.graph, this_device()))
@@ -56,7 +56,7 @@ def sharded(plan: Plan, module: nn.Module) -> nn.Module:
             layout = dtensor_layout(itinerary.tensors[name], shape, ranks.sizes)
         shard = initial.shard(name, old, layout, dtype)
         new = ranks.dtensor(shard, shape, layout) if weight or name in inputs else shard
-        return like(old, new, old.requires_grad and name in itinerary.gradients)
+        return like(old, new, old.requires_grad and name in itinerary.trained)
 
     with torch.no_grad():
         copy = copy_with(module, placed)

@@ -93,8 +93,12 @@ def travel(ranks: Ranks, shape: Shape, moves: Iterable[Move], x: Tensor) -> Trav
 
 
 def _awaited(started: Tensor) -> Travel:
-    yield
+    """In torch 2.13, two all-gathers under way in one gloo group can corrupt the heap."""
+    if not started.is_cpu:
+        yield
     arrived: Tensor = _COLLECTIVES.wait_tensor(started)
+    if started.is_cpu:
+        yield
     return arrived
 
 
@@ -218,8 +222,8 @@ def _exchanged(ranks: Ranks, shape: Shape, x: Tensor, move: Move) -> Travel:
     x = yield from _awaited(x)
     wanted = lengths(ranks.share(shape, move.target))
     if move.kind == "permute":
-        return x.view(wanted)
-    arrived = x.new_empty(wanted)
+        return torch.reshape(x, wanted)
+    arrived: Tensor = x.new_empty(wanted)
     for own, parcel in zip(received, x.split(sizes[0]), strict=True):
         _put(arrived, own, parcel.view(lengths(own)))
     return arrived

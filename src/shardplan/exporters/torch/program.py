@@ -17,7 +17,7 @@ from shardplan.exporters.torch.local import Local
 from shardplan.exporters.torch.moves import moved, unpriced
 from shardplan.exporters.torch.ranks import Ranks, taken
 from shardplan.exporters.torch.routes import ParameterRoute, Route
-from shardplan.exporters.torch.weights import Weight, torch_dtype
+from shardplan.exporters.torch.weights import Weight, typed
 from shardplan.graph.usage import neighbouring_products
 from shardplan.importers.tracing.values import Call, Value
 from shardplan.importers.tracing.views import uncast
@@ -25,12 +25,6 @@ from shardplan.layout.layout import Layout, Shape
 from shardplan.layout.moves import StepKind
 from shardplan.layout.shares import tiled
 from shardplan.planner.itinerary import Itinerary, PlannedOperator, Read
-
-
-def _typed(x: Tensor, dtype: str) -> Tensor:
-    """In a plan's precision. Integers stay as the model makes them."""
-    wanted = torch_dtype(dtype)
-    return x.to(wanted) if x.is_floating_point() and wanted.is_floating_point else x
 
 
 class Program:
@@ -108,7 +102,7 @@ class Program:
         operands, dropped = self._operands(operator, local)
         with dropping(dropped) if dropped else nullcontext():
             results = run(local, operands) if local else operands
-        results = list(map(_typed, results, node.info.output_dtypes))
+        results = list(map(typed, results, node.info.output_dtypes))
         before_backward(results, self._coming.pop(name, []))
         del operands, dropped
         for result, layout, x in zip(node.results, operator.outputs, results, strict=False):
@@ -130,9 +124,7 @@ class Program:
                 assert local
                 x = self._given.part(local.call.inputs[at], local.inputs[at])
                 types = operator.node.info.dtypes
-                operands.append(
-                    _typed(x, types[at] if types[at:] else operator.node.info.dtypes[0])
-                )
+                operands.append(typed(x, types[at] if types[at:] else operator.node.info.dtypes[0]))
                 continue
             read = operator.reads[position]
             x, again = self._read(read)
@@ -178,20 +170,20 @@ class Program:
             self._given.sources.get(value),
         )
         if given is None:
-            return _typed(self._given.part(value, ranks.share(tensor.shape, layout)), tensor.dtype)
+            return typed(self._given.part(value, ranks.share(tensor.shape, layout)), tensor.dtype)
         if isinstance(given, DTensor):
             same_mesh = given.device_mesh == ranks.device_mesh
             if same_mesh and given.placements == ranks.placements(layout):
-                return _typed(given.to_local(), tensor.dtype)
+                return typed(given.to_local(), tensor.dtype)
             given = given.full_tensor()
         if not given.requires_grad:
             own = taken(given, ranks.share(tensor.shape, layout))
-            return _typed(own.to(ranks.device), tensor.dtype)
+            return typed(own.to(ranks.device), tensor.dtype)
         steps: tuple[StepKind, StepKind] = "slice", "all_gather"
         own = self._there_and_back(
             given.to(ranks.device), tensor.shape, ranks.replicated, layout, steps
         )
-        return _typed(own, tensor.dtype)
+        return typed(own, tensor.dtype)
 
     def _there_and_back(
         self, x: Tensor, shape: Shape, source: Layout, target: Layout, kinds: Sequence[StepKind]

@@ -71,7 +71,7 @@ class ParameterRoute(Route):
 
     def _lands(self) -> Tensor | None:
         stored, returning = self._weight.parameter, self._returning
-        if not (stored.requires_grad and torch.is_grad_enabled()):
+        if not (self._weight.is_trained and stored.requires_grad and torch.is_grad_enabled()):
             return None
         local = stored.to_local()
         stand_in = hollow(local, self._shard, self._weight.compute_dtype)

@@ -86,5 +86,5 @@ class Twin:
                 for name, buffer in other._buffers.items():
                     if type(buffer) is Tensor and not (buffer.is_meta or is_fake(buffer)):
                         own._buffers[name] = buffer.to(self._device)
-            examples = tree_map_only(Tensor, example, (arguments, dict(keywords)))
-            return trace(self._module, *examples, None, {})
+            arguments, keywords = tree_map_only(Tensor, example, (arguments, dict(keywords)))
+            return trace(self._module, arguments, keywords, None, {})

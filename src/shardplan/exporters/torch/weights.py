@@ -23,6 +23,12 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def typed(x: Tensor, dtype: str) -> Tensor:
+    """In a plan's precision. Integers stay as the model makes them."""
+    wanted = torch_dtype(dtype)
+    return x.to(wanted) if x.is_floating_point() and wanted.is_floating_point else x
+
+
 @cache
 def _optimizer_steps() -> list[int]:
     """A count of all optimisers' steps. A fused one leaves no other trace on what it updates."""
@@ -70,7 +76,8 @@ class Weight:
                 " it, as load_state_dict does without assign"
             )
         self.parameter = parameter
-        if parameter.requires_grad and parameter.grad is None and torch.is_grad_enabled():
+        gets_one = self.is_trained and parameter.requires_grad and torch.is_grad_enabled()
+        if gets_one and parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
             self.forget()
 

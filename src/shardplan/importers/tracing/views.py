@@ -125,7 +125,9 @@ def _number(value: Value) -> float | None:
     known = elements(value) if math.prod(value.shape) == 1 else None
     if known is None or math.isnan(number := float(known.item())):
         return None
-    return max(-sys.float_info.max, min(sys.float_info.max, number))  # JSON has no infinity
+    largest = sys.float_info.max  # JSON has no infinity, so this stands for it
+    size = largest if math.isinf(number) else min(abs(number), math.nextafter(largest, 0))
+    return math.copysign(size, number)
 
 
 @rewrites(*_NEUTRAL)
@@ -142,4 +144,4 @@ def _rows_are_an_embedding(value: Value) -> Value | None:
         and table.rank == 2
         and value.info.axis in (0, -2)
     )
-    return op("Embedding", table, ids) if looks_up else None
+    return op("Embedding", table, ids, exact={"from_the_end": True}) if looks_up else None

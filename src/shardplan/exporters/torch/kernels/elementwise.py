@@ -47,7 +47,7 @@ def number_like(x: Tensor, number: float) -> float:
     if not x.is_floating_point():
         return int(number) if float(number).is_integer() and abs(number) < 2**63 else number
     largest = torch.finfo(x.dtype).max
-    if abs(number) == sys.float_info.max > largest:  # a graph holds no infinity
+    if abs(number) == sys.float_info.max:  # a graph holds no infinity
         return math.copysign(math.inf, number)
     return number if math.isinf(number) else max(-largest, min(largest, number))
 
@@ -81,7 +81,7 @@ def _function(local: Local, *inputs: Tensor) -> Any:
     return _FUNCTIONS[info.type](*operands)
 
 
-def dropout(local: Local, x: Tensor) -> Tensor:
+def _dropout(local: Local, x: Tensor) -> Tensor:
     """It keeps a one-byte mask."""
     with local.random():
         return torch.native_dropout(x, local.info.p, True)[0]
@@ -94,8 +94,9 @@ def _triangle(local: Local, x: Tensor) -> Tensor:
 
 
 KERNELS: dict[str, Kernel] = {
-    **dict.fromkeys((*_FUNCTIONS, "LeakyReLU", "Clip"), _function),
-    **dict.fromkeys(("Tril", "Triu"), _triangle),
+    "Tril": _triangle,
+    "Triu": _triangle,
     "Cast": lambda local, x: x.to(torch_dtype(local.info.to)),
-    "Dropout": dropout,
+    "Dropout": _dropout,
 }
+KERNELS |= dict.fromkeys((*_FUNCTIONS, "LeakyReLU", "Clip"), _function)

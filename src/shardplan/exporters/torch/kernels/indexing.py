@@ -29,6 +29,8 @@ def _own(found: Tensor, own: Tensor | None, trailing: int) -> Tensor:
 
 
 def _embedding(local: Local, table: Tensor, ids: Tensor) -> Tensor:
+    if local.call.exact.get("from_the_end"):
+        ids = torch.where(ids < 0, ids + local.count([0]), ids)
     (at,), own = _located(local, 0, [ids])
     padding = np.flatnonzero(local.inputs[0][0] == local.call.exact.get("padding"))
     return _own(functional.embedding(at, table, int(padding[0]) if len(padding) else None), own, 1)

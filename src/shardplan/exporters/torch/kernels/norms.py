@@ -10,12 +10,15 @@ from torch.nn import functional
 from shardplan.exporters.torch.local import Kernel, Local, wide
 from shardplan.exporters.torch.ranks import taken
 
+# Two vectors, either of which may be absent.
+_Pair = tuple[Tensor | None, Tensor | None]
+
 
 class _Over(NamedTuple):
     """The dimensions of a shard that a statistic spans, and the whole's elements along them."""
 
     local: Local
-    dimensions: Sequence[int]
+    dimensions: list[int]
     elements: int
 
     def means(self, *terms: Tensor) -> Tensor:
@@ -51,39 +54,40 @@ class _Normalize(torch.autograd.Function):
         return (found.sub_(shift[0]) if shift else found).mul_(scale).to(x.dtype), of_weight, None
 
 
-def _normalized(x: Tensor, vectors: Sequence[Tensor], shape: Sequence[int], over: _Over) -> Any:
-    weight, bias = [*(each.reshape(shape) for each in vectors), None, None][:2]
+def _pair(vectors: Sequence[Tensor], dtype: torch.dtype) -> _Pair:
+    weight, bias, *_ = (*(each.to(dtype) for each in vectors), None, None)
+    return weight, bias
+
+
+def _normalized(x: Tensor, affine: _Pair, shape: Sequence[int], over: _Over) -> list[Tensor]:
+    weight, bias = (None if each is None else each.reshape(shape) for each in affine)
     found, mean, variance = _Normalize.apply(x, weight, over)
-    return found if bias is None else found + bias, mean, variance
+    return [found if bias is None else found + bias, mean, variance]
 
 
 def _layer_norm(local: Local, x: Tensor, *vectors: Tensor) -> Tensor:
-    info, rows = local.info, x
+    """Off CUDA, torch's own RMSNorm keeps float32 copies of its input."""
+    info, (weight, bias) = local.info, _pair(vectors, x.dtype)
     width = local.count([-1]) // info.heads
-    if info.heads > 1:
-        rows = x.unflatten(-1, (-1, width))
-    vectors = tuple(each.to(x.dtype) for each in vectors)
-    is_fused = (
-        info.type == "LayerNorm" or x.is_cuda
-    )  # elsewhere torch's RMSNorm keeps float32 copies
-    if local.reduced_axes or not is_fused:
-        found = _normalized(rows, vectors, [-1], _Over(local, [-1], width))[0]
+    rows = x.unflatten(-1, (-1, width)) if info.heads > 1 else x
+    if local.reduced_axes or (info.type == "RMSNorm" and not x.is_cuda):
+        found = _normalized(rows, (weight, bias), [-1], _Over(local, [-1], width))[0]
     elif info.type == "LayerNorm":
-        found = functional.layer_norm(rows, [width], *vectors, eps=info.epsilon)
+        found = functional.layer_norm(rows, [width], weight, bias, info.epsilon)
     else:
-        found = functional.rms_norm(rows, [width], *vectors[:1], eps=info.epsilon)
-        found = sum(vectors[1:], start=found)
+        found = functional.rms_norm(rows, [width], weight, info.epsilon)
+        found = found if bias is None else found + bias
     return found.reshape(x.shape)
 
 
-def _group_norm(local: Local, x: Tensor, *vectors: Tensor) -> Any:
-    channels = local.count([1]) // local.info.groups
-    vectors, groups = tuple(each.to(x.dtype) for each in vectors), x.shape[1] // channels
+def _group_norm(local: Local, x: Tensor, *vectors: Tensor) -> Tensor:
+    channels, affine = local.count([1]) // local.info.groups, _pair(vectors, x.dtype)
+    groups = x.shape[1] // channels
     if not local.reduced_axes:
-        return functional.group_norm(x, groups, *vectors, eps=local.info.epsilon)
+        return functional.group_norm(x, groups, *affine, local.info.epsilon)
     over = _Over(local, [2, 3], channels * local.count(range(2, x.dim())))
     grouped = x.reshape(x.shape[0], groups, channels, -1)
-    return _normalized(grouped, vectors, [groups, channels, 1], over)[0].reshape(x.shape)
+    return _normalized(grouped, affine, [groups, channels, 1], over)[0].reshape(x.shape)
 
 
 def _batch_norm(local: Local, x: Tensor, *given: Tensor) -> Tensor:
@@ -94,15 +98,14 @@ def _batch_norm(local: Local, x: Tensor, *given: Tensor) -> Tensor:
     if local.reduced_axes:
         others = [0, *range(2, x.dim())]
         over, shape = _Over(local, others, local.count(others)), [-1, *[1] * (x.dim() - 2)]
-        found, mean, variance = _normalized(x, [v.to(x.dtype) for v in vectors], shape, over)
+        found, mean, variance = _normalized(x, _pair(vectors, x.dtype), shape, over)
         unbiased = variance * over.elements / max(1, over.elements - 1)
         for old, new in zip(running, (mean, unbiased), strict=False):
             old.lerp_(new.flatten(), momentum)
     else:
-        mean, variance = running or (None, None)
-        weight, bias = [*(each.to(wide(x)) for each in vectors), None, None][:2]
+        statistics, affine = _pair(running, wide(x)), _pair(vectors, wide(x))
         found = functional.batch_norm(
-            x, mean, variance, weight, bias, info.training, momentum, info.epsilon
+            x, *statistics, *affine, info.training, momentum, info.epsilon
         )
     for buffer, new in zip(buffers, running, strict=True) if info.training else ():
         buffer.copy_(local.gathered(new, 1))

@@ -56,7 +56,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, at: Tensor, own: Tensor, weights: Tensor, local: Local
-    ) -> Tensor:
+    ) -> Any:
         largest = local.reduced(logits.amax(1, keepdim=True).to(wide(logits)), "max")
         sums = [(rows - top).exp_().sum(1, keepdim=True) for rows, top in _chunks(logits, largest)]
         labelled = logits.gather(1, at).to(largest.dtype).masked_fill(~own, 0)
@@ -90,6 +90,7 @@ def _cross_entropy(local: Local, logits: Tensor, labels: Tensor) -> Any:
 
 
 KERNELS: dict[str, Kernel] = {
-    **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    "Softmax": _softmax,
+    "LogSoftmax": _softmax,
     "CrossEntropy": _cross_entropy,
 }
