@@ -1,8 +1,9 @@
 """The cheapest way between any two layouts of a tensor."""
 
+import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -15,7 +16,7 @@ from shardplan.hardware.kernels import Amount
 from shardplan.hardware.mesh import Mesh
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout import moves
-from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape, at_end
+from shardplan.layout.layout import PENDING, REPLICATED, Layout, Placement, Shape, at_end
 from shardplan.layout.moves import STEP_KINDS, Integers, StepKind
 from shardplan.sizes import multiple
 
@@ -70,6 +71,8 @@ class Fabric:
         self.active = tuple(axis for axis, size in enumerate(mesh.sizes) if size > 1)
         self._costs: dict[tuple[CollectiveKind, tuple[int, ...]], CollectiveCost] = {}
         self._reshardings: dict[tuple[object, ...], Resharding] = {}
+        self._starts = cache(partial(_inner_starts, mesh.sizes))
+        self.distances: dict[bytes, Table] = {}
 
     def ticks(self, kind: CollectiveKind, axes: tuple[int, ...], buffer_bytes: Amount) -> Table:
         """The time of a collective over some axes, in whole ticks."""
@@ -99,10 +102,12 @@ class Fabric:
     def slots(self, shape: Shape, layouts: Iterable[Layout]) -> Slots:
         """The start of each dimension, and wherever else one of these layouts starts splitting."""
         slots = {(dimension, 1) for dimension, size in enumerate(shape) if size > 1}
-        for layout in set(layouts):
-            reached = {(d, b * size) for (d, b), size in zip(layout, self.mesh.sizes, strict=True)}
-            slots.update(own for own in layout if own[1] > 1 and own not in reached)
-        return tuple(sorted(slots))
+        return tuple(sorted(slots.union(*map(self._starts, layouts))))
+
+
+def _inner_starts(mesh_sizes: tuple[int, ...], layout: Layout) -> set[Placement]:
+    reached = {(d, b * size) for (d, b), size in zip(layout, mesh_sizes, strict=True)}
+    return {own for own in layout if own[1] > 1 and own not in reached}
 
 
 def check_layout_count(shape: Shape, slots: int, fabric: Fabric) -> None:
@@ -268,6 +273,13 @@ class Resharding:
 
     @cached_property
     def _distances(self) -> Table:
+        """Tensors whose steps all cost the same, as a transpose's two ends do, share these."""
+        key = hashlib.sha1(self._direct[0].data, usedforsecurity=False).digest()
+        if key not in self._fabric.distances:
+            self._fabric.distances[key] = self._shortest()
+        return self._fabric.distances[key]
+
+    def _shortest(self) -> Table:
         """Floyd-Warshall. No step makes a sum pending, which bounds what each pivot can touch."""
         distances = self._direct[0].copy()
         pending = self._moves.pending[self._states]

@@ -53,10 +53,11 @@ class Structure:
 
     def kinds_of(self, sites: Sites) -> list[int]:
         """The kind that each axis of a table belongs to."""
-        if sites not in self.analyses:
-            self.analyses[sites] = self.kinds[sites.nodes[0]].tolist()
-        kinds: list[int] = self.analyses[sites]
-        return kinds
+        return self._kinds_of[sites]
+
+    @cached_property
+    def _kinds_of(self) -> dict[Sites, list[int]]:
+        return {each: self.kinds[each.nodes[0]].tolist() for each in (*self.costs, *self.uses)}
 
     def covers_kind(self, sites: Sites, axis: int) -> bool:
         """Whether a table's axis applies to every node of its kind."""
@@ -135,10 +136,13 @@ class Problem:
 
     def restricted(self, kept: Sequence[Indices]) -> "Problem":
         """The same problem with only these options of each kind."""
+        fewer = [len(options) < size for options, size in zip(kept, self.sizes, strict=True)]
+        if not any(fewer):
+            return self
 
         def cut(sites: Sites, table: Table) -> Table:
             for axis, kind in enumerate(self.structure.kinds_of(sites)):
-                if len(kept[kind]) < self.sizes[kind]:
+                if fewer[kind]:
                     table = table.take(kept[kind], axis)
             return table
 
