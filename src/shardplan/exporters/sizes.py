@@ -28,7 +28,7 @@ def at_sizes(graph: Graph, by_name: Mapping[str, Shape], in_order: Sequence[Shap
     for name, shape in shapes.items():
         if shape != graph.tensors[name].shape:
             raise MismatchError(
-                f"input {name} has shape {shape}, but {graph.tensors[name].shape} in the plan"
+                f"{name} has shape {shape}, but {graph.tensors[name].shape} in the plan"
             )
     return graph
 

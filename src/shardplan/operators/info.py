@@ -86,6 +86,11 @@ class OperatorInfo(ABC):
         return self.view
 
     @property
+    def centres(self) -> bool:
+        """Whether it takes a variance about a mean."""
+        return self.type.startswith(("LayerNorm", "BatchNorm", "GroupNorm"))
+
+    @property
     def output_dtypes(self) -> tuple[str, ...]:
         """The element type of each output."""
         return self.dtypes[:1] * len(self.rule.outputs)
@@ -130,6 +135,10 @@ class OperatorInfo(ABC):
 
     def statistic_bytes(self, shard: Shard) -> Amount:
         """What is kept for the backward pass besides operands."""
+        return 0.0
+
+    def eager_bytes(self, shard: Shard) -> Amount:
+        """What torch's own kernel keeps besides all that."""
         return 0.0
 
     def useful_flops(self, usage: Usage) -> float:
@@ -197,10 +206,9 @@ class OperatorInfo(ABC):
         """The unsplit operator."""
         return self.shard([Layout()], ())
 
-    @cached_property
-    def has_statistics(self) -> bool:
-        """Whether it keeps anything besides operands."""
-        return bool(np.any(self.statistic_bytes(self.whole)))
+    def kept_bytes(self, shard: Shard, usage: Usage) -> Amount:
+        """All that it keeps besides operands."""
+        return self.statistic_bytes(shard) + (self.eager_bytes(shard) if usage.eager else 0.0)
 
     def kernels(self, shard: Shard, usage: Usage) -> list[Kernel]:
         """Everything that it launches in a step."""

@@ -78,6 +78,11 @@ class Itinerary:
         callers = (self._reads[number][0] for number in step.operator_nodes[len(nodes) :])
         self.outputs = {read.tensor: read for read in callers}
 
+    @property
+    def fingerprint(self) -> object:
+        """Its text is equal for two plans that run alike."""
+        return self.mesh, self.graph.tensors, self.tensors, self.operators, self.outputs
+
     def _operator(self, node: Node, kind: int, number: int) -> PlannedOperator:
         own, choice = self._options.operators[kind], self._choices[number]
         return PlannedOperator(

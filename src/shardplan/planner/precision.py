@@ -128,11 +128,10 @@ class Storage:
         return element_bytes(self.gradients or self.weights)
 
     @property
-    def accumulation_bytes(self) -> int:
-        """Memory traffic per element of a gradient that autograd adds to a master copy's own.
+    def eager_gradient_bytes(self) -> int:
+        """Memory traffic per element of a gradient that is copied to the optimiser's, then read.
 
-        The buffer is cleared, added to and read. With a master copy, the gradient is widened first,
-        and the copy is read once more to make the weights.
+        A master copy is also read once more, to make the weights.
         """
         width = element_bytes(self.master_weights)
-        return 5 * width + self.master * (self.gradient_bytes + 2 * width)
+        return self.gradient_bytes + (2 + self.master) * width

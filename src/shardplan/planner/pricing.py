@@ -54,6 +54,8 @@ class Pricing:
         """An operator's own all-reduces: whether each runs backward, and its bytes."""
         operator = self.step.operators[kind]
         forward, backward = operator.info.exchanges(self.options.operators[kind].shard)
+        if operator.usage.eager and operator.info.centres:  # moments travel in float64
+            forward = [2 * each for each in forward]
         backward = backward if operator.usage.gradients else []
         return [(False, each) for each in forward] + [(True, each) for each in backward]
 
@@ -86,7 +88,7 @@ class Pricing:
         touched = _elements(own, "source", gradient=True)
         read = self._looked_up_elements(own) if own.route.looked_up else touched
         moved = read * (
-            storage.accumulation_bytes if self.step.target.eager else storage.gradient_bytes
+            storage.eager_gradient_bytes if self.step.target.eager else storage.gradient_bytes
         )
         moved += (read if storage.lazy else touched) * storage.update_bytes
         return self._kernel_ticks([Kernel(moved, launches=0)], len(moved))
@@ -134,7 +136,8 @@ class Pricing:
     def _use(self, key: UseKey) -> Table:
         if isinstance(key, int):
             shard = self.options.operators[key].shard
-            return np.asarray(self.step.operators[key].info.statistic_bytes(shard))
+            info, usage, *_ = self.step.operators[key]
+            return np.asarray(info.kept_bytes(shard, usage))
         own, (stop, content, _, copied_from) = self.options.routes[key.route], key.part
         storage = own.route.storage
         if storage and self.step.target.eager and content != "value":

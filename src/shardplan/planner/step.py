@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -106,7 +106,7 @@ class Step:
             operands = [graph.tensors[name] for name in node.inputs]
             operator = Operator(
                 node.info,
-                usage,
+                replace(usage, eager=True) if self.target.eager else usage,
                 slot_map.slots(index),
                 slot_map.roles(index),
                 takes_pending,
@@ -199,11 +199,15 @@ class Step:
 
     def _add_tables(self) -> None:
         births: dict[str, tuple[int, Operator, Node]] = {}
+        keeps_statistics = [
+            usage.gradients and np.any(info.kept_bytes(info.whole, usage))
+            for info, usage, *_ in self.operators
+        ]
         for node, kind, number, moment in zip(
             self._nodes, self.operator_kinds, self.operator_nodes, self._moments, strict=True
         ):
             self._costs[kind].append((number,))
-            if self.operators[kind].usage.gradients and self.operators[kind].info.has_statistics:
+            if keeps_statistics[kind]:
                 self._uses[kind].append((moment, self.clock.backward(moment) + 1, number))
             births.update(dict.fromkeys(node.results, (moment, self.operators[kind], node)))
         covered: dict[str, int] = {}
@@ -213,6 +217,8 @@ class Step:
                 moment, (info, usage, *_), node = births[name]
                 viewed = max(moment + 1, covered[node.inputs[0]]) if info.view else 0
                 passes = not usage.fused_inputs and info.passes_gradients_on(usage.gradients)
+                if usage.eager:  # beside a bias's gradient, the other operand's is the result's own
+                    passes = any(info.passes_gradients_on(frozenset([i])) for i in usage.gradients)
                 birth = Birth(moment, usage.kept.output, viewed, passes)
             self._add_legs(placed)
             if name not in self._fused:

@@ -78,7 +78,7 @@ def inputs_for(plan, sharded):
 
 
 def step(module, inputs, optimizer):
-    tensors(module(**inputs))[0].to_local().sum().backward()
+    (tensors(module(**inputs))[0].to_local() * 2).sum().backward()  # a gradient with memory
     optimizer.step()
     optimizer.zero_grad()
 

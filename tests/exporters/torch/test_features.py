@@ -96,3 +96,29 @@ def test_ranks_with_different_plans_all_say_so(job):
     plans = [sp.plan(traced("mlp"), h100(4), zero=zero, **DATA_PARALLEL) for zero in (0, 3)]
     for message in job.run("features.with_plans_by_rank", plans):
         assert "the ranks hold different plans" in message
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        "writes_inside_regions",
+        "writes_to_an_input",
+        "leaves_an_idle_head_alone",
+        "changes_attributes_and_hooks",
+        "reads_and_writes_weights_between_calls",
+        "recomputes_with_the_same_dropout",
+        "normalises_a_large_mean",
+        "labels_as_trainers_give_them",
+        "serves_in_inference_mode",
+    ],
+)
+def test_a_habit_of_real_code(job, habit):
+    job.run(f"habits.{habit}")
+
+
+def test_a_configs_loss_may_be_over_the_items_in_a_batch(job, tmp_path):
+    from tests.exporters.torch.models import CONFIGS
+
+    graph = sp.load(saved(tmp_path, CONFIGS["gpt2"]), batch=4, seq=8)
+    plan = random_plan(graph, h100(4), 2, mesh=(2, 2), precision="fp32")
+    job.run("habits.a_loss_over_the_items_in_a_batch", plan)

@@ -106,3 +106,29 @@ def test_a_bare_meta_parameter_is_warned_of(fake_ranks, engine):
         module, x = Dropped(), torch.ones(64, 64)
     with pytest.warns(UserWarning, match="no reset_parameters method sets scale"):
         sp.to_torch(sp.plan(sp.from_torch(module, x), h100(4)), module)
+
+
+def test_a_graph_with_its_own_names(refused, engine):
+    nn, graph = engine("torch.nn"), sp.Graph()
+    x = graph.op(
+        "MatMul", graph.input("x", (8, 4)), graph.parameter("0.weight", (4, 4)), transpose_b=True
+    )
+    graph.op("ReLU", x, name="act")
+    module = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh())
+    refused("act is ReLU in the plan, but the model has Tanh", sp.plan(graph, h100(4)), module)
+
+
+def test_a_custom_backward_pass_or_a_gradient_hook(refused, engine):
+    from tests.exporters.torch.habits import Around
+
+    torch = engine("torch")
+
+    class Reversal(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    module = Around(lambda _, a, b: Reversal.apply(a) * b)
+    plan = sp.plan(sp.from_torch(module, torch.ones(8, 8)), h100(4))
+    refused("can't run the custom backward pass of Reversal", plan, module)
+    module.first.bias.register_hook(torch.neg)
+    refused(r"first\.bias has a gradient hook", plan, module)

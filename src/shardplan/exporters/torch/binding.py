@@ -12,11 +12,12 @@ from shardplan.graph.graph import Graph
 from shardplan.importers.torch.exported import Traced
 from shardplan.importers.tracing.assembly import planned_outputs
 from shardplan.importers.tracing.values import Call, Value
+from shardplan.importers.tracing.views import uncast
 from shardplan.layout.layout import Layout, Placement
 from shardplan.planner.itinerary import Itinerary, PlannedOperator, Read
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Binding:
     """`graph` is the plan's, at this call's sizes."""
 
@@ -30,13 +31,18 @@ class Binding:
 
 
 def bind(itinerary: Itinerary, graph: Graph, traced: Traced) -> Binding:
-    """A plan that ends in a training loss also runs without labels, up to the logits."""
+    """A plan that ends in a training loss also runs up to the logits, or with the loss scaled."""
     values, reads = planned_outputs(traced.outputs), list(itinerary.outputs.values())
     last = itinerary.operators[graph.nodes[-1].name]
-    if last.node.info.attributes.get("training_only") and values and values[0].shape:
+    ends_in_loss = last.node.info.attributes.get("training_only") and len(values) == 1
+    if ends_in_loss and values[0].shape:
         reads = [last.reads[0]._replace(trips=last.reads[0].trips._replace(again=()))]
+    elif ends_in_loss:
+        while values[0].type in ("Mul", "Div", "Cast") and values[0].inputs[0].requires_grad:
+            values = [values[0].inputs[0]]
     found = match(graph, [read.tensor for read in reads], values)
-    outputs = dict(zip(values, reads, strict=True))
+    returned = {uncast(each): each for each in traced.outputs} | {x: x for x in traced.outputs}
+    outputs = {returned[x]: read for x, read in zip(values, reads, strict=True) if x in returned}
     needed, operators = {read.tensor for read in reads}, []
     for operator in reversed(itinerary.operators.values()):
         if not needed.isdisjoint(operator.node.results):

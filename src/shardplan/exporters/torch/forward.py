@@ -1,53 +1,27 @@
 """The sharded module's `forward`: it checks a call, traces it once, and runs it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_flatten
 
 from shardplan.errors import ShardplanError, unknown
 from shardplan.exporters.matching import MismatchError
-from shardplan.exporters.sizes import at_sizes, input_names
-from shardplan.exporters.torch.binding import Binding, bind
+from shardplan.exporters.sizes import input_names
+from shardplan.exporters.torch.binding import Binding
+from shardplan.exporters.torch.calls import Calls
 from shardplan.exporters.torch.program import Program
 from shardplan.exporters.torch.ranks import Ranks, lengths, number_for
-from shardplan.exporters.torch.twin import Twin
+from shardplan.exporters.torch.twin import unobserved
 from shardplan.exporters.torch.weights import Weight
 from shardplan.importers.tracing.values import Value
 from shardplan.layout.layout import at_end
-from shardplan.planner.itinerary import Itinerary
 from shardplan.sizes import Dynamic
 
-
-class Calls:
-    """The calls of a module that have been traced and found to be the plan's."""
-
-    def __init__(self, itinerary: Itinerary, twin: Twin) -> None:
-        self.itinerary, self._twin, self.signature = itinerary, twin, twin.signature
-        self.known: dict[Hashable, Binding] = {}
-
-    def bound(
-        self, module: nn.Module, *arguments: Any, **keywords: Any
-    ) -> tuple[Binding, list[Tensor]]:
-        """The call's binding, and its tensors in the order that the trace has them."""
-        call = self._twin.signature.bind(*arguments, **keywords)
-        leaves, structure = tree_flatten((call.args, call.kwargs))
-        described = (
-            (x.shape, x.dtype.is_floating_point or x.dtype) if isinstance(x, Tensor) else repr(x)
-            for x in leaves
-        )
-        key = (str(structure), *described, *(each.training for each in module.modules()))
-        tensors = [each for each in leaves if isinstance(each, Tensor)]
-        if key not in self.known:
-            named = {**call.arguments, **call.kwargs}.items()
-            by_name = {name: tuple(x.shape) for name, x in named if isinstance(x, Tensor)}
-            graph = at_sizes(self.itinerary.graph, by_name, [tuple(x.shape) for x in tensors])
-            traced = self._twin.traced(module, call.args, call.kwargs)
-            self.known[key] = bind(self.itinerary, graph, traced)
-        return self.known[key], tensors
+_KEPT_SEEDS = 256
 
 
 class Forward:
@@ -62,30 +36,42 @@ class Forward:
         seed: int,
     ) -> None:
         self._module, self._calls, self._ranks, self._weights = module, calls, ranks, weights
-        self._itinerary, self._seed, self._count = calls.itinerary, seed, 0
-        self._programs: dict[int, Program] = {}
+        self._itinerary, self._seed = calls.itinerary, seed
+        self._seeds: dict[int, int] = {}
+        self._programs: dict[Binding, Program] = {}
         self._buffers = self._buffer_versions()
         self.__signature__ = calls.signature
 
     def _buffer_versions(self) -> list[tuple[int, int]]:
         return [(id(each), each._version) for each in self._module.buffers()]
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if self._buffers != self._buffer_versions():  # a mask may have changed
             self._calls.known.clear()
-            self._programs.clear()
         binding, tensors = self._calls.bound(self._module, *arguments, **keywords)
-        if id(binding) not in self._programs:
-            self._programs[id(binding)] = Program(
-                self._itinerary, binding, self._ranks, self._weights
-            )
+        known = self._calls.known.values()
+        self._programs = {each: self._programs[each] for each in known if each in self._programs}
+        if binding not in self._programs:
+            self._programs[binding] = Program(self._itinerary, binding, self._ranks, self._weights)
         sources = self._sources(binding, tensors)
-        self._count += 1
         try:
             with torch.autocast(self._ranks.device.type, enabled=False):
-                return self._programs[id(binding)](sources, number_for(self._seed, self._count))
+                return self._programs[binding](sources, cache(self._next_seed))
         finally:
             self._buffers = self._buffer_versions()
+
+    def _next_seed(self) -> int:
+        """Ranks' own generators may differ, so they serve only to recognise a recomputation.
+
+        Activation checkpointing restores them, then calls again from the backward pass.
+        """
+        with unobserved():
+            drawn = int(torch.randint(2**62, (), device="cpu"))
+        if torch._C._current_graph_task_id() < 0 or drawn not in self._seeds:
+            self._seed = number_for(self._seed)
+            self._seeds = dict([*self._seeds.items(), (drawn, self._seed)][-_KEPT_SEEDS:])
+        return self._seeds[drawn]
 
     def _sources(self, binding: Binding, tensors: list[Tensor]) -> dict[Value, Tensor]:
         held = dict(self._module.named_parameters(remove_duplicate=False))
@@ -111,11 +97,6 @@ class Forward:
                     f"{name} requires a gradient, but the plan gives it none; detach or freeze it,"
                     " or plan with it requiring one"
                 )
-
-    def forget_weights(self, *_: Any) -> None:
-        """Whoever holds a state dict may write to it unseen."""
-        for weight in self._weights.values():
-            weight.forget()
 
     def from_share(self, name: str, share: Tensor) -> DTensor:
         """An input, from the part of it that `plan.share(name, rank)` gives this rank."""

@@ -34,13 +34,20 @@ def values_in(structure: object) -> Iterator[Value]:
 def run(local: Local, operands: Sequence[Tensor]) -> list[Tensor]:
     """A call's results. An operator with no kernel here runs torch's own."""
     if original := local.call.exact.get("original"):
-        with local.random():
+        with local.random() if _is_random(original) else nullcontext():
             found = _as_written(
                 original, dict(zip(local.call.inputs, operands, strict=True)), local.context
             )
     else:
         found = KERNELS[local.call.info.type](local, *operands)
     return [each for each in tree_leaves(found) if isinstance(each, Tensor)]
+
+
+def _is_random(original: Original) -> bool:
+    """Only ATen's own operators say that they are not."""
+    is_tagged = getattr(original.function, "namespace", "aten") == "aten"
+    tags = getattr(original.function, "tags", ())
+    return not is_tagged or torch.Tag.nondeterministic_seeded in tags
 
 
 def _as_written(original: Original, known: Mapping[Value, Tensor], context: Any) -> Any:
@@ -65,9 +72,9 @@ class Given:
         self.ranks, self._shared = ranks, set(shared)
         self._numbers: dict[Call | Value, int] = {}
         self._lasting: dict[Hashable, Any] = {}
-        self.begin({}, 0)
+        self.begin({}, int)
 
-    def begin(self, sources: dict[Value, Tensor], seed: int) -> None:
+    def begin(self, sources: dict[Value, Tensor], seed: Callable[[], int]) -> None:
         """Forget the last call of the module. Sources are whole tensors, or DTensors."""
         self.sources, self._seed = sources, seed
         self._passing: dict[Hashable, Any] = {}
@@ -81,7 +88,7 @@ class Given:
 
     def random(self, origin: Call | Value, shard: Hashable = ()) -> AbstractContextManager[None]:
         number = self._numbers.setdefault(origin, len(self._numbers))
-        return seeded(self.ranks.device, number_for(self._seed, number, shard))
+        return seeded(self.ranks.device, number_for(self._seed(), number, shard))
 
     def part(self, value: Value, own: Share | None = None, *, keep: bool = True) -> Tensor:
         own = self.ranks.share(value.shape, self.ranks.replicated) if own is None else own
@@ -104,7 +111,7 @@ class Given:
         elif source is not None:
             found = source.to(device)
         elif value.maker:
-            with self.random(value):
+            with self.random(value) if _is_random(value.maker) else nullcontext():
                 made = tree_leaves(_as_written(value.maker, {}, self))
             found = made[value.maker.result].to(device)
         else:

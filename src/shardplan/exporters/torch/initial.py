@@ -24,7 +24,7 @@ from shardplan.exporters.torch.twin import (
 )
 from shardplan.layout.layout import Layout
 
-# These treat every element alike, so they can run on a shard.
+# What torch.nn.init does that treats every element alike, and so can run on a shard.
 _FILLS = ("uniform_", "normal_", "fill_", "zero_", "mul_", "div_", "add_", "erfinv_", "clamp_")
 
 Fill = Callable[[Tensor], Any]

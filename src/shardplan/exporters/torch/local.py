@@ -78,12 +78,22 @@ class Local:
         )
         return found
 
-    def located(self, indices: Tensor, dimension: int) -> tuple[Tensor, Tensor]:
-        """Where indices into the first input fall in its shard, or 0; and which of them do."""
+    def located(
+        self, indices: Tensor, dimension: int, wraps: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Where indices into the first input fall in its shard, or 0; and which of them do.
+
+        A negative one counts from the end if it `wraps`, and is otherwise torch's error.
+        """
         own = self.inputs[0][dimension]
         places = np.full(self.call.inputs[0].shape[dimension], -1)
         places[own] = np.arange(len(own))
-        found = self.tensor(places)[indices]
+        table = self.tensor(places)
+        found = (
+            table[indices]
+            if wraps
+            else table.index_select(0, indices.flatten()).view(indices.shape)
+        )
         return found.clamp(min=0), found >= 0
 
     def random(self) -> AbstractContextManager[None]:

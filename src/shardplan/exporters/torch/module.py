@@ -1,6 +1,5 @@
 """Check that a module is a plan's, then copy it with every tensor where the plan puts it."""
 
-import inspect
 from collections import OrderedDict
 
 import torch
@@ -10,13 +9,13 @@ from torch.distributed.tensor import DTensor
 from shardplan.errors import ShardplanError, first_few
 from shardplan.exporters.matching import check_parameters
 from shardplan.exporters.sizes import input_names
-from shardplan.exporters.torch.forward import Calls, Forward
+from shardplan.exporters.torch.calls import Calls
+from shardplan.exporters.torch.forward import Forward
 from shardplan.exporters.torch.initial import Initial
 from shardplan.exporters.torch.placements import dtensor_layout
-from shardplan.exporters.torch.ranks import Ranks, agreed_seed, check_world, number_for, this_device
-from shardplan.exporters.torch.twin import Twin, copy_with, is_from_transformers, like, unobserved
-from shardplan.exporters.torch.weights import Weight, torch_dtype
-from shardplan.layout.layout import at_end
+from shardplan.exporters.torch.ranks import Ranks, agreed_seed, check_world, this_device
+from shardplan.exporters.torch.twin import Twin, copy_with, like, unobserved
+from shardplan.exporters.torch.weights import Weight
 from shardplan.layout.shares import has_empty_shards
 from shardplan.planner.itinerary import Itinerary
 from shardplan.planner.plan import Plan
@@ -27,19 +26,10 @@ def sharded(plan: Plan, module: nn.Module) -> nn.Module:
     itinerary = Itinerary(plan, "torch")
     check_world(itinerary.mesh)
     _check_module(itinerary, module)
-    calls = Calls(itinerary, Twin(module, itinerary.graph, this_device()))
-    _check_the_usual_call(calls, module)
+    calls = Calls(itinerary, Twin(module, itinerary, this_device()))
+    calls.check_the_usual(module)
     with unobserved():
-        seed = agreed_seed(
-            number_for(
-                plan.mesh,
-                plan._context.graph,
-                plan._context.stages,
-                plan._context.storages,
-                plan.collectives,
-            )
-        )
-        ranks = Ranks.on(itinerary.mesh)
+        seed, ranks = agreed_seed(itinerary.fingerprint), Ranks.on(itinerary.mesh)
     weights = {
         name: Weight(ranks, tensor, itinerary.tensors[name])
         for name, tensor in itinerary.graph.tensors.items()
@@ -58,13 +48,12 @@ def sharded(plan: Plan, module: nn.Module) -> nn.Module:
         new = ranks.dtensor(shard, shape, layout) if weight or name in inputs else shard
         return like(old, new, old.requires_grad and name in itinerary.trained)
 
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():
         copy = copy_with(module, placed)
     initial.warn_of_unset()
     forward = Forward(copy, calls, ranks, weights, seed)
     vars(copy).update(forward=forward, from_share=forward.from_share, device_mesh=ranks.device_mesh)
     copy._forward_hooks, copy._forward_pre_hooks = OrderedDict(), OrderedDict()  # they are traced
-    copy.register_state_dict_pre_hook(forward.forget_weights)
     return copy
 
 
@@ -72,6 +61,13 @@ def _check_module(itinerary: Itinerary, module: nn.Module) -> None:
     parameters = dict(module.named_parameters())
     if done := [name for name, each in parameters.items() if isinstance(each, DTensor)]:
         raise ShardplanError(f"{done[0]} is sharded already; give to_torch the plain module")
+    hooked = (
+        n for n, x in parameters.items() if x._backward_hooks or x._post_accumulate_grad_hooks
+    )
+    if name := next(hooked, None):
+        raise ShardplanError(
+            f"{name} has a gradient hook; register it on the sharded module instead"
+        )
     check_parameters(itinerary.graph, {name: tuple(x.shape) for name, x in parameters.items()})
     empty = [
         name
@@ -83,20 +79,3 @@ def _check_module(itinerary: Itinerary, module: nn.Module) -> None:
             f"PyTorch can't run {first_few(empty, 6)}, whose uneven splits leave a device nothing;"
             " plan with target='torch'"
         )
-
-
-def _check_the_usual_call(calls: Calls, module: nn.Module) -> None:
-    """If the plan's inputs leave no doubt how it is called, its operators are checked now."""
-    graph, declared = calls.itinerary.graph, calls.signature.parameters
-    names = [name for name in input_names(graph) if name not in dict(module.named_buffers())]
-    by_name = all(
-        each.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD for each in declared.values()
-    )
-    is_plain = by_name and list(declared) == names
-    if is_plain or (is_from_transformers(module) and declared.keys() >= set(names)):
-        with unobserved():
-            examples = {
-                name: torch.empty(at_end(each.shape), dtype=torch_dtype(each.dtype), device="meta")
-                for name, each in zip(names, map(graph.tensors.__getitem__, names), strict=True)
-            }
-        calls.bound(module, **examples)

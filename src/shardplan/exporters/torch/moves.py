@@ -194,7 +194,7 @@ class _Pieces(NamedTuple):
     def joined(self, pieces: Tensor) -> Tensor:
         """The inverse of `stacked`."""
         whole = list(pieces.shape[1:])
-        x = pieces.unflatten(0, list(self.sizes.values())).permute(self._apart(len(whole)))
+        x = torch.unflatten(pieces, 0, list(self.sizes.values())).permute(self._apart(len(whole)))
         for dimension, cut in self.cut.items():
             whole[dimension] *= int(np.prod([self.sizes[axis] for axis in cut.axes]))
         x = x.reshape(whole)
@@ -222,7 +222,7 @@ def _exchanged(ranks: Ranks, shape: Shape, x: Tensor, move: Move) -> Travel:
     x = yield from _awaited(x)
     wanted = lengths(ranks.share(shape, move.target))
     if move.kind == "permute":
-        return torch.reshape(x, wanted)
+        return x.view(wanted)
     arrived: Tensor = x.new_empty(wanted)
     for own, parcel in zip(received, x.split(sizes[0]), strict=True):
         _put(arrived, own, parcel.view(lengths(own)))

@@ -1,7 +1,7 @@
 """Run a bound call: each operator on its shards, and each tensor along its route."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -52,7 +52,7 @@ class Program:
                 if read.tensor in weights and read.tensor not in self._readings:
                     self._fetches[names[before[numbers[operator.node.name]]]].append(read)
                 self._readings[read.tensor] += 1
-        self._routes: dict[str, Route] = {}
+        self._routes: dict[str, Route | ParameterRoute] = {}
         self._left: Counter[str] = Counter()
         self._coming: dict[str, list[Again]] = {}
 
@@ -77,19 +77,21 @@ class Program:
             self._given,
         )
 
-    def __call__(self, sources: dict[Value, Tensor], seed: int) -> Any:
+    def __call__(self, sources: dict[Value, Tensor], seed: Callable[[], int]) -> Any:
         """`sources` has the module's parameters and buffers, and the caller's tensors."""
         traced, self._left = self.binding.traced, self._readings.copy()
         self._coming = defaultdict(list)
-        self._given.begin(sources, seed)
+        self._given.begin(sources | {x: sources[x].clone() for x in traced.written}, seed)
         try:
             for operator in self.binding.operators:
                 self._run(operator)
             outputs = {value: self._output(value) for value in dict.fromkeys(traced.outputs)}
             with torch.no_grad():
-                buffers = (each for each in traced.written if each not in traced.inputs)
-                for buffer, new in [(x, self._given.part(traced.written[x])) for x in buffers]:
-                    sources[buffer].copy_(new)
+                for old, new in traced.written.items():
+                    whole = self._given.part(new)
+                    if isinstance(sources[old], DTensor):
+                        whole = self._ranks.dtensor(whole, new.shape, self._ranks.replicated)
+                    sources[old].copy_(whole)
             return traced.returned(map(outputs.__getitem__, traced.outputs))
         finally:
             self._routes, self._coming = {}, {}
@@ -112,7 +114,7 @@ class Program:
                 self._given.sources[self.binding.exposed[result]] = self._exposed(result, x, layout)
             if self._left[result]:
                 planned = self._itinerary.tensors[result]
-                self._routes[result] = Route(self._ranks, self._shape(result), planned, x)
+                self._routes[result] = Route.of(self._ranks, self._shape(result), planned, x)
 
     def _operands(
         self, operator: PlannedOperator, local: Local | None
@@ -142,7 +144,9 @@ class Program:
     def _start(self, read: Read) -> None:
         name, planned = read.tensor, self._itinerary.tensors[read.tensor]
         if name not in self._weights:
-            self._routes[name] = Route(self._ranks, self._shape(name), planned, self._input(name))
+            self._routes[name] = Route.of(
+                self._ranks, self._shape(name), planned, self._input(name)
+            )
         elif "shared" in planned.stops:
             first = planned.to_shared, planned.stops["shared"]
             self._routes[name] = ParameterRoute(self._weights[name], *first)

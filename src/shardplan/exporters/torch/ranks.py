@@ -54,9 +54,10 @@ def number_for(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 2
 
 
-def agreed_seed(plan_hash: int) -> int:
-    """The first rank's seed, once all ranks have shown that they hold one plan."""
-    seed = number_for(torch.initial_seed()) * (dist.get_rank() == 0)
+def agreed_seed(fingerprint: object) -> int:
+    """From the first rank's generator, once all ranks have shown that they hold one plan."""
+    plan_hash = number_for(fingerprint)
+    seed = number_for(plan_hash, torch.get_rng_state().tolist()) * (dist.get_rank() == 0)
     ends = torch.tensor([plan_hash, -plan_hash, seed], device=this_device())
     dist.all_reduce(ends, dist.ReduceOp.MAX)
     highest, lowest, seed = ends.tolist()

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from shardplan.exporters.torch.copies import Again, anchor_of, hollow, linked
@@ -28,10 +27,17 @@ class _Copy(NamedTuple):
 class Route:
     """A result's or an input's. Dropping it frees all that the backward pass doesn't need."""
 
-    def __init__(self, ranks: Ranks, shape: Shape, planned: PlannedTensor, x: Tensor) -> None:
-        self._ranks, self._shape, self._planned = ranks, shape, planned
-        self._last = _Copy(moved(ranks, shape, planned.to_held, x.detach()), anchor_of(x))
-        self._is_shared = "shared" not in planned.stops
+    def __init__(
+        self, ranks: Ranks, shape: Shape, last: _Copy, planned: PlannedTensor | None
+    ) -> None:
+        """`planned` is given if the tensor has still to reach a shared stop."""
+        self._ranks, self._shape, self._last, self._planned = ranks, shape, last, planned
+
+    @classmethod
+    def of(cls, ranks: Ranks, shape: Shape, planned: PlannedTensor, x: Tensor) -> "Route":
+        """It goes at once to where it waits."""
+        held = _Copy(moved(ranks, shape, planned.to_held, x.detach()), anchor_of(x))
+        return cls(ranks, shape, held, planned if "shared" in planned.stops else None)
 
     def _onward(self, trips: Trips, layout: Layout, gradient: bool) -> _Copy:
         """The next stop after the last."""
@@ -49,53 +55,53 @@ class Route:
 
     def read(self, read: Read) -> tuple[Tensor, Again | None]:
         """An operand, and how it comes again if the plan drops it."""
-        if not self._is_shared:
-            self._last = self._onward(self._planned.to_shared, self._planned.stops["shared"], True)
-            self._is_shared = True
+        if planned := self._planned:
+            self._last = self._onward(planned.to_shared, planned.stops["shared"], True)
+            self._planned = None
         return self._onward(read.trips, read.layout, read.gradient is not None).arrived()
 
 
-class ParameterRoute(Route):
+class ParameterRoute:
     """Its first leg starts when it is made, and its gradient lands when autograd gets back there.
 
     So if it is made one operator early, its traffic runs beside that operator, both ways.
     """
 
     def __init__(self, weight: Weight, trips: Trips, layout: Layout) -> None:
-        self._ranks, self._shape, self._planned = weight.ranks, weight.shape, weight.planned
-        self._weight, self._trips, self._is_shared = weight, trips, True
+        self._weight, self._trips = weight, trips
         self._shard = lengths(weight.ranks.share(weight.shape, layout))
-        self._flight: Flight | None = Flight(weight.fetched(trips.forward))
+        self._flight = Flight(weight.fetched(trips.forward))
         self._returning: list[Flight] = []
         self._landing = self._lands() if any(move.ticks for move in trips.gradient) else None
+        self._rest: Route | None = None
 
     def _lands(self) -> Tensor | None:
-        stored, returning = self._weight.parameter, self._returning
-        if not (self._weight.is_trained and stored.requires_grad and torch.is_grad_enabled()):
+        weight, returning = self._weight, self._returning
+        if not weight.learns:
             return None
-        local = stored.to_local()
-        stand_in = hollow(local, self._shard, self._weight.compute_dtype)
-        return linked(local, stand_in, lambda _: returning.pop().result())
+        local = weight.parameter.to_local()
+        stand_in = hollow(local, self._shard, weight.compute_dtype)
+        return linked(local, stand_in, lambda _: weight.landed(returning.pop().result()))
 
     def read(self, read: Read) -> tuple[Tensor, Again | None]:
-        if self._flight:
-            self._last, self._flight = self._first_stop(self._flight), None
-        return super().read(read) if "shared" in self._planned.stops else self._last.arrived()
+        """As a `Route` does."""
+        weight = self._weight
+        if "shared" not in weight.planned.stops:
+            return self._first_stop().arrived()
+        self._rest = self._rest or Route(weight.ranks, weight.shape, self._first_stop(), None)
+        return self._rest.read(read)
 
-    def _first_stop(self, flight: Flight) -> _Copy:
+    def _first_stop(self) -> _Copy:
         weight, trips, returning = self._weight, self._trips, self._returning
-        value = flight.result()
+        value = self._flight.result()
 
         def send(gradient: Tensor) -> Tensor:
             returning.append(Flight(weight.returned(trips.gradient, gradient)))
             return hollow(gradient, gradient.shape, gradient.dtype)
 
-        landing = self._lands() if self._landing is None else self._landing
-        anchor = (
-            None
-            if landing is None
-            else linked(landing, hollow(value, value.shape, value.dtype), send)
-        )
+        anchor = self._lands() if self._landing is None else self._landing
+        if anchor is not None:
+            anchor = linked(anchor, hollow(value, value.shape, value.dtype), send)
         is_copy = bool(trips.again) or (not trips.forward and value.dtype != weight.dtype)
         again = Again(weight.working, partial(weight.cast_along, trips.again)) if is_copy else None
         return _Copy(value, anchor, again)

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,11 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shardplan.errors import ShardplanError
-from shardplan.graph.graph import Graph
+from shardplan.errors import ShardplanError, first_few
 from shardplan.importers.torch.exported import Traced, trace
+from shardplan.planner.itinerary import Itinerary
+
+_PLAIN = (bool, int, float, str, type(None))
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOK_TABLES = (*_HOOKS, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -47,13 +51,37 @@ def unobserved() -> Iterator[None]:
 
 def is_from_transformers(module: nn.Module) -> bool:
     """Whether it has their config and their initialisers."""
-    return hasattr(module, "config") and hasattr(module, "_init_weights")
+    return any(each.__module__ == "transformers.modeling_utils" for each in type(module).__mro__)
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in vars(module).items() if isinstance(each, _PLAIN)}
+
+
+def settings_of(module: nn.Module) -> Hashable:
+    """What its code may read besides tensors: modes, plain attributes and its parts' hooks."""
+    parts = list(module.modules())
+    hooks = (key for each in parts[1:] for name in _HOOKS for key in getattr(each, name))
+    return *(tuple(_settings(each).items()) for each in parts), *hooks
+
+
+def _custom_backward_passes(outputs: object) -> list[str]:
+    """The autograd functions behind some tensors that a trace looks straight through."""
+    waiting = [each.grad_fn for each in tree_leaves(outputs) if isinstance(each, Tensor)]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += (each for each, _ in getattr(node, "next_functions", ()))
+    found = {each._forward_cls for each in seen if hasattr(each, "_forward_cls")}
+    return sorted(each.__name__ for each in found if each.__module__ != "torch.utils.checkpoint")
 
 
 class Twin:
     """Its parameters are fake. Its buffers are the real ones, which may hold masks."""
 
-    def __init__(self, module: nn.Module, graph: Graph, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, itinerary: Itinerary, device: torch.device) -> None:
+        graph, self._trains = itinerary.graph, bool(itinerary.trained)
         self._device, self._mode = device, FakeTensorMode(allow_non_fake_inputs=True)
         self.signature = inspect.signature(module.forward)
         floats = {each.dtype for each in module.parameters() if each.is_floating_point()}
@@ -75,16 +103,28 @@ class Twin:
     def traced(
         self, module: nn.Module, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
     ) -> Traced:
-        """As it would run with that module's buffers, and in its modes."""
+        """As it would run with that module's buffers, and with its settings."""
 
         def example(given: Tensor) -> Tensor:
             return self._fake(given, (given.is_floating_point() and self._float) or given.dtype)
 
         with unobserved():
             for own, other in zip(self._module.modules(), module.modules(), strict=True):
-                own.training = other.training
+                vars(own).update(_settings(other))
+                if other is not module:
+                    vars(own).update({name: getattr(other, name) for name in _HOOK_TABLES})
                 for name, buffer in other._buffers.items():
                     if type(buffer) is Tensor and not (buffer.is_meta or is_fake(buffer)):
                         own._buffers[name] = buffer.to(self._device)
             arguments, keywords = tree_map_only(Tensor, example, (arguments, dict(keywords)))
-            return trace(self._module, arguments, keywords, None, {})
+            custom: list[str] = []
+            with self._module.register_forward_hook(
+                lambda _, __, outputs: custom.extend(_custom_backward_passes(outputs))
+            ):
+                traced = trace(self._module, arguments, keywords, None, {})
+        if custom and self._trains:
+            raise ShardplanError(
+                f"to_torch can't run the custom backward pass of {first_few(custom)}; write it in"
+                " plain operators, such as x + (f(x) - x).detach()"
+            )
+        return traced

@@ -48,6 +48,7 @@ class Weight:
 
     parameter: DTensor
     working: Tensor
+    learns: bool  # whether this call gives it a gradient
 
     def __init__(self, ranks: Ranks, tensor: graph.Tensor, planned: PlannedTensor) -> None:
         storage = planned.storage
@@ -63,10 +64,7 @@ class Weight:
         self._to_master = unpriced("all_to_all", state, self.layout)
         self._placements = ranks.placements(self.layout)
         self._seen: object = None
-
-    def forget(self) -> None:
-        """The working copy is made again before its next use."""
-        self._seen = None
+        self._reserved: list[Tensor] = []
 
     def begin(self, name: str, parameter: Tensor) -> None:
         """Before a call. The gradient's memory is taken now, as it is when gradients accumulate."""
@@ -76,15 +74,23 @@ class Weight:
                 " it, as load_state_dict does without assign"
             )
         self.parameter = parameter
-        gets_one = self.is_trained and parameter.requires_grad and torch.is_grad_enabled()
-        if gets_one and parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-            self.forget()
+        self.learns = self.is_trained and parameter.requires_grad and torch.is_grad_enabled()
+        if parameter.grad is None and self.learns:
+            self._reserved = self._reserved or [torch.empty_like(parameter.to_local().detach())]
+        if parameter.grad is None or not self.learns:
+            self._seen = None
+
+    def landed(self, gradient: Tensor) -> Tensor:
+        """A step's first gradient moves into the memory that was taken for it."""
+        return self._reserved.pop().copy_(gradient) if self._reserved else gradient
 
     def fetched(self, moves: Moves) -> Travel:
-        """The weights at the end of these steps, in the type that operators compute in."""
-        parameter, steps = self.parameter, _optimizer_steps()[0] * self.is_trained
-        now = (id(parameter), parameter._version, steps, torch.is_inference_mode_enabled())
+        """The weights at the end of these steps, in the type that operators compute in.
+
+        A working copy serves again only while gradients accumulate, which all ranks agree on.
+        """
+        parameter = self.parameter
+        now = self.learns and (id(parameter), parameter._version, _optimizer_steps()[0])
         if now != self._seen or not (self._update or self.dtype != self.master_dtype):
             self.working = parameter.to_local().detach()  # frees the last step's
             update = travel(self.ranks, self.shape, self._update, self.working.to(self.dtype))

@@ -73,6 +73,12 @@ def trace(
 ) -> Traced:
     """What a module does with these arguments."""
     torch = require("torch", "torch", "from_torch")
+    # One tensor given twice, as ids are for labels, would be traced as one input.
+    arguments, keywords = torch.utils._pytree.tree_map_only(
+        torch.Tensor,
+        lambda x: x.detach().requires_grad_(x.requires_grad),
+        (arguments, dict(keywords)),
+    )
     try:
         with _quietly():
             program = torch.export.export(

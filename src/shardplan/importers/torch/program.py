@@ -150,7 +150,7 @@ def _step(memory: Memory, node: Node) -> None:
     namespace, _, word = node.target.rpartition(".")
     if namespace == "higher_order" and word in _CONTROL_FLOW:
         raise control_flow_error("torch.where")
-    if not node.results and not node.written:
+    if not (node.results or node.written or word in _REGIONS):
         return
     specs = node.specs() or [Spec(old.shape, old.dtype) for old in map(memory.read, node.written)]
     arguments = _resolved(memory, list(node.arguments))
@@ -166,7 +166,7 @@ def _step(memory: Memory, node: Node) -> None:
     def result(index: int, first: Value) -> Value:
         return results(first)[index]
 
-    made = _region(node, word, arguments) if word in _REGIONS else results()
+    made = _region(memory, node, word, arguments) if word in _REGIONS else results()
     if node.function and word not in _REGIONS:
         _keep_original(node, made, arguments, _resolved(memory, [*node.keywords.values()]))
     if node.written and (namespace == "aten" or not node.results):
@@ -197,13 +197,22 @@ def _keep_original(node: Node, made: list[Value], arguments: list[Any], named: l
             value.maker = original._replace(result=index)
 
 
-def _region(node: Node, word: str, arguments: list[Any]) -> list[Value]:
+def _region(memory: Memory, node: Node, word: str, arguments: list[Any]) -> list[Value]:
+    """What it writes in place is written outside it too."""
     at = next(index for index, each in enumerate(arguments) if isinstance(each, Body))
-    made = run(arguments[at], arguments[at + 1 :])
-    if word == "wrap_with_set_grad_enabled" and not arguments[0]:
-        made = [op("StopGradient", each) for each in made]
-        name_calls(made, node.scope)
-    return made
+    body, given = arguments[at], arguments[at + 1 :]
+    inside = final_memory(body, given)
+
+    def final(name: str) -> Value:
+        found: Value = inside.read(name)
+        if word == "wrap_with_set_grad_enabled" and not arguments[0]:
+            name_calls([found := op("StopGradient", found)], node.scope)
+        return found
+
+    for outer, inner, old in zip(node.arguments[at + 1 :], body.inputs, given, strict=True):
+        if inside.read(inner) is not old:
+            memory.write(outer, final(inner))
+    return list(map(final, body.outputs))
 
 
 _signature = cache(inspect.signature)

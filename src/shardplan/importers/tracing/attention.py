@@ -13,7 +13,7 @@ from shardplan.importers.tracing.views import scalar_of, unbroadcast, uncast
 # Between (batch, length, heads, width) and (batch, heads, length, width).
 _HEADS_FIRST = (0, 2, 1, 3)
 # An additive mask hides a score with anything below this.
-_HIDDEN = -1e3
+HIDDEN = -1e3
 # What integer inputs might hold: flags, a length, positions. A score counts if any shows it.
 _GUESSES: list[Guess] = [
     lambda index: 0,
@@ -108,7 +108,7 @@ def _pattern(mask: Value, queries: int, keys: int) -> dict[str, Any] | None:
     if len(samples) < len(_GUESSES):
         return None
     found = np.max(np.broadcast_arrays(*samples), axis=0)
-    visible = found if mask.dtype == "bool" else found > _HIDDEN
+    visible = found if mask.dtype == "bool" else found > HIDDEN
     if visible.all():
         return {} if mask.dtype == "bool" or not found.any() else None
     visible = np.broadcast_to(visible, (2, len(rows), keys))

@@ -1,12 +1,16 @@
 """The mean cross-entropy of logits against labels."""
 
+import math
 from dataclasses import dataclass
 
 from shardplan.errors import ShardplanError
-from shardplan.hardware.kernels import Amount
+from shardplan.hardware.kernels import Amount, Kernel
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.rule import Rule, named
-from shardplan.operators.work import STATISTIC_BYTES, Kept, Shard
+from shardplan.operators.work import STATISTIC_BYTES, Kept, Shard, Usage
+
+# Eagerly, logits are widened a few rows at a time, so that no float32 copy of them all exists.
+MOST_CHUNKS, LEAST_CHUNK_ELEMENTS = 32, 2**16
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,6 +45,18 @@ class CrossEntropy(OperatorInfo):
 
     def keeps(self, gradients: frozenset[int]) -> Kept:
         return Kept(frozenset([0, 1]))
+
+    def _in_chunks(self, shard: Shard) -> list[Kernel]:
+        """Either way, eagerly: two passes over the logits, and four over a widened chunk."""
+        logits, widened = shard.input_bytes[0], STATISTIC_BYTES * shard.size("d", "classes")
+        chunks = min(MOST_CHUNKS, 1 + math.prod(self.inputs[0]) // LEAST_CHUNK_ELEMENTS)
+        return [Kernel(2 * logits + 4 * widened, launches=3 * chunks)]
+
+    def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
+        return self._in_chunks(shard) if usage.eager else super().forward(shard, usage)
+
+    def backward(self, shard: Shard, usage: Usage) -> list[Kernel]:
+        return self._in_chunks(shard) if usage.eager else super().backward(shard, usage)
 
     def statistic_bytes(self, shard: Shard) -> Amount:
         return STATISTIC_BYTES * shard.size("d")

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 
 from shardplan.errors import ShardplanError
+from shardplan.hardware.dtypes import element_bytes
+from shardplan.hardware.kernels import Amount
 from shardplan.operators.families.dimensions import aligned, require_each_dimension, rule_of
 from shardplan.operators.families.windows import Sliding, Spatial
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.rule import Rule, named
-from shardplan.operators.work import Kept
+from shardplan.operators.work import Kept, Shard
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +27,10 @@ class _Pooling(OperatorInfo):
 
     def keeps(self, gradients: frozenset[int]) -> Kept:
         return Kept() if self.linear else Kept(frozenset([0]), output=True)
+
+    def eager_bytes(self, shard: Shard) -> Amount:
+        """The place of each maximum."""
+        return element_bytes("int64") * shard.size("d", "position") * (not self.linear)
 
 
 @dataclass(frozen=True, repr=False)

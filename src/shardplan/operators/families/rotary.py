@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from shardplan.errors import ShardplanError
+from shardplan.hardware.kernels import Kernel
 from shardplan.layout.layout import Shape
 from shardplan.operators.families.dimensions import stretched
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.rule import Rule
-from shardplan.operators.work import Kept
+from shardplan.operators.work import Kept, Shard, Usage
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,8 +52,19 @@ class RotaryEmbedding(OperatorInfo):
             roles={"heads": "heads", "length": "sequence"},
         )
 
+    def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
+        return _three_kernels(shard) if usage.eager else super().forward(shard, usage)
+
+    def backward(self, shard: Shard, usage: Usage) -> list[Kernel]:
+        return _three_kernels(shard) if usage.eager else super().backward(shard, usage)
+
     def keeps(self, gradients: frozenset[int]) -> Kept:
         return Kept(frozenset(range(0 if gradients - {0} else 1, len(self.inputs))))
+
+
+def _three_kernels(shard: Shard) -> list[Kernel]:
+    """A product with the cosines, then each half of the result gains a term from the other half."""
+    return [Kernel(shard.total_bytes() + 3 * shard.output_bytes[0], launches=3)]
 
 
 def _table_words(table: Shape, target: dict[str, int]) -> str | None:

@@ -13,13 +13,12 @@ from torch.nn.attention.bias import causal_lower_right
 
 from shardplan.exporters.torch.local import Kernel, Local
 from shardplan.exporters.torch.ranks import Share
+from shardplan.importers.tracing.attention import HIDDEN
 from shardplan.importers.tracing.values import Origin, Value
 from shardplan.layout.shares import as_slice
 
 # A constant mask is compared with its pattern this many rows at a time.
 _ROWS_AT_ONCE = 256
-# An additive mask hides a score with anything below this.
-_HIDDEN = -1e3
 
 
 def _heads_first(local: Local, operands: tuple[Tensor, ...]) -> list[Tensor]:
@@ -67,7 +66,7 @@ def _is_its_pattern(local: Local, mask: Value, scores: Share) -> bool:
         same = (
             part == visible
             if part.dtype == torch.bool
-            else torch.where(visible, part == 0, part < _HIDDEN)
+            else torch.where(visible, part == 0, part < HIDDEN)
         )
         if not (is_fake(same) or same.all()):
             return False

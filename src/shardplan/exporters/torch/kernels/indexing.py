@@ -20,7 +20,8 @@ def _located(
     """Indices into the shard, and which of them are this device's; None if all are."""
     if all(local.is_whole(axis + number) for number in range(len(indices))):
         return list(indices), None
-    found = [local.located(each, axis + number) for number, each in enumerate(indices)]
+    wraps = local.info.type in ("Gather", "Index", "IndexPut")
+    found = [local.located(each, axis + number, wraps) for number, each in enumerate(indices)]
     return [at for at, _ in found], functools.reduce(operator.and_, (own for _, own in found))
 
 

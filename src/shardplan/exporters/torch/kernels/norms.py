@@ -21,10 +21,22 @@ class _Over(NamedTuple):
     dimensions: list[int]
     elements: int
 
-    def means(self, *terms: Tensor) -> Tensor:
+    def sum(self, terms: Tensor) -> Tensor:
+        """On this device."""
+        return terms.sum(self.dimensions, keepdim=True, dtype=wide(terms))
+
+    def means(self, sums: list[Tensor]) -> Tensor:
         """In one exchange."""
-        sums = [each.sum(self.dimensions, keepdim=True, dtype=wide(each)) for each in terms]
         return self.local.reduced(torch.stack(sums)) / self.elements
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance. In float32, a large mean's square would swamp the variance."""
+        variance, mean = (
+            each.double() for each in torch.var_mean(x, self.dimensions, correction=0, keepdim=True)
+        )
+        own = x.numel() // mean.numel()
+        mean, square = self.means([mean * own, (variance + mean.square()) * own])
+        return mean.to(x.dtype), (square - mean.square()).clamp(min=0).to(x.dtype)
 
 
 class _Normalize(torch.autograd.Function):
@@ -33,24 +45,32 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, over: _Over) -> tuple[Tensor, ...]:
         ctx.over, ctx.is_centred = over, over.local.info.type != "RMSNorm"
-        *means, square = over.means(*[x] * ctx.is_centred, x.to(wide(x), copy=True).square_())
-        mean = means[0] if means else x.new_zeros((), dtype=square.dtype)
-        variance = (square - mean.square()).clamp(min=0)
+        found = x.to(wide(x), copy=True)
+        if ctx.is_centred:
+            mean, variance = over.moments(found)
+        else:
+            (variance,) = over.means([over.sum(found.square_())])
+            mean = torch.zeros_like(variance)
         scale = (variance + over.local.info.epsilon).rsqrt()
-        ctx.save_for_backward(x, weight, mean, scale)
+        ctx.save_for_backward(x, weight, mean if ctx.is_centred else None, scale)
         ctx.mark_non_differentiable(mean, variance)
-        found = x.to(wide(x), copy=True).sub_(mean).mul_(scale)
+        torch.sub(x, mean, out=found).mul_(scale)
         return (found if weight is None else found.mul_(weight)).to(x.dtype), mean, variance
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        """In two wide buffers."""
         x, weight, mean, scale = ctx.saved_tensors
-        normal, of_weight = x.to(wide(x), copy=True).sub_(mean).mul_(scale), None
-        if weight is not None:
-            of_weight = (gradient * normal).sum_to_size(weight.shape).to(weight.dtype)
-            gradient = gradient * weight
-        along, *shift = ctx.over.means(gradient * normal, *[gradient] * ctx.is_centred)
-        found = normal.mul_(-along).add_(gradient)
+        normal = x * scale if mean is None else (x - mean).mul_(scale)
+        terms, factor = gradient * normal, 1 if weight is None else weight
+        of_weight = (
+            None if weight is None else terms.sum_to_size(weight.shape).to(weight.dtype, copy=True)
+        )
+        sums = [ctx.over.sum(terms.mul_(factor))]
+        terms.copy_(gradient).mul_(factor)
+        along, *shift = ctx.over.means(sums + [ctx.over.sum(terms)] * ctx.is_centred)
+        found = normal.mul_(-along).add_(terms)
+        del terms
         return (found.sub_(shift[0]) if shift else found).mul_(scale).to(x.dtype), of_weight, None
 
 

@@ -8,9 +8,7 @@ from torch import Tensor
 
 from shardplan.exporters.torch.local import Kernel, Local, wide
 from shardplan.exporters.torch.ranks import taken
-
-# Logits are widened a few rows at a time, so that no float32 copy of them all exists.
-_MOST_CHUNKS, _LEAST_CHUNK_ELEMENTS = 32, 2**16
+from shardplan.operators.families.cross_entropy import LEAST_CHUNK_ELEMENTS, MOST_CHUNKS
 
 
 class _SplitSoftmax(torch.autograd.Function):
@@ -46,7 +44,7 @@ def _softmax(local: Local, x: Tensor) -> Any:
 
 
 def _chunks(rows: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    count = max(1, min(_MOST_CHUNKS, rows.numel() // _LEAST_CHUNK_ELEMENTS))
+    count = min(MOST_CHUNKS, 1 + rows.numel() // LEAST_CHUNK_ELEMENTS)
     return zip(*(each.chunk(count) for each in (rows, *others)), strict=True)
 
 
@@ -84,9 +82,11 @@ def _cross_entropy(local: Local, logits: Tensor, labels: Tensor) -> Any:
     if "weights" in exact:
         weights = local.context.part(exact["weights"]).reshape(rows).to(dtype)
     divisor = weights.sum() if exact.get("by_weight") else weights.numel()
-    weights = (taken(weights, local.inputs[1]) / divisor).reshape(-1, 1)
+    weights = taken(weights, local.inputs[1]).reshape(-1, 1)
+    weights = (weights / divisor).masked_fill(weights == 0, 0)
     at, own = local.located(labels.reshape(-1, 1).masked_fill(weights == 0, 0), -1)
-    return _CrossEntropy.apply(logits.reshape(-1, logits.shape[-1]), at, own, weights, local)
+    loss = _CrossEntropy.apply(logits.reshape(-1, logits.shape[-1]), at, own, weights, local)
+    return loss + 0 / divisor  # the mean of no rows is NaN, with no gradient
 
 
 KERNELS: dict[str, Kernel] = {
