@@ -17,7 +17,7 @@ from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import Layout
 from shardplan.layout.resharding import Fabric
 from tests.planner.walk_operators import possible_layouts, read_operators
-from tests.planner.walk_tensors import Buffer, Parameter, SparseTable, Value
+from tests.planner.walk_tensors import Buffer, Constant, Parameter, SparseTable, Value
 
 MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries")
 
@@ -63,7 +63,7 @@ class Walk:
             readers.append((None, tensor.name in self.gradients))
         sparse = any(reader and reader.info.attributes.get("sparse") for reader, _ in readers)
         kind = Value if not tensor.parameter else SparseTable if sparse else Parameter
-        value = kind(self, tensor, layouts, readers)
+        value = (Constant if tensor.constant else kind)(self, tensor, layouts, readers)
         if tensor.name not in self.producers:
             value.arrive()
         return value

@@ -138,6 +138,13 @@ class Value:
             self.gradient.use(self.walk.end)
 
 
+class Constant(Value):
+    """Each reader makes its own shard, and holds it only while it runs."""
+
+    def read(self, phase, layout, moment):
+        return self.allocate(layout, self.width, moment)
+
+
 class Parameter(Value):
     """A weight, with its gradient and its optimiser state."""
 
