@@ -8,7 +8,7 @@ import msgspec
 from shardplan.errors import ShardplanError, unknown
 from shardplan.files import naming
 from shardplan.graph.dimensions import Dimensions
-from shardplan.graph.graph import Graph, check_operator_count, check_tokens
+from shardplan.graph.graph import Graph, Primitive, check_operator_count, check_tokens
 
 
 class _Tensor(msgspec.Struct):
@@ -32,6 +32,7 @@ class _Document(msgspec.Struct):
     name: str | None = None
     tokens: int | str | None = None
     dimensions: list[dict[str, Any]] = []
+    primitives: list[Primitive] = []
 
 
 def _lower_keys(entry: dict[str, Any], form: type[msgspec.Struct] | None = None) -> dict[str, Any]:
@@ -77,7 +78,22 @@ def from_document(content: dict[str, Any], name: str = "graph") -> Graph:
     with naming("tokens"):
         graph.tokens = graph.dimensions.read(document.tokens)
     check_tokens(graph.tokens)
+    graph._primitives = document.primitives
+    _check_primitives(graph)
     return graph
+
+
+def _check_primitives(graph: Graph) -> None:
+    reads = {node.name: len(node.inputs) for node in graph.nodes} | {None: 0}
+    for number, own in enumerate(graph._primitives):
+        links = [(x.maker, number) for x in own.operands]
+        links += [(x.read, reads.get(own.node, 0)) for x in own.operands]
+        linked = own.node in reads and all(at is None or 0 <= at < end for at, end in links)
+        if not linked or (own.perm and sorted(own.perm) != list(range(len(own.shape)))):
+            raise ShardplanError(
+                f"primitives: {own.name} doesn't agree with the nodes; remove the key primitives,"
+                " or load the .mindir file again"
+            )
 
 
 def _in_running_order(nodes: list[_Node], document: _Document) -> Iterator[int]:
@@ -137,4 +153,7 @@ def to_document(graph: Graph, retype: Callable[[str], str] = str) -> dict[str, A
     about = {"name": graph.name, "tokens": plain(graph.tokens)}
     if dimensions.ranges:
         about["dimensions"] = [each._asdict() for each in dimensions.ranges.values()]
-    return about | {"tensors": tensors, "nodes": nodes, "outputs": graph.outputs}
+    document = about | {"tensors": tensors, "nodes": nodes, "outputs": graph.outputs}
+    if graph._primitives:  # as JSON gives them back, so that a saved plan equals the loaded one
+        document["primitives"] = msgspec.json.decode(msgspec.json.encode(graph._primitives))
+    return document

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError, suggest
 from shardplan.files import PathLike, naming, outlined, write
@@ -43,6 +43,32 @@ class Node:
     results: tuple[str, ...]
 
 
+class Operand(NamedTuple):
+    """What a primitive reads. `maker` is the number of the primitive that made it.
+
+    It is input `read` of the primitive's operator, reshaped, and `swapped` in its last two
+    dimensions or not. One that lies inside a merged operator has no `read`.
+    """
+
+    shape: Shape
+    maker: int | None
+    read: int | None = None
+    swapped: bool = False
+
+
+class Primitive(NamedTuple):
+    """A call as a MindIR file has it. Importing merges some, but a strategy file names them all.
+
+    `node` is the operator whose result it makes, if there is one. Only a transpose has a `perm`.
+    """
+
+    name: str
+    shape: Shape
+    operands: tuple[Operand, ...]
+    node: str | None = None
+    perm: tuple[int, ...] = ()
+
+
 def check_operator_count(count: int) -> None:
     """Refuse a graph that is too large to plan."""
     if count > MAX_OPERATORS:
@@ -70,6 +96,7 @@ class Graph:
         self.nodes: list[Node] = []
         self.dimensions = Dimensions()
         self._outputs: list[str] = []
+        self._primitives: list[Primitive] = []  # the last one stands for the caller
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {len(self.nodes):,} operators, {len(self.tensors):,} tensors)"

@@ -7,11 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from numbers import Integral
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
-
-from shardplan import files
 from shardplan.errors import ShardplanError, first_few, suggest, unknown
 from shardplan.files import naming
 from shardplan.graph.graph import Graph, Tensor
@@ -19,6 +16,7 @@ from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
 from shardplan.layout.layout import Layout
 from shardplan.operators.rule import Rule, named
 from shardplan.operators.splits import factor_splits_for
+from shardplan.planner.strategy_file import strategies_in as strategies_in
 
 # For each dimension, a count, or axis names joined by `+`, outermost first.
 TensorPin = tuple[int | str, ...]
@@ -58,64 +56,6 @@ def written_pins(pins: Mapping[Any, Any]) -> WrittenPins:
     if not isinstance(pins, Mapping):
         raise ShardplanError(f"pins is {pins!r}; give a mapping, like {{'up': [[2, 1], [4, 1]]}}")
     return {name_of(name): written(name, pin) for name, pin in pins.items()}
-
-
-class _Counts(msgspec.Struct):
-    parallel_strategy: list[list[Annotated[int, msgspec.Meta(gt=0)]]]
-    stage: int = 0
-
-
-class _TensorMap(msgspec.Struct):
-    dev_matrix: list[Annotated[int, msgspec.Meta(gt=0)]]
-    tensor_map: list[list[int]]
-
-
-def strategies_in(path: files.PathLike) -> dict[str, list[list[int]]]:
-    """The splits of each operator's inputs, from MindSpore's operator strategy file."""
-    content, found = files.read_json_object(path), {}
-    with naming(path):
-        keys = ("parallel_strategy_item", "parallel_layout_value_item")
-        if content.keys().isdisjoint(keys):
-            raise ShardplanError(
-                f"it has no {keys[0]}; give the file that MindSpore's set_op_strategy_config"
-                " saved, or that `shardplan export --to mindspore` wrote"
-            )
-        for key in keys:
-            with naming(key):
-                entries = msgspec.convert(content.get(key, {}), dict[str, Any])
-            for name, entry in entries.items():
-                with naming(name):
-                    found[name] = _counts(entry) if key == keys[0] else _mapped_counts(entry)
-    return found
-
-
-def _counts(entry: Any) -> list[list[int]]:
-    if (own := msgspec.convert(entry, _Counts, strict=False)).stage:
-        raise ShardplanError(f"it is in stage {own.stage}; give a strategy with no pipeline")
-    return own.parallel_strategy
-
-
-def _mapped_counts(entry: Any) -> list[list[int]]:
-    """A tensor map counts axes from the right, and -1 is none."""
-    found = []
-    for _, own in sorted(msgspec.convert(entry, dict[int, _TensorMap], strict=False).items()):
-        sizes = dict(enumerate(own.dev_matrix[::-1])) | {-1: 1}
-        if not all(axis in sizes for axes in own.tensor_map for axis in axes):
-            raise ShardplanError(
-                f"tensor_map {own.tensor_map} has an axis that dev_matrix {own.dev_matrix} lacks;"
-                f" use -1 to {len(sizes) - 2}"
-            )
-        found.append([math.prod(sizes[axis] for axis in axes) for axes in own.tensor_map])
-    return found
-
-
-def unflattened(counts: Sequence[int], shape: Sequence[int]) -> list[int]:
-    """Splits for a shape whose first dimensions were counted as one."""
-    found, left = [], math.prod(counts[:1])
-    for size in shape[: max(0, len(shape) - len(counts))]:
-        found.append(math.gcd(left, int(size)))
-        left //= found[-1]
-    return [*found, left, *counts[1:]]
 
 
 def show_pins(pins: WrittenPins) -> str:

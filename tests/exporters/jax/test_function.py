@@ -17,6 +17,8 @@ from tests.models import chain, h100
         "works_under_the_callers_mesh",
         "runs_an_inference_plan_on_some_devices",
         "passes_flags_and_keys",
+        "takes_python_numbers_under_jit",
+        "runs_one_function_on_two_meshes",
         "ties_one_array_in_two_leaves",
         "casts_and_reads_a_stack_whole",
         "computes_in_the_plans_precision",

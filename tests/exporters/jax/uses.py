@@ -71,6 +71,28 @@ def passes_flags_and_keys():
         assert ours == theirs
 
 
+def takes_python_numbers_under_jit():
+    def fn(params, x, temperature):
+        return (jnp.tanh(x @ params["w"] / temperature) * params["scale"]).sum()
+
+    w, x = models.filled(models.shaped([(8, 16), (8, 8)]))
+    params = {"w": w, "scale": 0.3}
+    sharded = sp.to_jax(planned(sp.from_jax(fn, params, x, 0.5), 0, mesh=(2, 4)), fn)
+    assert_close(*(jax.jit(jax.value_and_grad(f, (0, 2)))(params, x, 2.0) for f in (sharded, fn)))
+
+
+def runs_one_function_on_two_meshes():
+    """JAX caches the derivative rule of softplus."""
+
+    def fn(w, x):
+        return jax.nn.softplus(x @ w).sum()
+
+    w, x = models.filled(models.shaped([(8, 24), (8, 8)]))
+    for mesh in ((2, 4), (4, 2)):
+        sharded = sp.to_jax(planned(sp.from_jax(fn, w, x), 0, mesh=mesh), fn)
+        assert_close(*(jax.jit(jax.grad(f))(w, x) for f in (sharded, fn)))
+
+
 def ties_one_array_in_two_leaves():
     def fn(params, ids):
         return jnp.sin(params["embed"][ids] @ params["dense"] @ params["head"].T).sum()
@@ -139,6 +161,8 @@ def refuses_what_the_plan_was_not_made_for():
     narrow = params | {"down": {"w": np.ones((32, 1), "float32"), "b": params["down"]["b"]}}
     for message, use in {
         "for 8 devices, but there are 2": lambda: sp.to_jax(plan, fn, devices=jax.devices()[:2]),
+        "devices is 8; give JAX's": lambda: sp.to_jax(plan, fn, devices=8),
+        "more than once": lambda: sp.to_jax(plan, fn, devices=jax.devices()[:4] * 2),
         "a plan and a function, not a dict": lambda: sp.to_jax(plan, params),
         "a function is not a plan": lambda: sp.to_jax(fn, plan),
         "x is an input in the plan, .* Tanh": lambda: sp.to_jax(plan, other)(params, x, y),

@@ -39,6 +39,7 @@ NETS = {
     "vision": (nets.Vision, IMAGES, CLASSES),
     "assorted": (nets.Assorted, IMAGES),
     "tagger": (lambda: nets.Tagger(64, 32), IDS),
+    "merged": (lambda: nets.Merged(256), TOKENS),
 }
 
 
@@ -150,6 +151,7 @@ def refusal(case):
             "widths": lambda: nets.Mlp(128),
             "names": lambda: nets.Attention(256, 8),
             "operators": lambda: nets.Rectified(256),
+            "stopped": lambda: nets.Stopped(256),
             "state": lambda: nets.Counting(256),
         }[case]()
     compiling.parallel()
@@ -184,6 +186,21 @@ def apply_untargeted():
         warnings.simplefilter("always")
         outcome = apply("mlp", "solved", target=None, mesh=(2, 4))
     return [str(each.message) for each in caught], outcome
+
+
+def apply_hand_built(frozen):
+    """The warnings and the outcome, for a graph that shares only its parameters' names."""
+    graph, net = sp.Graph(), nets.Plain(64)
+    x = graph.input("rows", (32, 64), "float32")
+    for name in ("up", "down"):
+        x = graph.op("ReLU", graph.op("MatMul", x, graph.parameter(name, (64, 64), "float32")))
+    plan, net.up.requires_grad = _plan(graph, 0, mesh=(2, 4)), not frozen
+    compiling.parallel()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        sp.to_mindspore(plan, net)
+    outcome = _outcome(plan, net, [ms.Tensor(np.zeros((32, 64), np.float32))])
+    return [str(each.message) for each in caught if each.category is UserWarning], outcome
 
 
 def write_file(name, how, folder, training, **request):

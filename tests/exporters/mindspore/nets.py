@@ -155,6 +155,15 @@ class Rectified(Mlp):
         return self.down(ops.relu(self.up(x)))
 
 
+def _detached(x):
+    return ops.stop_gradient(x)
+
+
+class Stopped(Mlp):
+    def construct(self, x):
+        return self.down(ops.gelu(_detached(self.up(x)), approximate="tanh"))
+
+
 class ShardedByHand(Mlp):
     def __init__(self, width):
         super().__init__(width)
@@ -184,3 +193,28 @@ class Assorted(nn.Cell):
         y = largest * ops.broadcast_to(self.shift[:, :2], (8, 2, 16))
         y = ops.matmul(ops.where(y > 0, y, ops.exp(y)).swapaxes(1, 2), x[:, :2])
         return ops.tanh(y.mean() + ops.cumsum(x, 1).sum(0) / 64 + ops.log_softmax(x)[0] / 4)
+
+
+class Merged(nn.Cell):
+    """The importer merges its norm, its pairs of transposes, and those before its products."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.dense = RmsNorm(width), nn.Dense(width, width)
+        self.weight = ms.Parameter(np.eye(width, dtype=np.float32))
+
+    def construct(self, x):
+        y = self.dense(self.norm(x)).reshape(x.shape[0], x.shape[1], 8, -1).swapaxes(1, 2)
+        scores = ops.matmul(ops.relu(y), ops.tanh(y).swapaxes(2, 3))
+        mixed = ops.matmul(ops.softmax(scores), y).swapaxes(1, 3).swapaxes(2, 3).swapaxes(1, 3)
+        return ops.tanh(ops.MatMul()(mixed.reshape(-1, x.shape[2]), self.weight.T))
+
+
+class Plain(nn.Cell):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = (ms.Parameter(np.eye(width, dtype=np.float32)) for _ in range(2))
+        self.product, self.relu = ops.MatMul(), ops.ReLU()
+
+    def construct(self, x):
+        return self.relu(self.product(self.relu(self.product(x, self.up)), self.down))

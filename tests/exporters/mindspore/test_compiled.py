@@ -52,6 +52,17 @@ def test_a_plan_with_no_target_compiles_with_a_warning(mindspore):
     assert outcome["parameter_pieces"] == outcome["planned_pieces"]
 
 
+def test_a_plan_of_a_hand_built_graph_applies(mindspore):
+    warnings, outcome = mindspore(8)("apply_hand_built", False)
+    assert not warnings
+    assert_trains_as_listed(outcome)
+
+
+def test_a_parameter_that_only_the_plan_trains_is_named(mindspore):
+    (warning,), _ = mindspore(8)("apply_hand_built", True)
+    assert "only one of the net and the plan trains up," in warning
+
+
 @pytest.mark.parametrize(
     ("case", "message"),
     [
@@ -61,6 +72,7 @@ def test_a_plan_with_no_target_compiles_with_a_warning(mindspore):
         ("operators", "is GeLU in the plan, but the model has ReLU in Default/ReLU-op"),
         ("precision", "parameter up.weight is float32, but bfloat16 in the plan"),
         ("layouts", "Default/up-Dense/MatMul-op"),
+        ("stopped", "Stopped calls stop_gradient"),
         ("state", "can't shard this AssignAdd, which changes a tensor in place"),
     ],
 )
@@ -88,6 +100,15 @@ def test_a_file_gives_the_plans_collectives(mindspore, fresh, tmp_path, net, pin
     request = {"mesh": (2, 4), "zero": 0, "pins": pins}
     mindspore(8)("write_file", net, "solved", str(tmp_path), True, **request)
     assert_trains_as_listed(fresh(8)("load_file", net, str(tmp_path)))
+
+
+def test_a_file_lays_out_the_primitives_that_were_merged(mindspore, fresh, tmp_path):
+    """The norm's mean takes only counts, so its axes are pinned in the order that those imply."""
+    pins = {"*norm*Mul*": [["x", "y", 1], [1]], "*Merged/MatMul-op0": [[2, 1, 4], [1, 4]]}
+    request = {"mesh": {"x": 2, "y": 4}, "zero": 0, "pins": pins}
+    mindspore(8)("write_file", "merged", "solved", str(tmp_path), True, **request)
+    outcome = fresh(8)("load_file", "merged", str(tmp_path))
+    assert outcome["compiled"] == outcome["listed"] != []
 
 
 @pytest.mark.parametrize("training", [True, False])

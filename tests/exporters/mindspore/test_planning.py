@@ -63,6 +63,32 @@ def test_an_exported_file_pins_the_same_splits(command, tmp_path):
     assert (status, "give no other --pin" in error) == (2, True)
 
 
+def test_merged_primitives_have_entries_and_the_others_pin(tmp_path):
+    """The key's two transposes are one operator."""
+    graph = sp.load(Path(__file__).parents[3] / "strategies/mindspore-block/block.mindir")
+    scope, file = "Default/attention-Attention", tmp_path / "strategy.json"
+    request = {"mesh": (2, 4), "zero": 0, "target": "mindspore"}
+    plan = sp.plan(graph, h100(8), pins={f"{scope}/Transpose-op2": [[2, 1, 4, 1]]}, **request)
+    plan.save(tmp_path / "plan.json")
+    file.write_text(written(sp.Plan.load(tmp_path / "plan.json")))
+    entries = json.loads(file.read_text())["parallel_layout_value_item"]
+    first, second = (entries[f"{scope}/Transpose-op{n}"]["0"]["tensor_map"] for n in (1, 2))
+    assert (first, second) == ([[1], [-1], [0], [-1]], [[1], [0], [-1], [-1]])
+    with pytest.warns(UserWarning, match=f"for {scope}/Transpose-op1, {scope}/Transpose-op2, so"):
+        pins = sp.plan(graph, h100(8), pins=file, **request)._context.request.pins
+    assert sum("Transpose" in name for name in pins) == 3
+    assert all(pin == plan.operators[name]["splits"] for name, pin in pins.items())
+
+
+def test_primitives_that_a_graph_file_lacks_operators_for_are_refused(tmp_path):
+    sp.load(DENSE).save(path := tmp_path / "graph.json")
+    document = json.loads(path.read_text())
+    document["nodes"][-1]["name"] = document["outputs"][0] = "renamed"
+    path.write_text(json.dumps(document))
+    with pytest.raises(sp.ShardplanError, match="doesn't agree with the nodes; remove the key"):
+        sp.load(path)
+
+
 def test_wrappers_and_flattened_rows_are_seen_through(tmp_path):
     graph = sp.load(FILES / "language.mindir")
     name = "attention-Attention/qkv-Dense/MatMul-op"

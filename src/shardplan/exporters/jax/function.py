@@ -1,7 +1,10 @@
 """`shardplan.to_jax`: a function that runs as a plan says."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from shardplan.errors import ShardplanError, first_few
 from shardplan.importers.extras import require
@@ -25,7 +28,7 @@ def to_jax(
     itinerary = Itinerary(plan, "jax")
     if not callable(fn):
         raise ShardplanError(f"to_jax takes a plan and a function, not a {type(fn).__name__}")
-    devices = list(jax.devices() if devices is None else devices)
+    devices = jax.devices() if devices is None else _checked_devices(jax, devices)
     if len(devices) != itinerary.mesh.devices:
         raise ShardplanError(
             f"the plan is for {itinerary.mesh.devices} devices, but there are {len(devices)};"
@@ -38,4 +41,14 @@ def to_jax(
         )
     from shardplan.exporters.jax.sharded import ShardedFunction  # it needs JAX to load
 
-    return ShardedFunction(itinerary, fn, devices)
+    return ShardedFunction(itinerary, fn, list(devices))
+
+
+def _checked_devices(jax: Any, given: Any) -> list[Any]:
+    """They may come as a grid, such as a mesh's."""
+    found = list(np.array(given, dtype=object).flat)
+    if not all(isinstance(each, jax.Device) for each in found):
+        raise ShardplanError(f"devices is {given!r}; give JAX's devices, like jax.devices()[:4]")
+    if twice := [each for each, count in Counter(found).items() if count > 1]:
+        raise ShardplanError(f"devices has {twice[0]} more than once; give each device once")
+    return found

@@ -38,6 +38,11 @@ def is_inexact(dtype: Any) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, jax.numpy.inexact))
 
 
+def outside_any_mesh() -> Any:
+    """Equations name the mesh that they are traced under, and JAX caches them for other callers."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
 class Partition:
     """Call it on shards. An operand or a result that is given as None lies as suits the rest.
 
@@ -197,7 +202,9 @@ def _with_its_own_derivative(equation: Equation, body: Partition, mesh: Mesh) ->
         )
         lies = [*body.operands, *(Lie.plain(body.layouts[index].finished()) for index in inexact)]
         wanted = [body.operands[index].gradient for index in varied]
-        derivative = _partitioned(jax.make_jaxpr(rule)(*shapes), mesh, lies, wanted)
+        with outside_any_mesh():
+            closed = jax.make_jaxpr(rule)(*shapes)
+        derivative = _partitioned(closed, mesh, lies, wanted)
         found = derivative(*operands, *(gradients[index] for index in inexact))
         return tuple(map(dict(zip(varied, found, strict=True)).get, range(len(inputs))))
 

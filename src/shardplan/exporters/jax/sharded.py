@@ -10,6 +10,7 @@ import numpy as np
 
 from shardplan.errors import ShardplanError
 from shardplan.exporters.jax.launch import Launcher
+from shardplan.exporters.jax.partition import outside_any_mesh
 from shardplan.exporters.jax.program import Program
 from shardplan.exporters.matching import MismatchError
 from shardplan.importers.extras import require
@@ -90,8 +91,7 @@ class ShardedFunction:
         key = (structure, *((type(each), each) for each in shapes))
         is_cached = all(isinstance(each, Hashable) for each in shapes)
         if not (prepared := self._prepared.get(key) if is_cached else None):
-            # Equations that are traced under the caller's mesh would name it, inside `shard_map`.
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            with outside_any_mesh():
                 traced, program = self._matched(fn, structure.unflatten(shapes))
             launcher = Launcher(program, self.mesh)
             prepared = _Prepared(traced, launcher.specs, jax.jit(launcher))
@@ -100,12 +100,13 @@ class ShardedFunction:
         return leaves, prepared
 
     def _matched(self, fn: Any, arguments: tuple[Any, ...]) -> tuple[Traced, Program]:
-        traced = trace(fn, arguments, {})
+        planned = self._itinerary.graph.tensors
+        traced = trace(fn, arguments, {}, planned)
         try:
             return traced, Program(self._itinerary, traced)
         except MismatchError:
             for ties in itertools.islice(self._possible_ties(traced), _MAX_TIES):
-                tied = trace(fn, arguments, ties)
+                tied = trace(fn, arguments, ties, planned)
                 try:
                     return tied, Program(self._itinerary, tied)
                 except MismatchError:

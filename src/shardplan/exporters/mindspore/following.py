@@ -7,9 +7,10 @@ from shardplan.errors import ShardplanError
 from shardplan.exporters.matching import Match
 from shardplan.exporters.mindspore.limits import finished_layouts
 from shardplan.exporters.mindspore.program import Held, Program
-from shardplan.exporters.mindspore.replay import Replay, undressed
+from shardplan.exporters.mindspore.replay import Replay
 from shardplan.files import naming
 from shardplan.importers.mindir.model import Traced
+from shardplan.importers.mindir.primitives import undressed
 from shardplan.importers.tracing.values import Value
 from shardplan.layout.layout import PENDING
 from shardplan.layout.resharding import Move

@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from shardplan import files
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, first_few
 from shardplan.exporters.matching import MismatchError, check_parameters, match
 from shardplan.exporters.mindspore.following import Follower
 from shardplan.exporters.mindspore.limits import check_runnable
 from shardplan.exporters.mindspore.program import Program
 from shardplan.exporters.mindspore.replay import check_replayable
+from shardplan.exporters.mindspore.stopping import stops_gradients
 from shardplan.exporters.mindspore.tracing import dtype_of, exported, mindspore
 from shardplan.importers.mindir.model import traced
 from shardplan.importers.tracing.assembly import planned_outputs
@@ -62,8 +63,25 @@ def to_mindspore(plan: Plan, net: Any) -> None:
             " memory will differ from those that it lists",
             stacklevel=2,
         )
+    _warn_of_other_gradients(itinerary, net)
     mindspore().set_auto_parallel_context(enable_alltoall=True)
     vars(net)["construct"] = construct
+
+
+def _warn_of_other_gradients(itinerary: Itinerary, net: Any) -> None:
+    """MindIR doesn't say what is trained, so a plan knows only what its request froze."""
+    tensors, trained = itinerary.graph.tensors, set(itinerary.trained)
+    differing = [
+        each.name
+        for each in net.get_parameters()
+        if each.name in tensors and each.requires_grad != (each.name in trained)
+    ]
+    if trained and differing:
+        warnings.warn(
+            f"only one of the net and the plan trains {first_few(differing)}, so collectives, time"
+            " and memory will differ from the plan's; make --freeze and requires_grad agree",
+            stacklevel=3,
+        )
 
 
 def _sharded_construct(plan: Plan, itinerary: Itinerary, net: Any, rank: int) -> Any:
@@ -137,6 +155,11 @@ def _check_net(plan: Plan, itinerary: Itinerary, net: Any) -> None:
             raise ShardplanError(
                 f"{name or type(cell).__name__} has its own bprop, or is recomputed, and a plan"
                 " has only the ordinary backward pass; remove that, or shard the net by hand"
+            )
+        if itinerary.trained and stops_gradients(cell):
+            raise ShardplanError(
+                f"{name or type(cell).__name__} calls stop_gradient, which MindSpore leaves out of"
+                " a trace; move it to a cell around the planned net, or shard the net by hand"
             )
 
 

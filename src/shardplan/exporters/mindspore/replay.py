@@ -11,6 +11,7 @@ from shardplan.exporters.mindspore.limits import relaid
 from shardplan.exporters.mindspore.program import Held, Program, Result, held_in
 from shardplan.exporters.mindspore.spelling import SPELLINGS, cross_entropy
 from shardplan.exporters.mindspore.tracing import dtype_of, mindspore
+from shardplan.importers.mindir.primitives import undressed
 from shardplan.importers.mindir.program import Applied
 from shardplan.importers.tracing.values import Call, Origin, Value
 from shardplan.layout.layout import REPLICATED, Layout, Shape
@@ -37,13 +38,6 @@ def check_replayable(applied: Sequence[Applied]) -> None:
             f"{each.scope}: to_mindspore can't shard this {each.type}, which {problem}; move it"
             " to a cell around the planned net, or write it in plain operators"
         )
-
-
-def undressed(value: Value) -> Value:
-    """Before any reshapes."""
-    while value.type == "Reshape":
-        value = value.inputs[0]
-    return value
 
 
 class Replay:

@@ -7,8 +7,8 @@ from typing import Any
 from shardplan import files
 from shardplan.errors import ShardplanError, first_few
 from shardplan.exporters.mindspore.limits import TAKE_LAYOUTS, check_runnable, finished_layouts
-from shardplan.exporters.mindspore.primitives import primitives
-from shardplan.graph.graph import Graph, Node
+from shardplan.exporters.mindspore.primitives import Laid, primitives
+from shardplan.graph.graph import Graph
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import Layout, Shape
 from shardplan.planner.itinerary import Itinerary
@@ -26,14 +26,14 @@ def written(plan: Plan) -> str:
     itinerary, training = Itinerary(plan), bool(plan.trained_parameter_count)
     check_runnable(itinerary)
     counts, layouts, outputs = _ends(itinerary.graph, training), {}, {}
-    mesh, finished = itinerary.mesh, finished_layouts(itinerary)
+    mesh, operators, finished = itinerary.mesh, itinerary.operators, finished_layouts(itinerary)
     for key, own in primitives(itinerary, training).items():
         type, operands, node = own.type, own.operands, own.node
         splits = [list(layout.splits(len(shape), mesh.sizes)) for shape, layout in operands]
-        if node and type in TAKE_LAYOUTS and any(splits):
+        if type in TAKE_LAYOUTS and any(splits):
             layouts[key] = {str(at): _layout(*each, mesh) for at, each in enumerate(operands)}
-            if finished[node.name] != itinerary.operators[node.name].outputs[0].finished():
-                outputs[key] = {"0": _scattered(node, layouts[key])}
+            if node and finished[node.name] != operators[node.name].outputs[0].finished():
+                outputs[key] = {"0": _scattered(own, layouts[key])}
         else:
             _check_counts(key, type, splits, mesh)
             counts[key] = splits
@@ -74,12 +74,11 @@ def _layout(shape: Shape, layout: Layout, mesh: Mesh) -> dict[str, Any]:
     }
 
 
-def _scattered(node: Node, inputs: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def _scattered(product: Laid, inputs: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """MatMul reduce-scatters if it is told that its rows end with the axes that it sums."""
-    flags = (node.info.attributes.get(flag) for flag in ("transpose_a", "transpose_b"))
     (rows, summed), (_, columns) = (
         own["tensor_map"][:: -1 if swapped else 1]
-        for own, swapped in zip(inputs.values(), flags, strict=True)
+        for own, swapped in zip(inputs.values(), product.transposes, strict=True)
     )
     return inputs["0"] | {"tensor_map": [rows + summed, columns]}
 

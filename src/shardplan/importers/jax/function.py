@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,8 +59,16 @@ def path_name(path: Sequence[Any]) -> str:
     return ".".join(jax.tree_util.keystr([key], simple=True) for key in path)
 
 
-def trace(fn: Callable[..., Any], arguments: tuple[Any, ...], ties: Mapping[int, int]) -> Traced:
-    """`ties` gives, for a leaf's place, that of the first leaf which holds the same weight."""
+def trace(
+    fn: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    ties: Mapping[int, int],
+    planned: Container[str] | None = None,
+) -> Traced:
+    """`ties` gives, for a leaf's place, that of the first leaf which holds the same weight.
+
+    `jit` makes an array of a Python number. One that isn't among the `planned` is still a number.
+    """
     jax = require("jax", "jax", "from_jax")
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__).strip("<>")
     leaves, structure = jax.tree_util.tree_flatten_with_path(arguments)
@@ -71,6 +79,9 @@ def trace(fn: Callable[..., Any], arguments: tuple[Any, ...], ties: Mapping[int,
             root = [roots[argument.idx]] if argument.idx or not path else []
             own = ".".join([*root, path_name(path)] if path else root)
             tied = sources.get(ties.get(place, place))
+            is_number = not leaf.shape and getattr(leaf, "weak_type", False)
+            if is_number and planned is not None and own not in planned:
+                tied = constant(spec_of(leaf))
             sources[place] = tied or _source(own, leaf, is_input=argument.idx > 0)
     results: list[Any] = []
 

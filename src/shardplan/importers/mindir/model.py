@@ -9,6 +9,7 @@ from shardplan.errors import ShardplanError
 from shardplan.files import naming
 from shardplan.graph.graph import Graph
 from shardplan.importers.mindir import messages
+from shardplan.importers.mindir.primitives import recorded
 from shardplan.importers.mindir.program import Applied, Interpreter
 from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.translation import check_dimensions, declared_size
@@ -25,6 +26,7 @@ class Traced(NamedTuple):
     inputs: list[Value]
     outputs: list[Any]
     applied: list[Applied]
+    output_makers: dict[Value, int]
 
 
 def from_mindir(path: str | os.PathLike[str], dims: GivenSizes) -> Graph:
@@ -33,9 +35,11 @@ def from_mindir(path: str | os.PathLike[str], dims: GivenSizes) -> Graph:
         raise ShardplanError("no MindIR file has 2 GiB; give the one that ends in _graph.mindir")
     with Path(path).open("rb") as file:  # an empty file, or a pipe, can't be mapped
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size_bytes else None
-        weights, inputs, outputs, _ = traced(content or file.read(), dims)
-    name = Path(path).stem.removesuffix("_graph")
-    return assemble(name, [*weights, *inputs], list(tensors_in(outputs)))
+        found = traced(content or file.read(), dims)
+    name, outputs = Path(path).stem.removesuffix("_graph"), list(tensors_in(found.outputs))
+    graph = assemble(name, [*found.weights, *found.inputs], outputs)
+    graph._primitives = recorded(graph, found.applied, outputs, found.output_makers)
+    return graph
 
 
 def traced(content: messages.Buffer, dims: GivenSizes) -> Traced:
@@ -44,7 +48,8 @@ def traced(content: messages.Buffer, dims: GivenSizes) -> Traced:
     weights = {each.name: _parameter(each) for each in model.graph.parameter}
     inputs, interpreter = _inputs(model.graph, dims), Interpreter(model, weights)
     outputs = interpreter.run(model.graph, inputs)
-    return Traced(list(weights.values()), inputs, outputs, interpreter.applied)
+    makers = interpreter.makers([port.name for port in model.graph.output])
+    return Traced(list(weights.values()), inputs, outputs, interpreter.applied, makers)
 
 
 def _own_name(name: str) -> str:

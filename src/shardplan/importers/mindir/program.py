@@ -77,7 +77,11 @@ def _resolved(stated: Spec, examples: Sequence[Value]) -> Spec:
 
 
 class Applied(NamedTuple):
-    """One of the file's operators, with the values that it reads and makes."""
+    """One of the file's operators, with the values that it reads and makes.
+
+    `makers` has the number of the operator that gave it each value. One that changes nothing
+    passes its operand on, so a value alone doesn't tell.
+    """
 
     type: str
     scope: str
@@ -86,6 +90,7 @@ class Applied(NamedTuple):
     results: list[Value]
     is_sequence: bool
     in_place: bool
+    makers: Mapping[Value, int]
 
 
 class Interpreter:
@@ -96,7 +101,12 @@ class Interpreter:
         self._primitives = {each.name: each for each in model.primitives}
         self._values: ChainMap[str, Any] = ChainMap(dict(weights))
         self._nodes = 0
+        self._makers: dict[str, Mapping[Value, int]] = {}
         self.applied: list[Applied] = []
+
+    def makers(self, names: Sequence[str]) -> dict[Value, int]:
+        """For the values under these names, the numbers of the operators that gave them."""
+        return {x: n for name in reversed(names) for x, n in self._makers.get(name, {}).items()}
 
     def run(self, graph: Any, arguments: Sequence[Any]) -> list[Any]:
         """The values of a graph's outputs. It may read its callers' values too."""
@@ -111,7 +121,10 @@ class Interpreter:
             check_operator_count(self._nodes)
             scope = _scope(node.domain, moves)
             with naming(f"node {scope or ', '.join(node.output)}"):
-                self._values.update(dict.fromkeys(node.output, self._node(node, scope)))
+                made, makers = self._node(node, scope)
+            self._values.update(dict.fromkeys(node.output, made))
+            own = {each: makers[each] for each in tensors_in(made) if each in makers}
+            self._makers.update(dict.fromkeys(node.output, own))
         outputs = [self._read(port.name) for port in graph.output]
         self._values = self._values.parents
         return outputs
@@ -121,12 +134,16 @@ class Interpreter:
             raise ShardplanError(f"nothing makes {name!r}: {DAMAGED}")
         return self._values.get(name)
 
-    def _node(self, node: Any, scope: str) -> Any:
+    def _node(self, node: Any, scope: str) -> tuple[Any, Mapping[Value, int]]:
+        """Its result, and the makers of the values in that."""
         if node.op_type == "Constant":
-            return next(map(messages.value_of, node.attribute), None)
+            return next(map(messages.value_of, node.attribute), None), {}
         arguments, target = list(map(self._read, node.input)), node.op_type.removeprefix("REF::")
-        if target in self._functions:
-            return next(iter(self.run(self._functions[target], arguments)), None)
+        makers = self.makers(node.input)
+        if function := self._functions.get(target):
+            self._makers.update({port.name: makers for port in function.input})
+            made = next(iter(self.run(function, arguments)), None)
+            return made, self.makers([port.name for port in function.output])
         primitive = self._primitives.get(target)
         if primitive is None and target != node.op_type:
             raise ShardplanError(f"its operator {target!r} is not in the file: {DAMAGED}")
@@ -135,16 +152,24 @@ class Interpreter:
             raise control_flow_error("ops.where")
         if type in _PLUMBING:
             try:
-                return _PLUMBING[type](*arguments)
+                return _PLUMBING[type](*arguments), makers
             except _WRONG_FORM:
                 raise ShardplanError(
                     f"{type} reads what is not known before the net runs, or the file is damaged;"
                     " export it again with inputs of fixed sizes"
                 ) from None
         attributes = [*(primitive.attribute if primitive else ()), *node.attribute]
-        return self._operator(type, scope, arguments, attributes)
+        made = self._operator(type, scope, arguments, attributes, makers)
+        return made, dict.fromkeys(tensors_in(made), len(self.applied) - 1)
 
-    def _operator(self, type: str, scope: str, given: list[Any], attributes: list[Any]) -> Any:
+    def _operator(
+        self,
+        type: str,
+        scope: str,
+        given: list[Any],
+        attributes: list[Any],
+        makers: Mapping[Value, int],
+    ) -> Any:
         arguments = [each for each in given if each is not MONAD]
         shape = {each.name: each for each in attributes}.get("shape")
         if shape is None:
@@ -162,7 +187,9 @@ class Interpreter:
         # Views are ordered among the side effects too.
         in_place = len(arguments) < len(given) and (not handler or type.startswith("Inplace"))
         stated, several = Stated(specs, own), messages.is_sequence(shape)
-        self.applied.append(Applied(type, scope, arguments, stated, found, several, in_place))
+        self.applied.append(
+            Applied(type, scope, arguments, stated, found, several, in_place, makers)
+        )
         if not several:
             return found[0]
         return [*found, *[None] * (len(specs) - len(found))]

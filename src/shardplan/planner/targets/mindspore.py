@@ -4,33 +4,28 @@ It finishes a pending sum inside the operator that makes it, changes a layout on
 and differentiates every step. Its layouts give each device one box of a tensor.
 """
 
-import re
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.errors import ShardplanError, first_few
-from shardplan.graph.graph import Graph, Node
+from shardplan.errors import ShardplanError
+from shardplan.graph.graph import Graph
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout import moves
 from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape
 from shardplan.layout.resharding import Resharding, StepFilter
 from shardplan.operators.info import OperatorInfo
-from shardplan.planner.pins import WrittenPins, unflattened
 from shardplan.planner.routes import Leg, Operator, Route, Stop
+from shardplan.planner.strategy_file import strategy_pins as strategy_pins
 from shardplan.planner.targets.target import Target
 from shardplan.sizes import ranges
 
 if TYPE_CHECKING:
     from shardplan.planner.options import OperatorOptions, RouteOptions
-
-T = TypeVar("T")
 
 # Besides elementwise operators, these run on any shard of their free factors.
 _SHARDED = """Attention BatchMatMul BiasAdd BroadcastTo Concat CrossEntropy CumSum Embedding
@@ -39,9 +34,6 @@ Reshape RotaryEmbedding Slice Softmax Split Stack Transpose Unstack""".split()
 # Their arguments state sizes or positions in the other dimensions.
 _BATCH_ONLY = "AdaptiveAvgPool AdaptiveMaxPool AvgPool Conv GroupNorm MaxPool".split()
 _POSITIONAL = ("Tril", "Triu", "PReLU")
-# Like `Default/up-Dense/MatMul-op0`: a scope and a primitive, which are its stem, and a number.
-# The importer adds the ending to a bias that it also reshapes.
-OPERATOR_NAME = re.compile(r"(Default/(?:.*/)?(\w+))-op(\d{1,9})(?:\.add_bias|\.add)?")
 
 
 class MindSpore(Target):
@@ -192,84 +184,3 @@ class _Steps:
         for step in np.flatnonzero(ends[target] & (kind == moves.REDUCE_SCATTER) & self.scatters):
             allowed[step] = finishes(shape, layouts[source[step]], layouts[target[step]], sizes)
         return np.asarray(allowed)
-
-
-def in_numbered_order(
-    outputs: Sequence[T], operands: Callable[[T], Iterable[T]], training: bool
-) -> list[T]:
-    """MindSpore numbers a training graph as it runs, and any other back from its outputs."""
-    found, seen = [], set()
-    waiting = [(each, False) for each in outputs[:: -1 if training else 1]]
-    while waiting:
-        own, is_due = waiting.pop()
-        if is_due:
-            found.append(own)
-        elif own not in seen:
-            seen.add(own)
-            steps = [*((each, False) for each in operands(own)), (own, True)]
-            waiting += steps[:: -1 if training else 1]
-    return found
-
-
-def _by_stem(graph: Graph, training: bool) -> dict[str, list[Node]]:
-    nodes, found = {node.name: node for node in graph.nodes}, defaultdict(list)
-    makers = {name: node.name for node in graph.nodes for name in node.results}
-
-    def made(names: Iterable[str]) -> list[str]:
-        return [makers[each] for each in names if each in makers]
-
-    for own in in_numbered_order(made(graph.outputs), lambda n: made(nodes[n].inputs), training):
-        if name := OPERATOR_NAME.fullmatch(own):
-            found[name[1]].append(nodes[own])
-    return found
-
-
-def strategy_pins(graph: Graph, strategies: Mapping[str, list[list[int]]]) -> WrittenPins:
-    """A strategy file's entries under the graph's names. Cells may have wrapped the net."""
-    nodes, pins = _by_stem(graph, not any("/_VirtualOutput" in key for key in strategies)), {}
-    entries: dict[str, dict[int, str]] = defaultdict(dict)
-    for key in strategies:
-        if not (name := OPERATOR_NAME.fullmatch(key)):
-            raise ShardplanError(f"{key!r} is not an operator's name, like Default/MatMul-op0")
-        if not name[2].startswith(("Reshape", "_Virtual")):  # their entries mean nothing
-            entries[name[1]][int(name[3])] = key
-    wrappers = {"/".join(stem.split("/")[:n]) for stem in entries for n in range(1, 5)}
-    wrapper = max(
-        sorted(wrappers) or ["Default"],
-        key=lambda each: sum(stem.replace(each, "Default", 1) in nodes for stem in entries),
-    )
-    unplaced = []
-    for stem, keys in entries.items():
-        own = nodes.get(stem.replace(wrapper, "Default", 1), [])
-        # Numbers go on from those of the graphs that the process compiled before.
-        numbers = range(len(own)) if len(keys) == len(own) else sorted(keys)
-        for number, (_, key) in zip(numbers, sorted(keys.items()), strict=True):
-            if max(numbers) < len(own) and (pin := _pin(own[number], strategies[key])):
-                pins[own[number].name] = pin
-            else:
-                unplaced.append(key)
-    if not pins:
-        raise ShardplanError(
-            f"none of its operators ({first_few(unplaced) or 'it has none'}) is in {graph.name};"
-            " give the .mindir file of the net that it was saved for"
-        )
-    if unplaced:
-        warnings.warn(
-            f"{graph.name} has no operator of its own for {first_few(unplaced)}, so"
-            " those strategies pin nothing",
-            stacklevel=4,
-        )
-    return {node.name: pins[node.name] for node in graph.nodes if node.name in pins}
-
-
-def _pin(node: Node, splits: list[list[int]]) -> list[list[int]] | None:
-    """Numbers are not operands here, and a transpose before MatMulExt is part of it."""
-    splits, shapes = [each for each in splits if each], node.info.inputs
-    if len(splits) != sum(map(bool, shapes)):
-        return None
-    given = iter(splits)
-    pin = [unflattened(next(given), shape) if shape else [] for shape in shapes]
-    if "/MatMulExt-" in node.name:
-        for counts, flag in zip(pin, ("transpose_a", "transpose_b"), strict=True):
-            counts[-2:] = counts[-2:][:: -1 if node.info.attributes.get(flag) else 1]
-    return pin

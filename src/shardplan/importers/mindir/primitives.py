@@ -1,0 +1,95 @@
+"""A file's own primitives, each tied to the operator of the graph that it became part of."""
+
+from collections.abc import Mapping, Sequence
+
+from shardplan.graph.graph import Graph, Operand, Primitive
+from shardplan.importers.mindir.program import Applied
+from shardplan.importers.tracing.assembly import needed_calls, planned_outputs
+from shardplan.importers.tracing.values import Call, Value, tensors_in
+from shardplan.layout.layout import Shape
+
+_PRODUCTS = ("MatMul", "BatchMatMul")
+
+
+def undressed(value: Value) -> Value:
+    """Before any reshapes."""
+    while value.type == "Reshape":
+        value = value.inputs[0]
+    return value
+
+
+def recorded(
+    graph: Graph, applied: Sequence[Applied], outputs: Sequence[Value], makers: Mapping[Value, int]
+) -> list[Primitive]:
+    """An operator goes to the first primitive that gives its result. The last reads the outputs."""
+    calls = needed_calls(planned_outputs(outputs))
+    unclaimed = {call: node.name for call, node in zip(calls, graph.nodes, strict=True)}
+    found = []
+    for each in applied:
+        call = undressed(each.results[0]).call
+        node = unclaimed.pop(call, None) if call else None
+        operands = _operands(each, call if node else None)
+        found.append(Primitive(each.scope, _shape(each.results[0]), operands, node, _perm(each)))
+    caller = Primitive("", (), tuple(Operand(_shape(x), makers.get(x)) for x in outputs))
+    return _with_own_reshapes([*found, caller])
+
+
+def _with_own_reshapes(primitives: Sequence[Primitive]) -> list[Primitive]:
+    """Layers that flatten one tensor share a reshape in the file, but not when it is sharded."""
+    found: list[Primitive] = []
+    places: dict[int | None, int | None] = {None: None}
+    flattened: set[tuple[int, str]] = set()  # a reshape, and the type of its own layer's reader
+    for number, own in enumerate(primitives):
+        scope, _, type = own.name.rpartition("-")[0].rpartition("/")
+        operands = []
+        for each in own.operands:
+            place = places[each.maker]
+            if place is not None and "/Reshape-" in found[place].name:
+                if found[place].name.rpartition("/")[0] == scope:
+                    flattened.add((place, type))
+                elif (place, type) in flattened:
+                    found.append(found[place]._replace(name=f"{scope}/Reshape-op0"))
+                    place = len(found) - 1
+            operands.append(each._replace(maker=place))
+        places[number] = len(found)
+        found.append(own._replace(operands=tuple(operands)))
+    return found
+
+
+def _shape(value: Value) -> Shape:
+    return tuple(map(int, value.shape))
+
+
+def _operands(primitive: Applied, call: Call | None) -> tuple[Operand, ...]:
+    values = list(tensors_in(primitive.arguments))
+    found = [Operand(_shape(each), primitive.makers.get(each)) for each in values]
+    if call is None:
+        return tuple(found)
+    if call.info.type in _PRODUCTS and primitive.type.removesuffix("Ext") in _PRODUCTS:
+        stated = [*primitive.arguments[2:], False, False]
+        flags = [call.info.attributes.get(flag) for flag in ("transpose_a", "transpose_b")]
+        return tuple(
+            each._replace(read=at, swapped=bool(flags[at]) != bool(stated[at]))
+            for at, each in enumerate(found[:2])
+        )
+    inputs = list(map(undressed, call.inputs))
+    for at, value in enumerate(map(undressed, values)):
+        if value in inputs:
+            is_in_place = inputs[at : at + 1] == [value]
+            found[at] = found[at]._replace(read=at if is_in_place else inputs.index(value))
+    return tuple(found)
+
+
+def _perm(primitive: Applied) -> tuple[int, ...]:
+    """`mint` names two dimensions to swap."""
+    rank, given = primitive.results[0].rank, primitive.arguments[1:]
+    if not (primitive.type.startswith("Transpose") and rank and given):
+        return ()
+    axes = given[0] if isinstance(given[0], list) else given
+    if not all(isinstance(axis, int) for axis in axes):
+        return ()
+    perm = [axis % rank for axis in axes]
+    if axes is given:
+        swaps = dict(zip(perm, perm[::-1], strict=True))
+        perm = [swaps.get(axis, axis) for axis in range(rank)]
+    return tuple(perm) if sorted(perm) == list(range(rank)) else ()
