@@ -121,6 +121,7 @@ def apply_lazily():
 def results(name):
     """How far the loss and each gradient move, on one CPU, when the net is written out again."""
     (make, *inputs), plan = NETS[name], _plan(_graph(name), 0, devices=8, mesh=(2, 4))
+    ms.set_seed(0)
     net = make().set_train()
 
     def run():
