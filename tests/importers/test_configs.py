@@ -14,6 +14,9 @@ PUBLISHED = [
     ("llama-3.1-8b", "llama3-8b", 8_030_261_248, 8, None),
     ("qwen3-8b", "qwen3-8b", 8_190_735_360, 8, None),
     ("llama-3.1-405b", "llama3-405b", 405_853_388_800, 512, "64x8"),
+    ("mixtral-8x7b", "mixtral-8x7b", 46_702_792_704, 64, "8x8"),
+    ("qwen3-30b-a3b", "qwen3-30b-a3b", 30_532_122_624, 64, "8x8"),
+    ("deepseek-v3", "deepseek-v3", 671_026_404_352, 512, "64x8"),
 ]
 
 
@@ -48,6 +51,8 @@ def test_training_ends_in_a_loss_and_inference_in_the_logits(tmp_path):
         ({"hidden_size": 0}, "hidden_size"),
         ({"num_key_value_heads": 3}, "8.*3"),
         ({"hidden_act": "sillu"}, "did you mean silu"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9 of 8 experts"),
+        ({"model_type": "mixtral", "expert_imbalance": 0.5}, "expert_imbalance"),
     ],
 )
 def test_a_bad_config_is_refused_by_name(tmp_path, change, message):

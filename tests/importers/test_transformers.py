@@ -20,6 +20,13 @@ CONFIGS = {
     "gpt2": {"model_type": "gpt2", "n_layer": 2, "n_inner": 1000},
     "gpt2, with Llama's keys": LLAMA | {"model_type": "gpt2", "max_position_embeddings": 77},
     "gpt2, untied": {"model_type": "gpt2", "n_layer": 1, "tie_word_embeddings": False},
+    "mixtral": LLAMA | {"model_type": "mixtral", "num_experts": 4},
+    "qwen3_moe, partly dense": LLAMA
+    | {"model_type": "qwen3_moe", "num_hidden_layers": 4, "num_local_experts": 16}
+    | {"decoder_sparse_step": 2, "mlp_only_layers": [1], "attention_bias": True},
+    "deepseek_v3, with plain queries": LLAMA
+    | {"model_type": "deepseek_v3", "q_lora_rank": None, "first_k_dense_replace": 1}
+    | {"n_shared_experts": 2, "attention_bias": True, "v_head_dim": 96},
 }
 
 

@@ -1,6 +1,7 @@
 """Small instances of every operator, and random values for them."""
 
 import itertools
+import math
 
 import pytest
 
@@ -176,6 +177,15 @@ EXAMPLES = [
     operator("Scatter", (4, 3), (2, 3), ()),
     operator("IndexPut", (2, 4, 3), (2, 1), (2,), (2, 1, 2), axis=1, dtype=[*_INDEXED, "float32"]),
     operator("IndexPut", (4, 6), (6,), (6, 6), accumulate=True),
+    operator("Router", (2, 3, 4), k=2),
+    operator("Router", (4, 6), k=3, scoring="sigmoid", normalize=False),
+    operator("Dispatch", (2, 8, 3), (2, 8, 2), (2, 8, 2), experts=4),
+    operator("Dispatch", (9, 2), (9, 4), (9, 4), experts=24),
+    operator("Combine", (4, 2, 4, 3), (4, 2, 4), (4, 2, 4), k=2),
+    operator("Combine", (6, 6, 2), (6, 6), (6, 6), k=4),
+    operator("GroupedMatMul", (2, 2, 3, 2), (2, 8, 2), output_num=2),
+    operator("GroupedMatMul", (3, 4, 2), (3, 2, 2), imbalance=2),
+    operator("ExpandKV", (2, 3, 20), (2, 3, 2), heads=4, value_width=3),
 ]
 
 
@@ -188,6 +198,10 @@ def _choices(info, position):
     """How many values an integer input may take."""
     if info.elementwise or info.type == "OneHot":
         return getattr(info, "depth", 9)
+    if info.type == "Dispatch":
+        return info.experts
+    if info.type == "Combine":
+        return math.lcm(info.inputs[0][0], info.k)
     first = getattr(info, "axis", -1 if info.type == "CrossEntropy" else 0)
     return info.inputs[0][first + position - 1]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.operators import array_programs, references
+from tests.operators import array_programs, expert_references, references
 from tests.shards import devices, owned, peers
 
 
@@ -87,7 +87,9 @@ def rotary(place, x, *tables):
     return references.rotary(x, *tables, heads=heads)
 
 
-PROGRAMS = array_programs.PROGRAMS | {
+PROGRAMS = {
+    **array_programs.PROGRAMS,
+    **expert_references.PROGRAMS,
     "Addmm": addmm,
     "Attention": attention,
     "CrossEntropy": cross_entropy,

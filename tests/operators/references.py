@@ -2,7 +2,12 @@
 
 import numpy as np
 
-from tests.operators import array_references, elementwise_references, image_references
+from tests.operators import (
+    array_references,
+    elementwise_references,
+    expert_references,
+    image_references,
+)
 
 
 def matmul(a, b, transpose_a=False, transpose_b=False):
@@ -76,6 +81,7 @@ def rotary(x, *tables, heads=None):
 REFERENCES = {
     **array_references.REFERENCES,
     **elementwise_references.REFERENCES,
+    **expert_references.REFERENCES,
     **image_references.REFERENCES,
     "Addmm": lambda bias, a, b: bias + a @ b,
     "Attention": attention,

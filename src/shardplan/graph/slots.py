@@ -115,9 +115,9 @@ class SlotMap:
                 for place in self._places(first.name, dimension, 1, whole=True):
                     self._name(place, role)
         for number, node in enumerate(graph.nodes):
-            for slot in node.info.rule.slots:
-                if declared := node.info.rule.factors[slot.dimension].role:
-                    self._name((number, slot.dimension, 1), declared)
+            for index, factor in enumerate(node.info.rule.factors):
+                if factor.role and factor.size > 1:
+                    self._name((number, index, 1), factor.role)
         for number in range(len(graph.nodes)):
             self._name_new_features(number)
 

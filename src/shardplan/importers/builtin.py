@@ -46,6 +46,12 @@ BUILT_IN = {
     "qwen3-8b": _sized("qwen3", 151_936, 40960, 36, 4096, 12288, 32, 8),
     "qwen3-32b": _sized("qwen3", 151_936, 40960, 64, 5120, 25600, 64, 8),
     "smollm2-135m": _sized("llama", 49152, 8192, 30, 576, 1536, 9, 3, tie_word_embeddings=True),
+    # What these three leave out, such as their experts' number and width, is transformers' default.
+    "mixtral-8x7b": _sized("mixtral", 32000, 32768, 32, 4096, 14336, 32, 8),
+    "qwen3-30b-a3b": _sized(
+        "qwen3_moe", 151_936, 40960, 48, 2048, 6144, 32, 4, head_dim=128, norm_topk_prob=True
+    ),
+    "deepseek-v3": _sized("deepseek_v3", 129_280, 163_840, 61, 7168, 18432, 128, 128),
     "gpt2": _gpt2(12, 768, 12),
     "gpt2-medium": _gpt2(24, 1024, 16),
     "gpt2-large": _gpt2(36, 1280, 20),

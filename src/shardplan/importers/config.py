@@ -11,6 +11,7 @@ from shardplan.graph.graph import Graph
 from shardplan.importers.decoder import DEFAULT_SEQUENCE, DecoderConfig
 from shardplan.importers.gpt2 import GPT2
 from shardplan.importers.llama import Llama, Mistral, Qwen2, Qwen3
+from shardplan.importers.mixtures import DeepSeekV3, Mixtral, Qwen3MoE
 
 MODEL_TYPES: dict[str, type[DecoderConfig]] = {
     "llama": Llama,
@@ -18,6 +19,9 @@ MODEL_TYPES: dict[str, type[DecoderConfig]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "gpt2": GPT2,
+    "mixtral": Mixtral,
+    "qwen3_moe": Qwen3MoE,
+    "deepseek_v3": DeepSeekV3,
 }
 
 

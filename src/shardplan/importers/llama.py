@@ -57,22 +57,25 @@ class Llama(DecoderConfig):
         x = embedding(graph, "model.embed_tokens", input_ids, self.vocab_size, self.hidden_size)
         for layer in layers:
             name = f"model.layers.{layer}"
-            normed = self._norm(graph, f"{name}.input_layernorm", x)
-            attended = self._attention(graph, f"{name}.self_attn", normed, layer)
+            normed = self.norm(graph, f"{name}.input_layernorm", x)
+            attended = self.attention(graph, f"{name}.self_attn", normed, layer)
             x = graph.op("Add", x, attended, name=f"{name}.add_attention")
-            normed = self._norm(graph, f"{name}.post_attention_layernorm", x)
-            x = graph.op("Add", x, self._mlp(graph, f"{name}.mlp", normed), name=f"{name}.add_mlp")
-        x = self._norm(graph, "model.norm", x)
+            normed = self.norm(graph, f"{name}.post_attention_layernorm", x)
+            fed = self.feed_forward(graph, f"{name}.mlp", normed, layer)
+            x = graph.op("Add", x, fed, name=f"{name}.add_mlp")
+        x = self.norm(graph, "model.norm", x)
         return output_head(graph, x, "model.embed_tokens.weight", tied=self.tie_word_embeddings)
 
-    def _norm(self, graph: Graph, name: str, x: Tensor, heads: int = 1) -> Any:
+    def norm(self, graph: Graph, name: str, x: Tensor, heads: int = 1) -> Any:
+        """An RMSNorm of each head."""
         weight = graph.parameter(f"{name}.weight", (x.shape[-1] // heads,))
         return graph.op("RMSNorm", x, weight, name=name, heads=heads, epsilon=self.rms_norm_eps)
 
     def _linear(self, graph: Graph, block: str, projection: str, x: Tensor, width: int) -> Any:
         return linear(graph, f"{block}.{projection}", x, width, bias=self.has_bias(projection))
 
-    def _attention(self, graph: Graph, name: str, x: Tensor, layer: int) -> Any:
+    def attention(self, graph: Graph, name: str, x: Tensor, layer: int) -> Any:
+        """A layer's first block."""
         heads = self.num_attention_heads
         if not self.head_dim and self.hidden_size < heads:
             raise ShardplanError(
@@ -96,9 +99,14 @@ class Llama(DecoderConfig):
         )
         return self._linear(graph, name, "o_proj", x, self.hidden_size)
 
-    def _mlp(self, graph: Graph, name: str, x: Tensor) -> Any:
-        gate = self._linear(graph, name, "gate_proj", x, self.intermediate_size)
-        up = self._linear(graph, name, "up_proj", x, self.intermediate_size)
+    def feed_forward(self, graph: Graph, name: str, x: Tensor, layer: int) -> Any:
+        """A layer's second block."""
+        return self.mlp(graph, name, x, self.intermediate_size)
+
+    def mlp(self, graph: Graph, name: str, x: Tensor, width: int) -> Any:
+        """A gated one, of this inner width."""
+        gate = self._linear(graph, name, "gate_proj", x, width)
+        up = self._linear(graph, name, "up_proj", x, width)
         gate = graph.op(activation(self.hidden_act), gate, name=f"{name}.act_fn")
         gated = graph.op("Mul", gate, up, name=f"{name}.mul")
         return self._linear(graph, name, "down_proj", gated, self.hidden_size)
@@ -147,4 +155,4 @@ class Qwen3(Qwen2):
         return self.attention_bias and projection in ("q_proj", "k_proj", "v_proj", "o_proj")
 
     def normalize_heads(self, graph: Graph, name: str, x: Tensor, heads: int) -> Any:
-        return self._norm(graph, name, x, heads)
+        return self.norm(graph, name, x, heads)

@@ -1,0 +1,78 @@
+"""Each expert's rows times that expert's matrix."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.kernels import Kernel, Product
+from shardplan.operators.families.contraction import Contraction
+from shardplan.operators.families.dimensions import MAX_PARTS
+from shardplan.operators.rule import Rule, named
+from shardplan.operators.work import Shard, Usage
+
+# Assumed, for a router that is trained to balance: the fullest expert shard's load over the mean.
+IMBALANCE = 1.2
+
+
+@dataclass(frozen=True, repr=False)
+class GroupedMatMul(Contraction):
+    """(rows as Dispatch gives them, weight of (experts, out, in)), cut into `output_num` results.
+    It splits the experts, and as MatMul does. Split experts wait for the fullest shard, which has
+    `imbalance` times the mean load.
+    """
+
+    output_num: int = 1
+    imbalance: float = IMBALANCE
+
+    types = ("GroupedMatMul",)
+
+    def declare(self) -> Rule:
+        self.require_inputs("rows", "weight")
+        x, weight = self.inputs
+        operation = f"GroupedMatMul of {x} and {weight}"
+        if len(x) < 3 or len(weight) != 3 or weight[0] % x[0] or x[-1] != weight[2]:
+            raise ShardplanError(
+                f"{operation} needs rows of (experts, ..., slots, in) and a weight of (experts,"
+                " out, in)"
+            )
+        if not 1 <= self.output_num <= MAX_PARTS or weight[1] % self.output_num:
+            raise ShardplanError(
+                f"{operation} can't cut {weight[1]} columns into {self.output_num} equal parts;"
+                f" output_num must divide them, and be at most {MAX_PARTS}"
+            )
+        if self.imbalance < 1:
+            raise ShardplanError(
+                f"imbalance is {self.imbalance}; it is the fullest load over the mean, so use 1 or"
+                " more"
+            )
+        self.require_one_dtype()
+        rows = " ".join(sizes := {"experts": x[0]} | named("d", x[1:-1]))
+        sizes |= {"k": x[-1], "n": weight[1] // self.output_num}
+        results = ", ".join([f"{rows} n"] * self.output_num)
+        return Rule.parse(
+            f"{rows} k, (experts neighbours) (parts n) k -> {results}",
+            sizes | {"neighbours": weight[0] // x[0], "parts": self.output_num},
+            whole=["neighbours", "parts"],
+            roles={"experts": "expert"},
+        )
+
+    @property
+    def output_dtypes(self) -> tuple[str, ...]:
+        return self.dtypes[:1] * self.output_num
+
+    def _kernel(self, shard: Shard, gradient: int | None) -> Kernel:
+        """No shard has more than all the rows."""
+        load = np.minimum(self.imbalance, self.inputs[0][0] / shard.size("experts"))
+        m = load * shard.size("d") / shard.size("neighbours")
+        k, n = shard.size("k"), shard.product(self.rule.inputs[1][1])
+        sizes = {None: (m, k, n), 0: (m, n, k), 1: (k, m, n)}[gradient]
+        rows = load * sum(shard.output_bytes, start=shard.input_bytes[0])
+        product = Product(shard.size("experts", "neighbours"), *sizes, self.dtypes[0])
+        return Kernel(rows + shard.input_bytes[1], product)
+
+    def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
+        return [self._kernel(shard, None)]
+
+    def backward(self, shard: Shard, usage: Usage) -> list[Kernel]:
+        return [self._kernel(shard, index) for index in sorted(usage.gradients)]
