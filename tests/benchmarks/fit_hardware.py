@@ -7,19 +7,18 @@ import csv
 import os
 import sys
 import zlib
-from dataclasses import astuple, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
-from scipy.optimize import least_squares
 
+from shardplan.calibration.constants import KERNELS, LINK, NETWORK, with_values
+from shardplan.calibration.fitting import Fit
+from shardplan.calibration.measurements import CollectiveTimes, ProductTimes, ratios
+from shardplan.calibration.nccl_log import PROGRAMS
 from shardplan.hardware.cluster import Cluster
-from shardplan.hardware.collectives import collective_cost
-from shardplan.hardware.device import KernelFit, LinkFit
-from shardplan.hardware.kernels import Kernel, Product, kernel_seconds
 from shardplan.hardware.mesh import Group
 
-KINDS = {"alltoall": "all_to_all", "sendrecv": "permute"}
 # The series that each link's constants come from. The fit sees half of their buffer sizes.
 FITTED_SERIES = {
     "NVLINK_3": ["aic-a100"],
@@ -51,68 +50,50 @@ def collective_is_fitted(row):
     return in_series and round(np.log2(int(row["bytes"]))) % 2 == 1
 
 
-def gemm_seconds(row, cluster):
-    m, n, k = (int(row[size]) for size in "mnk")
-    kernel = Kernel(2 * (m * k + n * k + m * n), Product(1, m, k, n, "bfloat16"))
-    return kernel_seconds(cluster.device, kernel)
+def column(rows, name):
+    return np.array([float(row[name]) for row in rows])
 
 
-def collective_seconds(row, cluster):
-    group = Group(cluster.devices, cluster.devices // cluster.per_node, cluster.per_node)
-    kind = KINDS.get(row["collective"], row["collective"])
-    return collective_cost(cluster, kind, group).seconds(int(row["bytes"]))
+def gemm_times(rows):
+    sizes = (column(rows, size) for size in "mnk")
+    return ProductTimes("bfloat16", *sizes, column(rows, "microseconds") * 1e-6)
 
 
-def ratios(rows, predict, adjust=lambda cluster: cluster):
-    return np.array(
-        [predict(row, adjust(cluster_of(row))) * 1e6 / float(row["microseconds"]) for row in rows]
+def collective_times(row):
+    devices, nodes = int(row["gpus"]), int(row["nodes"])
+    return CollectiveTimes(
+        PROGRAMS[row["collective"]],
+        Group(devices, nodes, devices // nodes),
+        column([row], "bytes"),
+        column([row], "microseconds") * 1e-6,
     )
 
 
-def fit(rows, predict, with_constants, start, bounds):
-    """Least squares on log ratios, with a soft loss so that a few odd rows don't steer it."""
-    start = np.array(start)
-
-    def residuals(scales):
-        return np.log(ratios(rows, predict, lambda each: with_constants(each, scales * start)))
-
-    limits = np.array(bounds).T / start
-    result = least_squares(
-        residuals, np.ones(len(start)), bounds=limits, loss="soft_l1", f_scale=0.1
-    )
-    return ", ".join(f"{value:.3g}" for value in result.x * start)
-
-
-def with_kernels(cluster, constants):
-    return replace(cluster, device=replace(cluster.device, fit=KernelFit(*constants)))
-
-
-def with_link(cluster, constants):
-    return replace(cluster, link=replace(cluster.link, fit=LinkFit(*constants)))
-
-
-def with_network(cluster, constants):
-    return replace(cluster, network=replace(cluster.network, fit=LinkFit(*constants)))
+def fitted(cluster, measured, start):
+    """The constants in the order of their class's fields, from a start that knows no preset."""
+    values = Fit(cluster, measured).values(start)
+    fit = getattr(with_values(cluster, values), next(iter(start)).table).fit
+    names = {constant.field for constant in values}
+    return ", ".join(f"{value:.3g}" for name, value in asdict(fit).items() if name in names)
 
 
 def print_fits(gemms, collectives):
     for device in ("A100", "H100"):
         rows = [row for row in gemms if device in row["hardware"] and gemm_is_fitted(row)]
-        start = astuple(KernelFit(4e-6, 0.8, 0.8, 50, 100))
-        bounds = [(0, 1), (0, 1), (0, 1), (0, 1e3), (0, 1e3)]
-        print(
-            f"{device}_KERNELS = KernelFit({fit(rows, gemm_seconds, with_kernels, start, bounds)})"
-        )
+        start = dict(zip(KERNELS, [0.8, 4e-6, 0.8, 100, 200], strict=True))
+        values = fitted(Cluster.preset(device, 1), [gemm_times(rows)], start)
+        print(f"{device}_KERNELS = KernelFit({values})")
     for name, series in FITTED_SERIES.items():
         rows = [row for row in collectives if row["series"] in series and collective_is_fitted(row)]
-        start = [8e-6, 1e-6, 0.8, 0.5, 1.1, 0.3]
-        bounds = [(0, 1), (0, 1), (0, 1), (0, 2), (1, 2), (0, 1)]
-        adjust = with_link
+        start = dict(zip(LINK, [0.8, 8e-6, 1e-6, 0.5, 1.1, 0.3], strict=True))
         if name == "NETWORK":
             # These series start at 32 MiB, which says little about the launch. It is held between
             # one and three times a node's: left free, it takes up what the hops should explain.
-            start, bounds, adjust = [2e-5, *start[1:4]], [(1e-5, 3e-5), *bounds[1:4]], with_network
-        print(f"{name} = LinkFit({fit(rows, collective_seconds, adjust, start, bounds)})")
+            efficiency, launch, hop, ramp = NETWORK
+            launch = replace(launch, least=1e-5, most=3e-5)
+            start = {efficiency: 0.8, launch: 2e-5, hop: 1e-6, ramp: 0.5}
+        values = fitted(cluster_of(rows[-1]), list(map(collective_times, rows)), start)
+        print(f"{name} = LinkFit({values})")
 
 
 def held_out_errors(gemms, collectives):
@@ -120,7 +101,7 @@ def held_out_errors(gemms, collectives):
     errors = {}
     for device in ("A100", "H100"):
         rows = [row for row in gemms if device in row["hardware"] and not gemm_is_fitted(row)]
-        errors[f"kernels, {device}"] = abs(ratios(rows, gemm_seconds) - 1)
+        errors[f"kernels, {device}"] = abs(ratios([gemm_times(rows)], cluster_of(rows[0])) - 1)
     unseen = [row for row in collectives if not collective_is_fitted(row)]
     fitted = {name for series in FITTED_SERIES.values() for name in series}
     for label, belongs in {
@@ -130,9 +111,8 @@ def held_out_errors(gemms, collectives):
         "series left out whole": lambda row: row["series"] not in fitted,
         "A100 on EFA": lambda row: row["series"] == "aws-p4d",
     }.items():
-        errors[f"collectives, {label}"] = abs(
-            ratios(filter(belongs, unseen), collective_seconds) - 1
-        )
+        each = [ratios([collective_times(row)], cluster_of(row)) for row in filter(belongs, unseen)]
+        errors[f"collectives, {label}"] = abs(np.concatenate(each) - 1)
     return errors
 
 

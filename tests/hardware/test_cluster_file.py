@@ -6,6 +6,8 @@ import re
 import pytest
 
 from shardplan import Cluster, ShardplanError
+from shardplan.hardware.cluster_file import write_cluster_file
+from shardplan.hardware.presets import PRESETS
 
 PRESET = 'preset = "h100"\ndevices = 16\n'
 CUSTOM = """\
@@ -120,3 +122,10 @@ def test_a_bad_file_is_named_with_what_is_wrong(load, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ShardplanError, match=r"absent\.toml: No such file"):
         Cluster.load(tmp_path / "absent.toml")
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_written_cluster_is_read_back_exactly(tmp_path, name):
+    cluster = Cluster.preset(name, 24, per_node=4, network="37.5Gb/s")
+    write_cluster_file(tmp_path / "cluster.toml", cluster, "two lines\ndevices = 1")
+    assert Cluster.load(tmp_path / "cluster.toml") == cluster

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import shardplan
+from shardplan.cli.calibrate import calibrate
 from shardplan.cli.export import export
 from shardplan.cli.plan import plan
 from shardplan.cli.strategies import strategies
@@ -31,6 +32,7 @@ app = typer.Typer(
 app.command()(plan)
 app.command()(strategies)
 app.command()(export)
+app.command()(calibrate)
 
 
 def _show_version(wanted: bool) -> None:

@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
 
 import msgspec
 
@@ -13,10 +13,14 @@ from shardplan.hardware import units
 from shardplan.hardware.device import Device, Link, Topology
 from shardplan.hardware.presets import PRESETS, RESERVE_SHARE, find_preset
 
+if TYPE_CHECKING:
+    from shardplan.hardware.cluster import Cluster
+
 T = TypeVar("T")
 # A bare number is let through here so that the unit's parser can say what is missing.
 _Quantity = str | float | None
 _Share = Annotated[float, msgspec.Meta(gt=0, le=1)] | None
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)] | None
 
 
 class _DeviceTable(msgspec.Struct):
@@ -28,6 +32,9 @@ class _DeviceTable(msgspec.Struct):
     compute_efficiency: _Share = None
     memory_efficiency: _Share = None
     launch: _Quantity = None
+    edge: _Amount = None
+    depth: _Amount = None
+    approximate: bool | None = None
 
 
 class _LinkTable(msgspec.Struct):
@@ -37,6 +44,9 @@ class _LinkTable(msgspec.Struct):
     efficiency: _Share = None
     launch: _Quantity = None
     hop: _Quantity = None
+    ramp: _Amount = None
+    all_reduce_gain: Annotated[float, msgspec.Meta(ge=1, le=2)] | None = None
+    own_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
 
 
 class _ClusterFile(msgspec.Struct):
@@ -115,7 +125,11 @@ def _figure(
     value = parse(text if isinstance(text, str) else f"{text:g}", key)
     if value < least:
         raise ShardplanError(f"{key} is {text}; it must be more than that")
-    return value
+    return float(f"{value:.15g}")  # 4.52us is 4.52e-06, with no error from the unit's scale
+
+
+def _given(value: T | None, default: T) -> T:
+    return default if value is None else value
 
 
 def _device(base: Device, table: _DeviceTable) -> Device:
@@ -132,6 +146,8 @@ def _device(base: Device, table: _DeviceTable) -> Device:
         ),
         compute_efficiency=table.compute_efficiency or base.fit.compute_efficiency,
         memory_efficiency=table.memory_efficiency or base.fit.memory_efficiency,
+        edge_elements=_given(table.edge, base.fit.edge_elements),
+        depth_elements=_given(table.depth, base.fit.depth_elements),
     )
     return replace(
         base,
@@ -149,6 +165,7 @@ def _device(base: Device, table: _DeviceTable) -> Device:
             1,
         ),
         fit=fit,
+        approximate=_given(table.approximate, base.approximate),
     )
 
 
@@ -159,6 +176,64 @@ def _link(base: Link, table: _LinkTable, key: str) -> Link:
         launch_seconds=_figure(seconds, table.launch, f"{key}.launch", base.fit.launch_seconds),
         hop_seconds=_figure(seconds, table.hop, f"{key}.hop", base.fit.hop_seconds),
         efficiency=table.efficiency or base.fit.efficiency,
+        ramp=_given(table.ramp, base.fit.ramp),
+        all_reduce_gain=_given(table.all_reduce_gain, base.fit.all_reduce_gain),
+        own_share=_given(table.own_share, base.fit.own_share),
     )
     bandwidth = _figure(rate, table.bandwidth, f"{key}.bandwidth", base.bytes_per_second, 1)
     return Link(table.name or base.name, bandwidth, fit, table.topology or base.topology)
+
+
+def write_cluster_file(path: files.PathLike, cluster: "Cluster", comment: str) -> None:
+    """Every figure is written, so the file means the same after a preset changes."""
+    lines = [f"# {line}".rstrip() for line in comment.splitlines()]
+    lines += ["", f"devices = {cluster.devices}", f"per_node = {cluster.per_node}"]
+    link, network = cluster.link, cluster.network
+    tables = {
+        "device": _device_table(cluster.device),
+        "link": _link_table(link, f"{link.bytes_per_second / 1e9:.15g} GB/s"),
+        "network": _link_table(network, f"{network.bytes_per_second * 8 / 1e9:.15g} Gb/s"),
+    }
+    for name, table in tables.items():
+        lines += ["", f"[{name}]"]
+        lines += [f"{key} = {_toml(value)}" for key, value in msgspec.to_builtins(table).items()]
+    files.write(path, "\n".join([*lines, ""]).encode())
+
+
+def _toml(value: object) -> str:
+    """A JSON scalar is a TOML one, except that TOML wants DEL escaped."""
+    return msgspec.json.encode(value).decode().replace("\x7f", "\\u007f")
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes} B" if size_bytes % units.GIB else f"{size_bytes // units.GIB} GiB"
+
+
+def _device_table(device: Device) -> _DeviceTable:
+    return _DeviceTable(
+        name=device.name,
+        flops=f"{device.flops_per_second / 1e12:.15g} TFLOP/s",
+        memory=_size(device.memory_bytes),
+        reserve=_size(device.reserve_bytes),
+        memory_bandwidth=f"{device.memory_bytes_per_second / 1e9:.15g} GB/s",
+        compute_efficiency=device.fit.compute_efficiency,
+        memory_efficiency=device.fit.memory_efficiency,
+        launch=f"{device.fit.launch_seconds * 1e6:.15g} us",
+        edge=device.fit.edge_elements,
+        depth=device.fit.depth_elements,
+        approximate=device.approximate,
+    )
+
+
+def _link_table(link: Link, bandwidth: str) -> _LinkTable:
+    return _LinkTable(
+        name=link.name,
+        bandwidth=bandwidth,
+        topology=link.topology,
+        efficiency=link.fit.efficiency,
+        launch=f"{link.fit.launch_seconds * 1e6:.15g} us",
+        hop=f"{link.fit.hop_seconds * 1e6:.15g} us",
+        ramp=link.fit.ramp,
+        all_reduce_gain=link.fit.all_reduce_gain,
+        own_share=link.fit.own_share,
+    )

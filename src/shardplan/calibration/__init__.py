@@ -1,0 +1,1 @@
+"""Measurements in, and a cluster whose constants fit them out."""

@@ -1,0 +1,89 @@
+"""A cluster fitted to measurements, one part of the hardware at a time."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardplan.calibration import constants
+from shardplan.calibration.constants import Constant, with_values
+from shardplan.calibration.fitting import Fit
+from shardplan.calibration.gemm_table import read_gemm_table
+from shardplan.calibration.measurements import CollectiveTimes, Series, Vector, ratios
+from shardplan.calibration.nccl_log import read_nccl_log
+from shardplan.files import PathLike
+from shardplan.hardware.cluster import Cluster
+
+_NOMINAL = {
+    "device.compute_efficiency": "device.flops",
+    "device.memory_efficiency": "device.memory_bandwidth",
+    "link.efficiency": "link.bandwidth",
+    "network.efficiency": "network.bandwidth (--network)",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Errors:
+    """The relative error of each row of one kind of measurement."""
+
+    label: str
+    before: Vector
+    after: Vector
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What was fitted, and how well."""
+
+    given: Cluster
+    cluster: Cluster
+    fitted: list[Constant]
+    undetermined: list[Constant]
+    errors: list[Errors]
+
+
+def calibrate(given: Cluster, logs: Sequence[PathLike], gemms: Sequence[PathLike]) -> Calibration:
+    """Runs across nodes also cross a node's links, so those are fitted first."""
+    collectives = [each for path in logs for each in read_nccl_log(path, given)]
+    products = [each for path in gemms for each in read_gemm_table(path, given)]
+    inside = [each for each in collectives if each.group.nodes == 1]
+    across = [each for each in collectives if each.group.nodes > 1]
+    parts: list[tuple[str, Sequence[Series], Sequence[Constant]]] = [
+        ("matrix products", products, constants.KERNELS),
+        ("collectives within a node", inside, _link_constants(inside, given)),
+        ("collectives across nodes", across, constants.NETWORK),
+    ]
+    parts = [part for part in parts if part[1]]
+    cluster, fitted = given, []
+    for label, measured, candidates in parts:
+        values = Fit(cluster, measured).determined_values(candidates)
+        _warn_of_limits(label, values)
+        cluster = with_values(cluster, values)
+        fitted += list(values)
+    undetermined = [each for *_, candidates in parts for each in candidates if each not in fitted]
+    errors = [
+        Errors(label, abs(ratios(measured, given) - 1), abs(ratios(measured, cluster) - 1))
+        for label, measured, _ in parts
+    ]
+    return Calibration(given, cluster, fitted, undetermined, errors)
+
+
+def _link_constants(inside: Sequence[CollectiveTimes], cluster: Cluster) -> Sequence[Constant]:
+    """All-reduces that are quicker than expected don't show that gathers are: a switch may add."""
+    only_all_reduces = {each.kind for each in inside} == {"all_reduce"}
+    if only_all_reduces and all(
+        ratios([each], cluster)[each.buffer_bytes.argmax()] > 1 for each in inside
+    ):
+        return sorted(constants.LINK, key=lambda each: each != constants.ALL_REDUCE_GAIN)
+    return constants.LINK
+
+
+def _warn_of_limits(label: str, values: dict[Constant, float]) -> None:
+    if not values:
+        warnings.warn(f"the {label} determine no constant; measure more sizes", stacklevel=3)
+    for constant, value in values.items():
+        if str(constant) in _NOMINAL and value == constant.most:
+            warnings.warn(
+                f"{constant} stopped at its limit of 1: the {label} are quicker than the"
+                f" cluster allows; check {_NOMINAL[str(constant)]}",
+                stacklevel=3,
+            )

@@ -1,0 +1,36 @@
+"""`shardplan calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardplan.cli import arguments
+from shardplan.errors import ShardplanError
+from shardplan.hardware.cluster_file import write_cluster_file
+
+_LOGS = "The output of nccl-tests programs, such as all_reduce_perf."
+_GEMM = "Timed matrix products: a CSV with the columns m, n, k and microseconds. Repeatable."
+
+
+def calibrate(
+    cluster: arguments.ClusterOption,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The cluster file to write.")],
+    logs: Annotated[list[Path] | None, typer.Argument(metavar="LOG...", help=_LOGS)] = None,
+    gemm: Annotated[list[Path] | None, typer.Option(metavar="FILE", help=_GEMM)] = None,
+    per_node: arguments.PerNodeOption = None,
+    network: arguments.NetworkOption = None,
+) -> None:
+    """Fit a cluster's constants to measurements, and write its file."""
+    from shardplan.calibration import entry, summary  # other commands don't pay for these
+
+    logs, gemm = logs or [], gemm or []
+    if not (measurements := logs + gemm):
+        raise ShardplanError("nothing to fit; give nccl-tests logs, or --gemm")
+    given = arguments.parse_cluster(cluster, per_node, network)
+    arguments.check_output(output, [*measurements, Path(cluster)])
+    calibration = entry.calibrate(given, logs, gemm)
+    text = summary.summary(calibration)
+    sources = "".join(f"\n  {path.name!a}" for path in measurements)
+    write_cluster_file(output, calibration.cluster, f"Calibrated from:{sources}\n\n{text}")
+    typer.echo(f"{calibration.cluster}\n\n{text}")
