@@ -33,7 +33,7 @@ def compute(outputs, known):
 
 def check(module, inputs, tolerance):
     outputs = trace(module, (), inputs, None, {}).outputs
-    tensors = inputs | dict(module.named_parameters())
+    tensors = inputs | dict(module.named_parameters()) | dict(module.named_buffers())
     ours = compute(outputs, {name: each.detach().numpy() for name, each in tensors.items()})
     theirs = module(**inputs)
     theirs = theirs.logits if hasattr(theirs, "logits") else theirs
