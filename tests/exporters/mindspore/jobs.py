@@ -134,7 +134,8 @@ def results(name):
         sp.to_mindspore(plan, net)
     vars(net)["construct"] = types.MethodType(net.construct.__globals__["sharded"], net)
     largest = max(abs(each).max() for each in before[1:])
-    return [float(abs(a - b).max() / largest) for a, b in zip(before, run(), strict=True)]
+    sizes = [abs(before[0]).max()] + [largest] * len(before[1:])
+    return [float(abs(a - b).max() / x) for a, b, x in zip(before, run(), sizes, strict=True)]
 
 
 def refusal(case):
