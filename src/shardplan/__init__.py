@@ -11,6 +11,7 @@ from shardplan.operators.info import OperatorInfo
 from shardplan.operators.registry import operator_info
 from shardplan.operators.strategy import Strategy
 from shardplan.planner.entry import plan
+from shardplan.planner.estimate import estimate
 from shardplan.planner.plan import Plan
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "ShardplanError",
     "Strategy",
     "Tensor",
+    "estimate",
     "from_jax",
     "from_torch",
     "load",

@@ -56,7 +56,7 @@ def test_a_terminal_gets_a_progress_bar_on_standard_error(command, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     _, out, errors = command("plan", "mlp.json", "--cluster", "h100:4", "--json")
-    assert "Meshes" in errors and json.loads(out)["format"] == 1
+    assert "Candidates" in errors and json.loads(out)["format"] == 1
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 
 import shardplan as sp
-from shardplan.planner.pricing import Pricing
+from shardplan.planner.pricing import Cost, Pricing
 
 
 def random_plan(graph, cluster, seed, **request):
@@ -13,8 +13,8 @@ def random_plan(graph, cluster, seed, **request):
     rng, priced = np.random.default_rng(seed), Pricing._cost
 
     def random_cost(pricing, key):
-        table = priced(pricing, key)
-        return np.where(np.isinf(table), np.inf, rng.integers(1, 10**6, table.shape))
+        table = priced(pricing, key).each
+        return Cost(np.where(np.isinf(table), np.inf, rng.integers(1, 10**6, table.shape)))
 
     with mock.patch.object(Pricing, "_cost", random_cost):
         return sp.plan(graph, cluster, gap="50%", **request)

@@ -98,10 +98,14 @@ def interrupt_after(meshes):
 
 def test_ctrl_c_returns_the_best_plan_so_far():
     stopped = sp.plan(chain(2), h100(8), progress=interrupt_after(1))
-    assert stopped.step_seconds == sp.plan(chain(2), h100(8), mesh="8").step_seconds
+    on_one_axis = sp.plan(chain(2), h100(8), mesh="8").step_seconds
+    assert stopped.step_seconds == min(
+        on_one_axis, stopped.baselines["best recipe"]["step_seconds"]
+    )
     assert stopped.lower_bound_seconds <= sp.plan(chain(2), h100(8)).step_seconds
-    with pytest.raises(KeyboardInterrupt):
-        sp.plan(chain(2), h100(8), progress=interrupt_after(0))
+    with pytest.raises(KeyboardInterrupt):  # no recipe satisfies the pin, so there is no plan yet
+        pins = {"layers.0": [[1, 8], [8, 1]], "layers.1": [[1, 8], [8, 1]]}
+        sp.plan(chain(2), h100(8), pins=pins, progress=interrupt_after(0))
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def assert_walks_alike(plan):
 
 def check_loose_and_tight(graph, cluster, share, **request):
     """The quickest plan, then one in a share of its memory, or in the least that would do."""
+    request["recompute"] = "none"
     loose = sp.plan(graph, cluster, **request)
     assert_walks_alike(loose)
     request["gap"] = "100%"  # a slower plan walks as well

@@ -10,6 +10,7 @@ import typer
 
 import shardplan
 from shardplan.cli.calibrate import calibrate
+from shardplan.cli.estimate import estimate
 from shardplan.cli.export import export
 from shardplan.cli.plan import plan
 from shardplan.cli.strategies import strategies
@@ -30,6 +31,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(plan)
+app.command()(estimate)
 app.command()(strategies)
 app.command()(export)
 app.command()(calibrate)

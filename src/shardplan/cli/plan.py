@@ -1,87 +1,73 @@
 """`shardplan plan`."""
 
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from shardplan.cli import arguments
+from shardplan.cli import model_options as shared
+from shardplan.cli.model_options import RECIPE_HELP, option
 from shardplan.cli.progress import progress_bar
-from shardplan.importers.load import load_with_default, model_file
+from shardplan.importers.load import model_file
 from shardplan.planner import entry
-from shardplan.planner.precision import DEFAULT_OPTIMIZER, OPTIMIZERS, PRECISIONS
-from shardplan.planner.targets.find import TARGETS
 
-_MODEL = (
-    "A built-in name, like llama3-8b; a Hugging Face id, config.json or its folder; a graph file;"
-    " or an .onnx, .pt2 or .mindir file."
-)
-_DIM = "A traced file's dynamic dimension: batch=64, or 'batch=[MIN,MAX,MULTIPLE]'. Repeatable."
 _TIME_LIMIT = "Then return the best plan so far, or else the first that fits."
-_PARAMETERS = "The inputs of an ONNX file that are weights. Repeatable."
-_BATCH = "Sequences in a step, over all devices. Default: one per device."
-_SEQ = "Tokens in a sequence. Default: 2048, or the model's longest if that is less."
-_MESH = "Like 32x8 or dp=32,tp=8, slowest links first. Default: searched."
-_MEMORY = "Limit per device, like 70GiB. Default: the device's, less its reserve."
+_MESH = "One stage's devices, like 32x8 or dp=32,tp=8, slowest links first. Default: searched."
 _PIN = (
     "Fix an operator's splits, 'up=[[2,1],[4,1]]', or a tensor's, 'w=[2,1]'. An axis name may"
     " stand for a count, and NAME may be a glob. Repeatable. Or MindSpore's operator strategy"
     " file, FILE.json."
 )
-_OPTIMIZER = (
-    f"{', '.join(OPTIMIZERS)}. For some parameters only: 'table*=lazy_adam'. Repeatable."
-    f" Default: {DEFAULT_OPTIMIZER}."
-)
-_TARGET = f"{', '.join(TARGETS)}: search only what that engine can run, at its prices."
-_PRECISION = f"{', '.join(PRECISIONS)}. Default: the model's own types; for a config, bf16-mixed."
-
-
-def _option(metavar: str, explanation: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=explanation)
+_FOR_A_CONFIG = " Searched for a config; for any other model, only with auto."
+_STAGES = RECIPE_HELP["pp"] + _FOR_A_CONFIG
+_MICRO_BATCH = RECIPE_HELP["micro_batch"] + _FOR_A_CONFIG
+_RECOMPUTE = "none, selective or full, in every layer. Default: chosen for each layer."
 
 
 def plan(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)],
+    model: shared.Model,
     cluster: arguments.ClusterOption,
     per_node: arguments.PerNodeOption = None,
     network: arguments.NetworkOption = None,
-    batch: Annotated[int | None, _option("N", _BATCH)] = None,
-    seq: Annotated[int | None, _option("N", _SEQ)] = None,
-    dim: Annotated[list[str] | None, _option("NAME=SIZE", _DIM)] = None,
-    parameters: Annotated[list[str] | None, _option("GLOB", _PARAMETERS)] = None,
-    mesh: Annotated[str | None, _option("SIZES", _MESH)] = None,
-    memory: Annotated[str | None, _option("SIZE", _MEMORY)] = None,
-    pin: Annotated[list[str] | None, _option("NAME=SPLITS", _PIN)] = None,
-    zero: Annotated[int | None, _option("STAGE", "Hold parameters to ZeRO 0, 1, 2 or 3.")] = None,
-    target: Annotated[str | None, _option("ENGINE", _TARGET)] = None,
+    batch: shared.Batch = None,
+    seq: shared.Seq = None,
+    dim: shared.Dims = None,
+    parameters: shared.Parameters = None,
+    mesh: Annotated[str | None, option("SIZES", _MESH)] = None,
+    memory: shared.Memory = None,
+    pin: Annotated[list[str] | None, option("NAME=SPLITS", _PIN)] = None,
+    dp: Annotated[str | None, option("N", RECIPE_HELP["dp"])] = None,
+    tp: Annotated[str | None, option("N", RECIPE_HELP["tp"])] = None,
+    cp: Annotated[str | None, option("N", RECIPE_HELP["cp"])] = None,
+    ep: Annotated[str | None, option("N", RECIPE_HELP["ep"])] = None,
+    pp: Annotated[str | None, option("N|auto", _STAGES)] = None,
+    virtual_stages: Annotated[str | None, option("N", RECIPE_HELP["virtual_stages"])] = None,
+    micro_batch: Annotated[str | None, option("N|auto", _MICRO_BATCH)] = None,
+    zero: Annotated[int | None, option("STAGE", "Hold parameters to ZeRO 0, 1, 2 or 3.")] = None,
+    recompute: Annotated[str | None, option("MODE", _RECOMPUTE)] = None,
+    target: shared.Target = None,
     allow_uneven: arguments.UnevenOption = False,
-    gap: Annotated[str, _option("SHARE", "Stop once proven this close to the best.")] = "1%",
-    time_limit: Annotated[float | None, _option("SECONDS", _TIME_LIMIT)] = None,
-    inference: Annotated[
-        bool, _option("", "One forward pass; no KV cache.", "--inference")
-    ] = False,
-    optimizer: Annotated[list[str] | None, _option("[GLOB=]NAME", _OPTIMIZER)] = None,
-    precision: Annotated[str | None, _option("NAME", _PRECISION)] = None,
-    weights: Annotated[str | None, _option("TYPE", "Override the weights' type.")] = None,
-    compute: Annotated[str | None, _option("TYPE", "Override the activations' type.")] = None,
-    gradients: Annotated[str | None, _option("TYPE", "Override the gradients' type.")] = None,
-    optimizer_state: Annotated[str | None, _option("TYPE", "Override the state's type.")] = None,
-    freeze: Annotated[list[str] | None, _option("GLOB", "Don't train these. Repeatable.")] = None,
-    output: Annotated[Path | None, _option("FILE", "Save the plan.")] = None,
-    json: Annotated[
-        bool, _option("", "Print the plan as JSON, and nothing else.", "--json")
-    ] = False,
+    gap: Annotated[str, option("SHARE", "Stop once proven this close to the best.")] = "1%",
+    time_limit: Annotated[float | None, option("SECONDS", _TIME_LIMIT)] = None,
+    inference: shared.Inference = False,
+    optimizer: shared.Optimizer = None,
+    precision: shared.Precision = None,
+    weights: shared.Weights = None,
+    compute: shared.Compute = None,
+    gradients: shared.Gradients = None,
+    optimizer_state: shared.OptimizerState = None,
+    freeze: shared.Freeze = None,
+    output: shared.Output = None,
+    json: shared.Json = False,
 ) -> None:
     """Find the quickest layout of a model that fits in memory."""
     hardware = arguments.parse_cluster(cluster, per_node, network)
     pins = arguments.parse_pins(pin)
-    dims = arguments.parse_assignments(dim, "--dim", "batch=64 or 'batch=[8,64,8]'")
     if output is not None:
         pin_files = [Path(pins)] if isinstance(pins, str) else []
         arguments.check_output(output, [model_file(model), Path(cluster), *pin_files])
-    with progress_bar("Meshes") as progress:
+    with progress_bar("Candidates") as progress:
         found = entry.plan(
-            load_with_default(model, batch, seq, dims, parameters or (), hardware.devices),
+            shared.loaded(model, batch, seq, dim, parameters, hardware),
             hardware,
             mesh=mesh,
             memory=memory,
@@ -96,11 +82,17 @@ def plan(
             gradients=gradients,
             optimizer_state=optimizer_state,
             freeze=freeze or (),
+            dp=dp,
+            tp=tp,
+            cp=cp,
+            ep=ep,
+            pp=pp,
+            virtual_stages=virtual_stages,
+            micro_batch=micro_batch,
             zero=zero,
+            recompute=recompute,
             target=target,
             allow_uneven=allow_uneven,
             progress=progress,
         )
-    if output is not None:
-        found.save(output)
-    typer.echo(found.to_json().encode() if json else f"{found}\n", nl=False)
+    shared.deliver(found, output, json)

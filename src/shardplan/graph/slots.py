@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TypeVar
 
+from shardplan.graph.batch import first_input
 from shardplan.graph.graph import Graph, Node
 from shardplan.hardware.dtypes import is_float
 from shardplan.layout.arrangements import Slot
@@ -46,6 +47,17 @@ class SlotMap:
     def roles(self, number: int) -> tuple[str | None, ...]:
         """The role of each of those slots."""
         return tuple([self._roles.get((number, s.dimension, s.blocks)) for s in self.slots(number)])
+
+    def dimensions_with(self, role: str) -> dict[str, set[int]]:
+        """For each tensor that has a role, the dimensions that hold it."""
+        found: dict[str, set[int]] = defaultdict(set)
+        for (number, factor, _), own in self._roles.items():
+            node = self._graph.nodes[number]
+            operands = zip((*node.inputs, *node.results), node.info.rule.places, strict=True)
+            for name, places in operands if own == role else ():
+                if factor in places:
+                    found[name].add(places[factor][0])
+        return dict(found)
 
     def _places(self, tensor: str, dimension: int, blocks: int, whole: bool) -> Iterator[_Place]:
         """Where a place in a tensor falls in each operator, in `whole` factors too if asked."""
@@ -96,14 +108,7 @@ class SlotMap:
 
     def _spread_roles(self) -> None:
         graph = self._graph
-        results = {name for node in graph.nodes for name in node.results}
-        sources = (
-            t
-            for t in graph.tensors.values()
-            if not (t.parameter or t.constant or t.name in results)
-        )
-        inputs = [tensor for tensor in sources if tensor.shape and self._operands[tensor.name]]
-        for first in inputs[:1]:
+        if first := first_input(graph):
             names = ["batch", "sequence"][: len(first.shape) - is_float(first.dtype)]
             roles = dict(enumerate(names or ["batch"]))
             readers = (graph.nodes[number].info.type for number, _ in self._operands[first.name])

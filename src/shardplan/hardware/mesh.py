@@ -88,7 +88,7 @@ def _ordered_factors(number: int, most: int) -> Iterator[tuple[int, ...]]:
             yield from ((*rest, last) for rest in _ordered_factors(number // last, most - 1))
 
 
-def parse_mesh(mesh: MeshLike, devices: int) -> Mesh:
+def read_mesh(mesh: MeshLike) -> Mesh:
     """`32x8`, `dp=32,tp=8`, a sequence of sizes or a mapping from names to sizes."""
     names, sizes = _names_and_sizes(mesh)
     if not sizes or not all(isinstance(size, Integral) and size > 0 for size in sizes):
@@ -100,11 +100,17 @@ def parse_mesh(mesh: MeshLike, devices: int) -> Mesh:
         if len({name.lower() for name in names if name.isidentifier()}) != len(sizes):
             raise ShardplanError(f"mesh {mesh!r} needs a different name for each axis, or none")
         parsed = Mesh(parsed.sizes, tuple(names))
-    if parsed.devices != devices:
+    return parsed
+
+
+def parse_mesh(mesh: MeshLike, devices: int, hint: str = "") -> Mesh:
+    """A mesh of just these devices. `hint` ends the error for any other."""
+    if (parsed := read_mesh(mesh)).devices != devices:
         examples = ("x".join(map(str, each.sizes)) for each in factorisations(devices)[:4])
         raise ShardplanError(
-            f"mesh {'x'.join(map(str, sizes))} holds {parsed.devices} devices but the cluster has"
-            f" {devices}; use sizes that multiply to {devices}, such as {either(examples)}"
+            f"mesh {'x'.join(map(str, parsed.sizes))} holds {parsed.devices} devices but the"
+            f" cluster has {devices}; use sizes that multiply to {devices}, such as"
+            f" {either(examples)}{hint}"
         )
     return parsed
 

@@ -64,7 +64,9 @@ def load_with_default(
     with files.naming(path):
         if "model_type" in content:
             _refuse(given - {"batch", "seq"}, "a config takes batch and seq")
-            return from_config(content, name, default_batch if batch is None else batch, seq)
+            graph = from_config(content, name, default_batch if batch is None else batch, seq)
+            graph._from_config = True
+            return graph
         if not {"tensors", "nodes"} & {key.lower() for key in content} or "format" in content:
             raise ShardplanError(
                 "neither a config, with model_type, nor a graph, with tensors and nodes"

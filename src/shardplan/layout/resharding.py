@@ -13,7 +13,7 @@ from shardplan.errors import ShardplanError
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.collectives import CollectiveCost, CollectiveKind, collective_cost
 from shardplan.hardware.kernels import Amount
-from shardplan.hardware.mesh import Mesh
+from shardplan.hardware.mesh import Group, Mesh
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout import moves
 from shardplan.layout.layout import PENDING, REPLICATED, Layout, Placement, Shape, at_end
@@ -63,6 +63,7 @@ def mirrored(layout: Layout) -> Layout:
 class Fabric:
     """A mesh laid on a cluster. It prices collectives, and keeps each tensor's paths.
 
+    A mesh that is smaller than the cluster is one of several pipeline stages, laid end to end.
     With `least`, dynamic sizes are priced at their minimum. The layouts and their order stay.
     """
 
@@ -77,9 +78,16 @@ class Fabric:
     def ticks(self, kind: CollectiveKind, axes: tuple[int, ...], buffer_bytes: Amount) -> Table:
         """The time of a collective over some axes, in whole ticks."""
         if (kind, axes) not in self._costs:
-            group = self.mesh.group(axes, self.cluster.per_node)
+            stages = Mesh.unnamed([self.cluster.devices // self.mesh.devices, *self.mesh.sizes])
+            group = stages.group([axis + 1 for axis in axes], self.cluster.per_node)
             self._costs[kind, axes] = collective_cost(self.cluster, kind, group)
         return np.asarray(np.ceil(self._costs[kind, axes].seconds(buffer_bytes) * TICKS_PER_SECOND))
+
+    def between_stages(self, kind: CollectiveKind, buffer_bytes: Amount) -> Table:
+        """The time of a collective between two devices, one in each of two pipeline stages."""
+        apart = self.cluster.devices > self.cluster.per_node
+        cost = collective_cost(self.cluster, kind, Group(2, 2, 1) if apart else Group(2, 1, 2))
+        return np.asarray(np.ceil(cost.seconds(buffer_bytes) * TICKS_PER_SECOND))
 
     def axes_of(self, mask: int) -> tuple[int, ...]:
         """The mesh axes in a bit mask over the active ones."""

@@ -1,44 +1,46 @@
 """The operators that have no rule: what running them unsplit costs, and how to say so."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from shardplan.errors import first_few
 from shardplan.hardware.units import TICKS_PER_SECOND, show_seconds
 from shardplan.layout.layout import REPLICATED
 from shardplan.operators.families.unknown import Unknown
+from shardplan.planner.keys import OnRoute
+from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import Plan
-from shardplan.planner.routes import Port
-from shardplan.planner.search import Found
-from shardplan.planner.step import OnRoute
+from shardplan.planner.routes import Leg, Port
+from shardplan.planner.stage_readout import StageReadout
 
 
-def fallback_seconds(found: Found) -> float:
-    """The work that is repeated because of them, and the traffic to and from them."""
-    pricing, choices = found.pricing, found.point.choices
-    step = pricing.step
+def fallback_seconds(found: Found, stages: Sequence[StageReadout]) -> float:
+    """The work that is repeated because of them, and their traffic, as a mean over the stages."""
+    step = found.pricing.step
     kinds = {kind for kind, each in enumerate(step.operators) if isinstance(each.info, Unknown)}
     if not kinds:
         return 0.0
-    ticks = _repeated_ticks(found)
-    for key, (sites, table) in zip(step.cost_keys, pricing.problem.cost_terms(), strict=True):
-        if isinstance(key, OnRoute) and not isinstance(key.part, str):
-            route, later = step.routes[key.route], key.part[1]
+    ticks = _repeated_ticks(found, stages) * found.schedule.micro_batches
+    for key, each, once in (total for stage in stages for total in stage.totals()):
+        if isinstance(key, OnRoute) and isinstance(key.part, Leg):
+            route, later = step.routes[key.route], key.part.later
             ends = [route.producer, *([later] if isinstance(later, Port) else route.readers)]
             if any(end and end.operator in kinds for end in ends):
-                ticks += sites.entries(table, choices).sum()
-    return float(ticks) / TICKS_PER_SECOND
+                ticks += each + once
+    return float(ticks) / len(stages) / TICKS_PER_SECOND
 
 
-def _repeated_ticks(found: Found) -> float:
+def _repeated_ticks(found: Found, stages: Sequence[StageReadout]) -> float:
     """Neighbours often repeat their work too, to save a gather, and so do theirs."""
     pricing, step, mesh = found.pricing, found.pricing.step, found.mesh
+    choices = {name: choice for stage in stages for _, name, _, choice in stage.operators()}
     wasted: dict[int, float] = {}
     touching: dict[str, list[int]] = defaultdict(list)
     for number, node in enumerate(step.graph.nodes):
-        kind, choice = step.operator_kinds[number], found.point.choices[step.operator_nodes[number]]
+        kind, choice = step.operator_kinds[number], choices[node.name]
         strategy = pricing.options.operators[kind].strategies[choice]
         if (repeats := mesh.devices_along(strategy.axes_with(REPLICATED))) > 1:
-            wasted[number] = pricing.compute[kind][choice] * (1 - 1 / repeats)
+            wasted[number] = pricing.operators[kind].compute[choice] * (1 - 1 / repeats)
             for name in (*node.inputs, *node.results):
                 touching[name].append(number)
     waiting = [number for number in wasted if isinstance(step.graph.nodes[number].info, Unknown)]

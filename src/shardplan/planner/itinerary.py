@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardplan.errors import ShardplanError, first_few
 from shardplan.graph.graph import Node
 from shardplan.layout.layout import Layout
 from shardplan.layout.resharding import Move
@@ -11,9 +12,9 @@ from shardplan.operators.work import Usage
 from shardplan.planner.parameters import trained
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import Storage
-from shardplan.planner.readout import Readout
-from shardplan.planner.restore import restored
+from shardplan.planner.restore import check_plan, restored
 from shardplan.planner.routes import Port, Stop
+from shardplan.planner.stage_readout import StageReadout
 
 Moves = tuple[Move, ...]
 
@@ -44,6 +45,7 @@ class PlannedOperator:
     strategy: Layout
     reads: tuple[Read, ...]
     outputs: tuple[Layout, ...]
+    reruns_in: str | None  # the layer whose backward pass runs it again
 
 
 @dataclass(frozen=True)
@@ -55,17 +57,20 @@ class PlannedTensor:
     to_held: Moves
     to_shared: Trips
     update: Moves
+    dropped: bool  # it is made again, instead of kept for the backward pass
 
 
 class Itinerary:
     """`operators` are in running order, and `outputs` are the caller's reads."""
 
-    def __init__(self, plan: Plan, engine: str | None = None) -> None:
-        self.found = found = restored(plan, engine)
+    def __init__(self, plan: Plan, engine: str | None = None, *, recomputes: bool = False) -> None:
+        _check_followed(plan, recomputes)
+        found, stages = restored(plan, engine)
+        self.found, self._readout = found, StageReadout(found, stages, 0)
         self._step, self._options = found.pricing.step, found.pricing.options
         self.graph, self.mesh, self.fabric = self._step.graph, found.mesh, self._options.fabric
         self.trained = trained(self.graph, self._step.request)  # parameters and inputs
-        self._readout, self._choices = Readout(found), found.point.choices.tolist()
+        self._choices = self._readout.choices
         self._reads: dict[int, dict[int, Read]] = defaultdict(dict)
         self.tensors = {name: self._tensor(name) for name in self.graph.tensors}
         nodes, step = self.graph.nodes, self._step
@@ -85,12 +90,15 @@ class Itinerary:
 
     def _operator(self, node: Node, kind: int, number: int) -> PlannedOperator:
         own, choice = self._options.operators[kind], self._choices[number]
+        block = self._step.block_of[number]
+        reruns = self._readout.is_in(self._step.operators[kind].reruns, block)
         return PlannedOperator(
             node,
             self._step.operators[kind].usage,
             own.strategies[choice],
             tuple(self._reads[number][position] for position in range(len(node.inputs))),
             tuple(each[choice] for each in own.outputs),
+            self._step.blocks[block].name if reruns else None,
         )
 
     def _tensor(self, name: str) -> PlannedTensor:
@@ -118,4 +126,23 @@ class Itinerary:
             held.get("forward", ()),
             Trips(**shared),
             update,
+            self._readout.is_in(own.route.dropped, self._step.block_of[placed.nodes["source"]]),
+        )
+
+
+def _check_followed(plan: Plan, recomputes: bool) -> None:
+    """An engine runs one stage over one batch."""
+    check_plan(plan)
+    ringed = [n for n, own in plan.operators.items() if "ring" in own.get("context_parallel", ())]
+    features = {
+        f"{plan.stages} pipeline stages": plan.stages > 1,
+        f"{plan.micro_batches} micro-batches": plan.micro_batches > 1,
+        f"ring attention in {first_few(ringed)}": ringed,
+        "a loss in chunks": plan.loss_chunks > 1,
+        f"recomputation in {first_few([*plan.recomputed])}": plan.recomputed and not recomputes,
+    }
+    if used := [feature for feature, is_used in features.items() if is_used]:
+        raise ShardplanError(
+            f"this engine can't run a plan with {' or '.join(used)}; plan again with --target"
+            " (in Python, target=), or export it to megatron or torchtitan"
         )

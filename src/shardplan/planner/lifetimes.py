@@ -9,11 +9,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from shardplan.graph.recomputation import MODES, Modes
 from shardplan.planner.routes import Port, Route, Stop
 
 MemoryKind = Literal["weights", "gradients", "optimizer", "activations", "temporaries"]
 # Under an eager target, a parameter's gradient is also `sent` on its way, and `cast` on arrival.
 Content = Literal["value", "gradient", "state", "sent", "cast"]
+# The share of a buffer that is held under each option of a switch. Empty if none decides it.
+Shares = tuple[float, ...]
+
+# Assumed: a loss in chunks takes this many, one after another.
+LOSS_CHUNKS = 8
+IN_CHUNKS: Shares = (1, 1 / LOSS_CHUNKS)
 
 
 class Holding(NamedTuple):
@@ -23,6 +30,7 @@ class Holding(NamedTuple):
     content: Content
     kind: MemoryKind
     copied_from: Stop | None = None
+    shares: Shares = ()
 
 
 class Reading(NamedTuple):
@@ -122,6 +130,42 @@ def value_spans(
             again = clock.backward(reading.late)
             hold(reading.port, reading, again, clock.backward(reading.moment) + 1, 0)
     return spans, covered
+
+
+def only_in(modes: Modes) -> Shares:
+    """All of a buffer in these modes, and none in the others."""
+    return tuple(modes >> bit & 1 for bit in range(len(MODES)))
+
+
+def when_dropped(
+    start: int, end: int, modes: Modes, layer_end: int, clock: Clock
+) -> Iterator[tuple[MemoryKind, Shares, int, int]]:
+    """What is dropped lasts to its layer's end, and again from its layer's backward pass."""
+    yield "activations", only_in(~modes), start, end
+    yield "temporaries", only_in(modes), start, min(end, layer_end)
+    yield "temporaries", only_in(modes), max(start, clock.backward(layer_end - 1)), end
+
+
+def with_recomputation(
+    spans: Sequence[Span], route: Route, needed: int, layer_end: int, clock: Clock
+) -> Iterator[Span]:
+    """A tensor's spans under its layer's mode. `needed` is the end of its last read.
+
+    A layer that runs again needs its input, even if no reader keeps that.
+    """
+    for holding, reading, start, end in spans:
+        if route.dropped and holding.kind == "activations" and start < end:
+            for kind, shares, *interval in when_dropped(
+                start, end, route.dropped, layer_end, clock
+            ):
+                yield holding._replace(kind=kind, shares=shares), reading, interval[0], interval[1]
+        else:
+            yield holding, reading, start, end
+    if route.readers and not (route.kept or route.storage or route.constant):
+        is_held = any(own.kind == "activations" and start < end for own, _, start, end in spans)
+        if (modes := route.reruns_to("shared") & ~route.dropped) and not is_held:
+            waiting = Holding("source", "value", "activations", None, only_in(modes))
+            yield waiting, None, needed, clock.backward(layer_end - 1) + 1
 
 
 def gradient_spans(

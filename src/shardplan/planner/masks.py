@@ -1,44 +1,176 @@
 """Pins, targets, recipes and ZeRO stages all do one thing: they take options away."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardplan.graph.recomputation import MODES, Mode
+from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import REPLICATED, Layout, Placement
+from shardplan.planner.keys import CostKey, OnRoute, UseKey, memory_kind
 from shardplan.planner.options import Options
 from shardplan.planner.pins import holds
 from shardplan.planner.pricing import Pricing
-from shardplan.planner.recipes import Recipe
+from shardplan.planner.recipes import Purpose, Splitting
 from shardplan.planner.routes import Leg, Port, Stop
-from shardplan.planner.step import OnRoute, Placed
+from shardplan.planner.stages import Stage
+from shardplan.planner.step import Placed
 from shardplan.planner.targets.target import Target
-from shardplan.solver.problem import Indices, Problem
+from shardplan.solver.problem import Indices, Problem, Table
 
 _EVERY_STAGE = 0b1111
 
 
-def kept_options(options: Options, recipe: Recipe | None = None) -> list[Indices] | None:
+@dataclass(frozen=True)
+class Mask:
+    """What is taken away besides what pins and the target take. None leaves a thing open."""
+
+    splitting: Splitting | None = None
+    zero: int | None = None
+    recompute: Mode | None = None
+
+    @classmethod
+    def of_recipe(
+        cls, sequence_parallel: bool | None, zero: int | None, recompute: Mode | None
+    ) -> "Mask":
+        """For any candidate; `on` gives its axes their purposes."""
+        return cls(Splitting((), sequence_parallel), zero, recompute)
+
+    @property
+    def is_recipe(self) -> bool:
+        """Whether it says how every operator splits."""
+        return bool(self.splitting and not self.splitting.products_only)
+
+    def on(self, purposes: tuple[Purpose, ...] | None) -> "Mask":
+        """For a candidate whose axes have these purposes."""
+        if purposes is None:
+            return self
+        splitting = self.splitting or Splitting((), products_only=True)
+        if "tp" not in purposes:
+            splitting = replace(splitting, sequence_parallel=False)
+        return replace(self, splitting=replace(splitting, purposes=purposes))
+
+    def refinements(self, mesh: Mesh) -> list["Mask"]:
+        """Each value of a recipe's first open flag, simplest first."""
+        if not (self.is_recipe and (own := self.splitting)):
+            return []
+        if self.recompute is None:
+            return [replace(self, recompute=mode) for mode in MODES]
+        if self.zero is None:
+            alone = mesh.devices_along(a for a, p in enumerate(own.purposes) if p != "tp") == 1
+            return [replace(self, zero=stage) for stage in range(1 if alone else 4)]
+        values = (True, False) if own.sequence_parallel is None else ()
+        return [replace(self, splitting=replace(own, sequence_parallel=each)) for each in values]
+
+    def completions(self, mesh: Mesh) -> Iterator["Mask"]:
+        """The masks with no flag open that this one allows."""
+        if not (finer := self.refinements(mesh)):
+            yield self
+        for each in finer:
+            yield from each.completions(mesh)
+
+
+class Masks:
+    """One mesh's tables under any mask."""
+
+    def __init__(self, pricing: Pricing) -> None:
+        self.pricing = pricing
+        self._kept: dict[Splitting | None, list[Indices] | None] = {}
+        self._zero_stages: dict[tuple[int, Stop], NDArray[np.int64]] = {}
+
+    def masked(self, mask: Mask) -> "Masked | None":
+        """None if some kind of node has no option left."""
+        if mask.splitting not in self._kept:
+            self._kept[mask.splitting] = _kept_options(self.pricing.options, mask.splitting)
+        if (kept := self._kept[mask.splitting]) is None:
+            return None
+        switches = {"layer": [MODES.index(mask.recompute)]} if mask.recompute else {}
+        switches |= {"loss": [0]} if mask.recompute or mask.is_recipe else {}
+        keys = zip(self.pricing.step.node_keys, kept, strict=True)
+        return Masked(self, mask, [np.array(switches[k]) if k in switches else o for k, o in keys])
+
+    def cost(self, key: CostKey, passes: float, zero: int | None) -> Table:
+        """With all but sparse tables held to a ZeRO stage, if there is one."""
+        table = self.pricing.cost(key, passes)
+        if zero is None or not (isinstance(key, OnRoute) and isinstance(leg := key.part, Leg)):
+            return table
+        route = self.pricing.step.routes[key.route]
+        if leg.earlier != "source" or not route.storage or route.looked_up:
+            return table
+        if (place := (key.route, leg.later)) not in self._zero_stages:
+            self._zero_stages[place] = _stages(self.pricing.options, *place)
+        splits = (route.gradient or zero == 3) and max(route.shape, default=1) > 1
+        allowed = self._zero_stages[place] >> (zero if splits else 0) & 1
+        return np.where(allowed[..., None] if leg.reruns else allowed, table, np.inf)
+
+
+class Masked:
+    """`kept` has the options of each kind of node that one mask allows."""
+
+    def __init__(self, masks: Masks, mask: Mask, kept: list[Indices]) -> None:
+        self._masks, self.pricing, self.mask, self.kept = masks, masks.pricing, mask, kept
+        self._costs: dict[tuple[CostKey, float], Table] = {}
+        self._uses: dict[UseKey, Table] = {}
+
+    def at_least_recomputation(self) -> "Masked":
+        """What is quickest where memory is free."""
+        mask = replace(self.mask, recompute=self.mask.recompute or "none")
+        return self if mask == self.mask else self._masks.masked(mask) or self
+
+    def problem(self, stage: Stage, passes: float, in_flight: float, limit: float) -> Problem:
+        """A stage's, with the activations of this many micro-batches in flight."""
+        structure, costs, uses = stage.structure, [], []
+        for key, sites in zip(stage.cost_keys, structure.costs, strict=True):
+            if (key, passes) not in self._costs:
+                table = self._masks.cost(key, passes, self.mask.zero)
+                self._costs[key, passes] = self._cut(table, structure.kinds_of(sites))
+            costs.append(self._costs[key, passes])
+        for held, sites in zip(stage.use_keys, structure.uses, strict=True):
+            if held not in self._uses:
+                self._uses[held] = self._cut(self.pricing.use(held), structure.kinds_of(sites))
+            uses.append(self._uses[held])
+        uses = stage.with_waiting(uses, in_flight)
+        return Problem(structure, list(map(len, self.kept)), costs, uses, limit)
+
+    def window(self, window: Stage, passes: float) -> tuple[Problem, list[bool]]:
+        """A block's problem, and which of its memory tables hold activations."""
+        kinds = [memory_kind(key) == "activations" for key in window.use_keys]
+        return self.problem(window, passes, 1, np.inf), kinds
+
+    def _cut(self, table: Table, kinds: list[int]) -> Table:
+        for axis, kind in enumerate(kinds):
+            if len(self.kept[kind]) < table.shape[axis]:
+                table = table.take(self.kept[kind], axis)
+        return table
+
+
+def unmasked(pricing: Pricing) -> Masked:
+    """With every option open, even those that pins and the target take away."""
+    every = [np.arange(pricing.options.count(key)) for key in pricing.step.node_keys]
+    return Masked(Masks(pricing), Mask(), every)
+
+
+def _kept_options(options: Options, recipe: Splitting | None) -> list[Indices] | None:
     """The options of each kind of node that pins, target and recipe allow; None if one has none."""
-    if recipe and not recipe.applies(options.step.operators, options.fabric.mesh):
-        return None
     strategies = []
     for kind in range(len(options.operators)):
         strategies.append(_strategies(options, kind, recipe))
         if not strategies[-1]:
             return None
-    kept = [
-        strategies[key]
-        if isinstance(key, int)
-        else _stop(options, key, strategies if recipe else None)
-        for key in options.step.node_keys
-    ]
+    ends = strategies if recipe and not recipe.products_only else None
+    kept = []
+    for key in options.step.node_keys:
+        if isinstance(key, str):
+            kept.append(list(range(options.count(key))))
+        else:
+            kept.append(strategies[key] if isinstance(key, int) else _stop(options, key, ends))
     return [np.array(each, dtype=np.intp) for each in kept] if all(kept) else None
 
 
-def _strategies(options: Options, kind: int, recipe: Recipe | None) -> list[int]:
+def _strategies(options: Options, kind: int, recipe: Splitting | None) -> list[int]:
     operator, own, mesh = options.step.operators[kind], options.operators[kind], options.fabric.mesh
     kept = own.runnable
     pins = (*(operator.pin or [None] * len(own.inputs)), *operator.result_pins)
@@ -52,7 +184,10 @@ def _strategies(options: Options, kind: int, recipe: Recipe | None) -> list[int]
 
 
 def _stop(options: Options, key: OnRoute[Stop], strategies: list[list[int]] | None) -> list[int]:
-    """Under a recipe, a tensor rests only in layouts that its two ends use, if it can."""
+    """Under a recipe, a tensor rests only in layouts that its two ends use, if it can.
+
+    It waits for the backward pass in the smallest of them, as under Megatron-LM.
+    """
     own = options.routes[key.route]
     route, layouts = own.route, own.stops[key.part].values
     mesh = options.fabric.mesh
@@ -68,7 +203,11 @@ def _stop(options: Options, key: OnRoute[Stop], strategies: list[list[int]] | No
         for stop, port in ends
         for i in strategies[port.operator]
     }
-    return [index for index in kept if layouts[index] in used] or kept
+    kept = [index for index in kept if layouts[index] in used] or kept
+    if key.part != "held":
+        return kept
+    sizes = own.values.shard_elements[own.numbers("held")[kept]]
+    return [index for index, size in zip(kept, sizes, strict=True) if size == sizes.min()]
 
 
 def beyond(target: Target, options: Options, choices: Sequence[int]) -> list[str]:
@@ -94,27 +233,6 @@ def beyond(target: Target, options: Options, choices: Sequence[int]) -> list[str
     operators = zip(names, step.operator_kinds, step.operator_nodes, strict=True)
     refused = {name for name, kind, node in operators if not runs[kind][choices[node]]}
     return [n for n, placed in step.tensors.items() if n in refused or not is_possible(placed)]
-
-
-def at_zero_stages(pricing: Pricing) -> Callable[[int | None], Problem]:
-    """Gives the problem with all but sparse tables held to a ZeRO stage, if there is one."""
-    stages = cache(partial(_stages, pricing.options))
-
-    @cache
-    def at_stage(zero: int | None) -> Problem:
-        if zero is None:
-            return pricing.problem
-        costs = list(pricing.problem.costs)
-        for index, key in enumerate(pricing.step.cost_keys):
-            if isinstance(key, OnRoute) and isinstance(key.part, Leg):
-                route = pricing.step.routes[key.route]
-                if key.part.earlier == "source" and route.storage and not route.looked_up:
-                    splits = (route.gradient or zero == 3) and max(route.shape, default=1) > 1
-                    allowed = stages(key.route, key.part.later) >> (zero if splits else 0) & 1
-                    costs[index] = np.where(allowed, costs[index], np.inf)
-        return replace(pricing.problem, costs=costs)
-
-    return at_stage
 
 
 def _stages(options: Options, route: int, reader: Stop) -> NDArray[np.int64]:

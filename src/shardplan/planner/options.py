@@ -5,12 +5,17 @@ from functools import cached_property
 
 import numpy as np
 
+from shardplan.graph.recomputation import MODES
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.layout.arrangements import arrangements, plain_slots
 from shardplan.layout.layout import PENDING, REPLICATED, Layout
 from shardplan.layout.resharding import Fabric, Indices, Move, Resharding, Table, check_layout_count
-from shardplan.planner.routes import Operator, Route, Stop, Trip
-from shardplan.planner.step import NodeKey, Step
+from shardplan.operators.info import OperatorInfo
+from shardplan.planner import rings
+from shardplan.planner.keys import NodeKey
+from shardplan.planner.lifetimes import IN_CHUNKS
+from shardplan.planner.routes import Leg, Operator, Route, Stop, Trip
+from shardplan.planner.step import Step
 from shardplan.planner.storage import Stored, storage_options
 from shardplan.planner.targets.target import Target
 
@@ -22,12 +27,29 @@ class OperatorOptions:
         rule, mesh_sizes = operator.info.rule, fabric.mesh.sizes
         pending = operator.takes_pending and not target.mirrors
         found = arrangements(rule.sizes, operator.slots, mesh_sizes, pending=pending)
+        info = operator.info
+        ringed = rings.as_rings(info, found, mesh_sizes) if target.schedules else []
+        self.first_ring, found = len(found), (*found, *ringed)
         self.strategies = found
         self.inputs = [rule.input_layouts(index, found) for index in range(len(rule.inputs))]
         self.outputs = [rule.output_layouts(index, found) for index in range(len(rule.outputs))]
         self.gradients = {i: rule.gradient_layouts(i, found) for i in operator.usage.gradients}
-        self.shard = operator.info.shard(found, mesh_sizes, least=fabric.least)
+        self.turns = np.ones(len(found))  # how often a strategy runs its kernels
+        if ringed:
+            self._make_rings(info, fabric)
+        else:
+            self.shard = info.shard(found, mesh_sizes, least=fabric.least)
         self.runnable: list[int] = np.flatnonzero(target.runs(operator, self, fabric.mesh)).tolist()
+
+    def _make_rings(self, info: OperatorInfo, fabric: Fabric) -> None:
+        for option, strategy in [*enumerate(self.strategies)][self.first_ring :]:
+            self.turns[option] = fabric.mesh.devices_along(rings.query_axes(info, strategy))
+            for index in (1, 2):
+                for layouts in filter(None, (self.inputs[index], self.gradients.get(index))):
+                    layouts[option] = rings.with_keys_split(info, index, strategy, layouts[option])
+        numbered = enumerate(self.strategies)
+        turns = [rings.one_turn(info, each, option >= self.first_ring) for option, each in numbered]
+        self.shard = info.shard(turns, fabric.mesh.sizes * 2, least=fabric.least)
 
 
 @dataclass(frozen=True)
@@ -50,8 +72,10 @@ class RouteOptions:
             step.target.steps(route, maker, fabric.mesh),
             step.target.mirrors,
         )
+        self._accumulates = step.micro_batches > 1
         self.stops: dict[Stop, StopOptions] = {}
         self._numbers: dict[tuple[Stop, bool], Indices] = {}
+        self._waits: dict[Stop, Indices] = {}
         for port in route.readers:
             own = operators[port.operator]
             self.stops[port] = StopOptions(
@@ -76,19 +100,19 @@ class RouteOptions:
             self.stops["source"] = StopOptions(weights, states)
         elif not route.producer:
             whole = Layout.replicated(len(fabric.mesh.sizes))
-            arrivals = [whole] if route.held_whole else [*self._resting, *self._any_layout()]
+            arrivals = [whole] if route.held_whole else [*self.resting, *self._any_layout()]
             arrivals = list(dict.fromkeys(arrivals))
             self.stops["source"] = StopOptions(arrivals, arrivals)
         if "held" in route.stops:
-            self.stops["held"] = StopOptions(self._resting, self._resting)
+            self.stops["held"] = StopOptions(self.resting, self.resting)
         if "shared" in route.stops:
-            pairs = dict.fromkeys(zip(self._resting, self._resting, strict=True))
+            pairs = dict.fromkeys(zip(self.resting, self.resting, strict=True))
             for reader in () if self._mirrors else readers:
                 pairs.update(dict.fromkeys(zip(reader.values, reader.gradients, strict=False)))
             self.stops["shared"] = StopOptions(*map(list, zip(*pairs, strict=True)))
 
     @cached_property
-    def _resting(self) -> list[Layout]:
+    def resting(self) -> list[Layout]:
         """The layouts that an end of the route uses, with no pending sum, most split first."""
         layouts = list(dict.fromkeys(layout.finished() for layout in self._ends))
         pieces = self.values.pieces[self.values.numbers(layouts)].prod(axis=1)
@@ -130,6 +154,26 @@ class RouteOptions:
             return self.values.numbers(option.gradient for option in self.stored)
         return self.values.numbers(layout.finished() for layout in self.stops[stop].gradients)
 
+    def trips(self, leg: Leg) -> tuple[Trip, ...]:
+        """Those that a leg has in this step."""
+        if self.route.stays:
+            return ()
+        return (*leg.trips, "reduce") if self._accumulates and "update" in leg.trips else leg.trips
+
+    def _accumulating(self, later: Stop) -> Indices:
+        """Where a gradient waits between micro-batches: pending on the axes that repeat it."""
+        pending = [layout.axes_with(PENDING) for layout in self.stops[later].gradients]
+        buffers: dict[Layout, int] = {}
+        rows = [buffers.setdefault(option.gradient, len(buffers)) for option in self.stored]
+        columns = {
+            axes: self.values.numbers(
+                each.with_axes([axis for axis in axes if each[axis] == REPLICATED], PENDING)
+                for each in buffers
+            )
+            for axes in set(pending)
+        }
+        return np.stack([columns[axes] for axes in pending], axis=1).take(rows, axis=0)
+
     def trip(self, trip: Trip, earlier: Stop, later: Stop) -> "Journey":
         """Where a trip starts and ends under each pair of options: earlier by later."""
         if trip == "update":
@@ -140,8 +184,14 @@ class RouteOptions:
             )
         if trip == "gradient" and self._mirrors:
             return self._retraced(earlier, later)
-        if trip == "gradient":
+        if trip in ("gradient", "reduce"):
             sources, targets = (self.numbers(stop, gradient=True) for stop in (later, earlier))
+            if self._accumulates and self.stored and earlier == "source":
+                if later not in self._waits:
+                    self._waits[later] = self._accumulating(later)
+                if trip == "reduce":
+                    return Journey(self.gradients, self._waits[later], targets[:, None])
+                return Journey(self.gradients, sources[None], self._waits[later])
             return Journey(self.gradients, sources[None], targets[:, None], earlier == "shared")
         return Journey(self.values, self.numbers(earlier)[:, None], self.numbers(later)[None])
 
@@ -196,10 +246,17 @@ class Options:
         for route in step.routes:  # refuse before listing anything
             check_layout_count(route.shape, len(plain_slots(route.shape)), fabric)
         self.operators = [OperatorOptions(each, fabric, step.target) for each in step.operators]
-        self.routes = [RouteOptions(route, self.operators, fabric, step) for route in step.routes]
+
+    @cached_property
+    def routes(self) -> list[RouteOptions]:
+        """Not needed on a mesh where some operator has no strategy left."""
+        step = self.step
+        return [RouteOptions(route, self.operators, self.fabric, step) for route in step.routes]
 
     def count(self, key: NodeKey) -> int:
         """How many options a kind of node has."""
+        if isinstance(key, str):
+            return len(MODES if key == "layer" else IN_CHUNKS)
         if isinstance(key, int):
             return len(self.operators[key].strategies)
         return len(self.routes[key.route].stops[key.part].values)

@@ -2,13 +2,14 @@
 
 import math
 from numbers import Integral
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import msgspec
 import numpy as np
 
 from shardplan import files
 from shardplan.errors import ShardplanError, unknown
+from shardplan.graph.recomputation import Mode
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.collectives import CollectiveKind
 from shardplan.hardware.units import show_bytes, show_seconds
@@ -16,6 +17,7 @@ from shardplan.layout.layout import Layout
 from shardplan.layout.shares import as_slice, share
 from shardplan.planner.precision import Storage
 from shardplan.planner.request import Request
+from shardplan.planner.rings import Method
 
 FORMAT = 1
 # A plan this close to its bound is called optimal.
@@ -36,6 +38,7 @@ class OperatorRecord(TypedDict):
     splits: list[list[int]]
     roles: list[str | None]
     seconds: float
+    context_parallel: NotRequired[list[Method]]
 
 
 class TensorRecord(TypedDict):
@@ -60,6 +63,30 @@ class CollectiveRecord(TypedDict):
     axes: list[int]
 
 
+class StageRecord(TypedDict):
+    """`seconds` is how long the stage is busy in a step."""
+
+    layers: list[str]
+    seconds: float
+    peak_memory_bytes: int
+    micro_batches_in_flight: float
+
+
+class RecipeRecord(TypedDict):
+    """The arguments of `estimate`."""
+
+    dp: int
+    tp: int
+    cp: int
+    ep: int
+    pp: int
+    virtual_stages: int
+    micro_batch: int | None
+    zero: int
+    recompute: Mode
+    sequence_parallel: bool
+
+
 class BaselineRecord(TypedDict):
     """The figures are None where the recipe can't apply."""
 
@@ -67,6 +94,7 @@ class BaselineRecord(TypedDict):
     fits: bool
     peak_memory_bytes: int | None
     tensor_parallel: int | None
+    recipe: NotRequired[RecipeRecord | None]
 
 
 class OperatorLayouts(TypedDict):
@@ -81,6 +109,7 @@ class StageLayouts(TypedDict):
 
     operators: dict[str, OperatorLayouts]
     tensors: dict[str, dict[str, str]]
+    blocks: NotRequired[list[tuple[int, int]]]  # the ends of each run of them
 
 
 class Searched(msgspec.Struct, frozen=True):
@@ -89,6 +118,9 @@ class Searched(msgspec.Struct, frozen=True):
     meshes: int
     solved: int
     too_large: int
+    most_stages: int = 1
+    most_micro_batches: int = 1
+    left_out: int = 0  # candidates that were neither tried nor ruled out
 
 
 class Context(msgspec.Struct, frozen=True):
@@ -126,6 +158,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, rename={"_context": "priva
     mesh_axes: list[str]
     micro_batches: int
     stages: int
+    virtual_stages: int = 1
+    pipeline: list[StageRecord] = []
+    recomputed: dict[str, Mode] = {}
+    loss_chunks: int = 1
+    recipe: RecipeRecord | None = None
     baselines: dict[str, BaselineRecord]
     fallbacks: list[str]
     operators: dict[str, OperatorRecord]
@@ -134,9 +171,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, rename={"_context": "priva
     _context: Context
 
     def __repr__(self) -> str:
+        stages = f", {self.stages} stages" * (self.stages > 1)
         return (
             f"Plan({show_seconds(self.step_seconds)} a step, within {self.gap:.2%} of the best,"
-            f" {show_bytes(self.peak_memory_bytes)} a device, mesh {'x'.join(map(str, self.mesh))})"
+            f" {show_bytes(self.peak_memory_bytes)} a device{', too much' * (not self.fits)},"
+            f" mesh {'x'.join(map(str, self.mesh))}{stages})"
         )
 
     def __str__(self) -> str:
@@ -151,19 +190,27 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, rename={"_context": "priva
             return 0.0
         return self.step_seconds / max(self.lower_bound_seconds, 1e-9) - 1
 
+    @property
+    def fits(self) -> bool:
+        """Whether it is within the memory limit. Only an estimate may not be."""
+        return self.peak_memory_bytes <= self.memory_limit_bytes
+
     def share(self, tensor: str, rank: int) -> tuple[slice | list[int], ...]:
         """The part of an input or a parameter that a rank holds, as an index for each dimension.
 
-        An index is a slice, or a list of positions where the part has gaps.
+        An index is a slice, or a list of positions where the part has gaps. An input is one
+        micro-batch. Ranks go stage by stage, and hold nothing of another stage's tensors.
         """
-        layouts, devices = self._context.stages[0]["tensors"], math.prod(self.mesh)
+        devices = math.prod(self.mesh) * self.stages
         if tensor not in self.tensors:
             raise unknown("tensor", tensor, self.tensors)
         if not isinstance(rank, Integral) or not 0 <= int(rank) < devices:
             raise ShardplanError(f"rank {rank!r} is not among the plan's; use 0 to {devices - 1}")
-        device = tuple(map(int, np.unravel_index(rank, self.mesh)))
+        stage, *device = map(int, np.unravel_index(rank, [self.stages, *self.mesh]))
+        if tensor not in (layouts := self._context.stages[stage]["tensors"]):
+            return tuple(slice(0, 0) for _ in self.tensors[tensor]["shape"])
         layout, shape = Layout.parse(layouts[tensor]["source"]), self.tensors[tensor]["shape"]
-        own = share(tuple(shape), layout, self.mesh, device)
+        own = share(tuple(shape), layout, self.mesh, tuple(device))
         return tuple(as_slice(each) or each.tolist() for each in own)
 
     def to_json(self) -> str:
@@ -195,4 +242,5 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, rename={"_context": "priva
 
 # The objects and lists that get a line for each entry, so that two plans diff well.
 _LISTS: dict[str, Any] = {name: {} for name in ("baselines", "operators", "tensors", "nodes")}
-_OPENED = _LISTS | {"collectives": {}, "private": {"graph": _LISTS, "stages": {"*": _LISTS}}}
+_OPENED: dict[str, Any] = _LISTS | {name: {} for name in ("pipeline", "collectives")}
+_OPENED |= {"private": {"graph": _LISTS, "stages": {"*": _LISTS}}}

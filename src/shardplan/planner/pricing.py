@@ -3,95 +3,109 @@
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.hardware.device import Device
 from shardplan.hardware.dtypes import element_bytes
-from shardplan.hardware.kernels import Amount, Kernel, kernel_seconds
-from shardplan.hardware.units import TICKS_PER_SECOND
-from shardplan.layout.layout import Layout, at_end
-from shardplan.operators.work import Shard
-from shardplan.planner.lifetimes import Holding
+from shardplan.hardware.kernels import Amount, Kernel
+from shardplan.layout.layout import at_end
+from shardplan.layout.resharding import Fabric
+from shardplan.planner.keys import Boundary, CostKey, Extra, OnRoute, Statistics, UseKey
+from shardplan.planner.lifetimes import Holding, only_in
+from shardplan.planner.operator_prices import OperatorPrices, exposed, kernel_ticks, least_ticks
 from shardplan.planner.options import Options, RouteOptions
 from shardplan.planner.precision import Storage
-from shardplan.planner.routes import Leg, Operator, Port, Stop
-from shardplan.planner.step import CostKey, UseKey
-from shardplan.solver.problem import Problem, Table
+from shardplan.planner.routes import ONCE_A_STEP, Leg, Port, Stop
+from shardplan.solver.problem import Table
 
-# Assumed: the share of a parameter's traffic that never hides, because it takes the compute's
-# memory bandwidth and cores, and because the first and last transfers have nothing beside them.
-EXPOSED_SHARE = 0.1
+
+class Cost(NamedTuple):
+    """A table's ticks for each micro-batch, and those that come once a step."""
+
+    each: Table
+    once: Amount = 0.0
 
 
 class Pricing:
-    """A step's problem on one mesh, and the parts that its entries are made of."""
+    """A step's tables on one mesh, and the parts that their entries are made of."""
 
     def __init__(self, options: Options) -> None:
         self.options, self.step, self._fabric = options, options.step, options.fabric
-        self.compute = [
-            self._kernel_ticks(kernels_of(operator, own.shard), len(own.strategies))
-            for operator, own in zip(self.step.operators, options.operators, strict=True)
-        ]
+        self._costs: dict[CostKey, Cost] = {}
+        self._uses: dict[UseKey, Table] = {}
 
     @cached_property
-    def problem(self) -> Problem:
+    def operators(self) -> list[OperatorPrices]:
+        """By kind."""
+        pairs = zip(self.step.operators, self.options.operators, strict=True)
+        return [OperatorPrices(*pair, self._fabric) for pair in pairs]
+
+    def parts(self, key: CostKey) -> Cost:
         """With every option open."""
-        step = self.step
-        return Problem(
-            step.structure,
-            list(map(self.options.count, step.node_keys)),
-            list(map(self._cost, step.cost_keys)),
-            list(map(self._use, step.use_keys)),
-            step.request.memory_limit_bytes,
-        )
+        if key not in self._costs:
+            self._costs[key] = self._cost(key)
+        return self._costs[key]
+
+    def cost(self, key: CostKey, passes: float = 1) -> Table:
+        """What a table adds to a step that lasts as long as `passes` micro-batches."""
+        each, once = self.parts(key)
+        return np.asarray((each if passes == 1 else np.ceil(each * passes)) + once)
+
+    def use(self, key: UseKey) -> Table:
+        """With every option open. A switch is the last axis."""
+        if key not in self._uses:
+            if isinstance(key, Statistics):
+                info, usage, *_ = self.step.operators[key.operator]
+                table = np.asarray(
+                    info.kept_bytes(self.options.operators[key.operator].shard, usage)
+                )
+            elif key.part.shares:
+                table = self.use(OnRoute(key.route, key.part._replace(kind="weights", shares=())))
+            else:
+                table = self._held_bytes(self.options.routes[key.route], key.part)
+            shares = key.shares if isinstance(key, Statistics) else key.part.shares
+            self._uses[key] = np.ceil(table[..., None] * shares) if shares else table
+        return self._uses[key]
 
     def _kernel_ticks(self, kernels: Iterable[Kernel], count: int) -> Table:
-        seconds = (kernel_seconds(self._fabric.cluster.device, kernel) for kernel in kernels)
-        return np.asarray(np.ceil(sum(seconds, start=np.zeros(count)) * TICKS_PER_SECOND))
+        return kernel_ticks(self._fabric.cluster.device, kernels, np.ones(count))
 
-    def exchanges(self, kind: int) -> list[tuple[bool, Amount]]:
-        """An operator's own all-reduces: whether each runs backward, and its bytes."""
-        operator = self.step.operators[kind]
-        forward, backward = operator.info.exchanges(self.options.operators[kind].shard)
-        if operator.usage.eager and operator.info.centres:  # moments travel in float64
-            forward = [2 * each for each in forward]
-        backward = backward if operator.usage.gradients else []
-        return [(False, each) for each in forward] + [(True, each) for each in backward]
-
-    def _operator_cost(self, kind: int) -> Table:
-        ticks = self.compute[kind].copy()
-        if exchanges := self.exchanges(kind):
-            rule, strategies = (
-                self.step.operators[kind].info.rule,
-                self.options.operators[kind].strategies,
-            )
-            groups = [rule.axes_on("reduced", strategy) for strategy in strategies]
-            for axes in set(groups) - {()}:
-                chosen = np.array([own == axes for own in groups])
-                for _, buffer_bytes in exchanges:
-                    ticks += chosen * self._fabric.ticks("all_reduce", axes, buffer_bytes)
-        return ticks
-
-    def _cost(self, key: CostKey) -> Table:
+    def _cost(self, key: CostKey) -> Cost:
         if isinstance(key, int):
-            return self._operator_cost(key)
+            return Cost(self.operators[key].ticks())
+        if isinstance(key, Extra):
+            return Cost(self.operators[key.operator].extra_ticks())
         own = self.options.routes[key.route]
         if isinstance(key.part, Leg):
             return self._leg_cost(own, key.part)
+        if key.part in ("sent", "received"):
+            return Cost(transfer_ticks(own, self._fabric, key.part).min(axis=1))
+        if key.part == "tied":
+            size = own.gradients.shard_bytes[own.numbers("source", gradient=True)]
+            return Cost(np.zeros(len(size)), self._fabric.between_stages("all_reduce", size))
         if key.part == "shared":  # adding up the readers' gradients
             terms = sum(reader.gradient for reader in own.route.readers)
             size = own.gradients.shard_bytes[own.numbers("shared", gradient=True)]
-            return self._kernel_ticks([Kernel((terms + 1) * size)] * (terms > 1), len(size))
+            return Cost(self._kernel_ticks([Kernel((terms + 1) * size)] * (terms > 1), len(size)))
+        return self._update_cost(own)
+
+    def _update_cost(self, own: RouteOptions) -> Cost:
+        """One launch serves all the parameters. Each micro-batch adds its gradient to the sum."""
         storage = own.route.storage
-        assert storage  # the optimiser: one launch serves all the parameters
+        assert storage
         touched = _elements(own, "source", gradient=True)
         read = self._looked_up_elements(own) if own.route.looked_up else touched
         moved = read * (
             storage.eager_gradient_bytes if self.step.target.eager else storage.gradient_bytes
         )
         moved += (read if storage.lazy else touched) * storage.update_bytes
-        return self._kernel_ticks([Kernel(moved, launches=0)], len(moved))
+        summed = self._held_bytes(own, Holding("source", "gradient", "gradients"))
+        adding = [Kernel(2 * summed, launches=0)] * (self.step.micro_batches > 1)
+        return Cost(
+            self._kernel_ticks(adding, len(moved)),
+            self._kernel_ticks([Kernel(moved, launches=0)], len(moved)),
+        )
 
     def _looked_up_elements(self, own: RouteOptions) -> Table:
         """A sparse table's gradient on one device, which at worst has every row that was read."""
@@ -100,20 +114,26 @@ class Pricing:
         shards = np.array([each.weights.shard_shape(own.route.shape, sizes) for each in own.stored])
         return np.asarray(np.minimum(shards[:, 0], rows) * shards[:, 1], dtype=float)
 
-    def _leg_cost(self, own: RouteOptions, leg: Leg) -> Table:
+    def _leg_cost(self, own: RouteOptions, leg: Leg) -> Cost:
         if own.route.stays:
-            return np.where(
-                own.numbers(leg.earlier)[:, None] == own.numbers(leg.later), 0.0, np.inf
-            )
-        traffic = sum((own.trip(trip, *leg[:2]).ticks() for trip in leg.trips), start=np.zeros(()))
+            is_same = own.numbers(leg.earlier)[:, None] == own.numbers(leg.later)
+            return Cost(np.where(is_same, 0.0, np.inf))
+        ticks = {trip: own.trip(trip, *leg[:2]).ticks() for trip in own.trips(leg)}
+        each = sum((t for trip, t in ticks.items() if trip not in ONCE_A_STEP), start=np.zeros(()))
+        once = sum((t for trip, t in ticks.items() if trip in ONCE_A_STEP), start=np.zeros((1, 1)))
         if (allowed := self.step.target.travels(own, leg, self._fabric.mesh)) is not None:
-            traffic = np.where(allowed, traffic, np.inf)
-        if own.route.storage and leg.earlier == "source":
-            cover = self._cover(own, leg.later)
-            return np.asarray(np.ceil(np.maximum(EXPOSED_SHARE * traffic, traffic - cover)))
-        return traffic
+            each = np.where(allowed, each, np.inf)
+        if leg.reruns:
+            again = each + ticks["forward"]
+            each = np.stack([again if runs else each for runs in only_in(leg.reruns)], axis=-1)
+            once = once[..., None]
+        if not (own.route.storage and leg.earlier == "source"):
+            return Cost(each)
+        cover = self._cover(own, leg)
+        alone, last = exposed(each, cover), exposed(each + once, cover)
+        return Cost(alone, last - np.where(np.isinf(alone), 0.0, alone))
 
-    def _cover(self, own: RouteOptions, later: Stop) -> Amount:
+    def _cover(self, own: RouteOptions, leg: Leg) -> Amount:
         """The compute that a parameter's traffic hides behind.
 
         An operator's compute is shared out among its parameters by size. A parameter with several
@@ -124,8 +144,11 @@ class Pricing:
         def share(port: Port) -> float:
             return elements / self.step.operators[port.operator].parameter_elements
 
-        if isinstance(later, Port):
-            return self.compute[later.operator] * share(later)
+        if isinstance(leg.later, Port):
+            reader = self.operators[leg.later.operator]
+            if leg.reruns:
+                return (reader.compute[:, None] + reader.extra_compute) * share(leg.later)
+            return reader.compute * share(leg.later)
         fabric = self._fabric
         even = (fabric.cluster.device, fabric.mesh.devices, fabric.least)
         return sum(
@@ -133,15 +156,11 @@ class Pricing:
             for port in own.route.readers
         )
 
-    def _use(self, key: UseKey) -> Table:
-        if isinstance(key, int):
-            shard = self.options.operators[key].shard
-            info, usage, *_ = self.step.operators[key]
-            return np.asarray(info.kept_bytes(shard, usage))
-        own, (stop, content, _, copied_from) = self.options.routes[key.route], key.part
+    def _held_bytes(self, own: RouteOptions, holding: Holding) -> Table:
+        stop, content, _, copied_from, _ = holding
         storage = own.route.storage
         if storage and self.step.target.eager and content != "value":
-            return _eager_parameter_bytes(own, key.part, storage)
+            return _eager_parameter_bytes(own, holding, storage)
         if storage and stop == "source":
             if content == "state":
                 return _elements(own, stop, gradient=True) * storage.state_bytes
@@ -185,13 +204,16 @@ def _eager_parameter_bytes(own: RouteOptions, holding: Holding, storage: Storage
     return elements * (width if stop == "source" else element_bytes(own.route.dtype))
 
 
-def kernels_of(operator: Operator, shard: Shard) -> list[Kernel]:
-    """What an operator launches in a step."""
-    return [] if operator.ends_graph else operator.info.kernels(shard, operator.usage)
+def transfer_ticks(own: RouteOptions, fabric: Fabric, side: Boundary) -> Table:
+    """By the producer's strategy, and by the layout in which an activation crosses between stages.
 
-
-def least_ticks(operator: Operator, device: Device, devices: int, least: bool = False) -> int:
-    """An even share of the unsplit operator's time. No strategy on any mesh takes less."""
-    whole = operator.info.shard([Layout()], (), least=True) if least else operator.info.whole
-    seconds = (kernel_seconds(device, each) for each in kernels_of(operator, whole))
-    return math.floor(sum(float(np.sum(each)) for each in seconds) * TICKS_PER_SECOND / devices)
+    Each side pays for the shards that it receives, and for reaching its own layout from theirs.
+    """
+    made, back = (own.numbers("source", gradient=each)[:, None] for each in (False, True))
+    between = own.values.numbers(own.resting)[None]
+    crossing = fabric.between_stages("permute", own.values.shard_bytes[between])
+    if side == "sent":
+        returning = crossing + own.gradients.ticks(between, back) if own.route.gradient else 0.0
+        return own.values.ticks(made, between) + returning
+    returning = own.gradients.ticks(back, between) if own.route.gradient else 0.0
+    return np.where(made == back, crossing + own.values.ticks(between, made) + returning, np.inf)

@@ -1,205 +1,134 @@
-"""What a solver's choices mean: layouts, collectives, and where time and memory go."""
+"""The records that a plan lists, put together from its stages."""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import cast, get_args
+from typing import get_args
 
-import numpy as np
-
-from shardplan.hardware.collectives import CollectiveKind
+from shardplan.graph.recomputation import Mode
 from shardplan.hardware.units import TICKS_PER_SECOND
-from shardplan.layout.layout import PENDING, Layout, at_end
-from shardplan.layout.resharding import Move
+from shardplan.layout.layout import PENDING, at_end
+from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.unknown import Unknown
-from shardplan.planner.lifetimes import MemoryKind
+from shardplan.planner import rings
+from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import (
     CollectiveRecord,
-    OperatorLayouts,
     OperatorRecord,
     Phase,
+    StageRecord,
     TensorRecord,
 )
 from shardplan.planner.recipes import role_of
-from shardplan.planner.routes import Leg, Trip
-from shardplan.planner.search import Found
-
-# A phase, a tensor, a kind of collective, its axes, its bytes and its ticks.
-_Run = tuple[Phase, str, str, tuple[int, ...], int, int]
-
-_COLLECTIVES = get_args(CollectiveKind)
-_PHASES: dict[Trip, Phase] = {
-    "forward": "forward",
-    "again": "backward",
-    "gradient": "backward",
-    "update": "update",
-}
+from shardplan.planner.stage_readout import Run, StageReadout, TimeKind
+from shardplan.planner.stages import Stages
 
 
 class Readout:
-    """Reads one plan's choices out of the tables that priced them."""
+    """Tensors and operators are those of one micro-batch."""
 
-    def __init__(self, found: Found) -> None:
-        self._pricing, self._point, self._mesh = found.pricing, found.point, found.mesh
-        self._step, self._options = found.pricing.step, found.pricing.options
-        self._choices: list[int] = found.point.choices.tolist()
-        self._moves: dict[tuple[int, Leg, int, int], dict[Trip, tuple[Move, ...]]] = {}
-
-    def _operator_choices(self) -> Iterator[tuple[str, int, int]]:
-        step = self._step
-        for node, kind, number in zip(
-            step.graph.nodes, step.operator_kinds, step.operator_nodes, strict=False
-        ):
-            yield node.name, kind, self._choices[number]
+    def __init__(self, found: Found, stages: Stages) -> None:
+        self._found, self._pricing, self._step = found, found.pricing, found.pricing.step
+        self.stages = [StageReadout(found, stages, number) for number in range(len(found.cuts))]
+        self._ticks = [each.ticks_by_kind() for each in self.stages]
 
     def operators(self) -> dict[str, OperatorRecord]:
-        """Each operator's splits."""
-        records = {}
-        for name, kind, choice in self._operator_choices():
-            operator, own = self._step.operators[kind], self._options.operators[kind]
-            info = operator.info
-            operands = zip(own.inputs, info.inputs, strict=True)
-            records[name] = OperatorRecord(
-                type=info.label if isinstance(info, Unknown) else info.type,
-                splits=[
-                    list(each[choice].splits(len(shape), self._mesh.sizes))
-                    for each, shape in operands
-                ],
-                roles=[role_of(operator, placement) for placement in own.strategies[choice]],
-                seconds=float(self._pricing.compute[kind][choice]) / TICKS_PER_SECOND,
+        """Each operator's splits, in running order."""
+        choices = {name: own for each in self.stages for _, name, *own in each.operators()}
+        return {node.name: self._operator(*choices[node.name]) for node in self._step.graph.nodes}
+
+    def _operator(self, kind: int, choice: int) -> OperatorRecord:
+        operator, own = self._step.operators[kind], self._pricing.options.operators[kind]
+        info, sizes = operator.info, self._found.mesh.sizes
+        operands = zip(own.inputs, info.inputs, strict=True)
+        return OperatorRecord(
+            type=info.label if isinstance(info, Unknown) else info.type,
+            splits=[list(each[choice].splits(len(shape), sizes)) for each, shape in operands],
+            roles=[role_of(operator, placement) for placement in own.strategies[choice]],
+            seconds=float(self._pricing.operators[kind].compute[choice]) / TICKS_PER_SECOND,
+        )
+
+    def with_methods(self, operators: dict[str, OperatorRecord]) -> dict[str, OperatorRecord]:
+        """Each Attention says how it copes with a split sequence, if it must."""
+        options = self._pricing.options.operators
+        for stage in self.stages:
+            products: list[OperatorRecord] = []  # since the last Attention
+            for _, name, kind, choice in stage.operators():
+                own, operator = operators[name], self._step.operators[kind]
+                if isinstance(operator.info, Attention):
+                    before = [each["roles"] for each in products[-1:]]
+                    is_ring = choice >= options[kind].first_ring
+                    if methods := rings.methods(own["roles"], before, is_ring):
+                        own["context_parallel"] = methods
+                    products = []
+                elif operator.parameter_elements:
+                    products.append(own)
+        return operators
+
+    def tensors(self) -> dict[str, TensorRecord]:
+        """Each as it is stored, arrives or is produced, in the first stage that has it."""
+        step, records = self._step, {}
+        makers = {name: each for each in self.stages[::-1] for name in each.tensors}
+        for each in self.stages:
+            makers.update((name, each) for _, name, *_ in each.operators())
+        for name in step.graph.tensors:
+            route, source = step.routes[step.tensors[name].route], makers[name].source(name)
+            records[name] = TensorRecord(
+                shape=list(at_end(route.shape)),
+                dtype=route.storage.weights if route.storage else route.dtype,
+                axes=source.axes(len(route.shape)),
+                pending=list(source.axes_with(PENDING)),
             )
         return records
 
-    def operator_layouts(self) -> dict[str, OperatorLayouts]:
-        """The layout of each operand."""
-        return {
-            name: OperatorLayouts(
-                inputs=[str(each[choice]) for each in self._options.operators[kind].inputs],
-                outputs=[str(each[choice]) for each in self._options.operators[kind].outputs],
-            )
-            for name, kind, choice in self._operator_choices()
-        }
-
-    def stops(self, name: str) -> dict[str, Layout]:
-        """A tensor's layout at each stop, and its gradient's where that is a choice."""
-        placed = self._step.tensors[name]
-        own, choices = self._options.routes[placed.route], self._choices
-        found = {
-            str(stop): own.stops[stop].values[choices[node]] for stop, node in placed.nodes.items()
-        }
-        if own.route.gradient and "shared" in found:
-            found["shared_gradient"] = own.stops["shared"].gradients[
-                choices[placed.nodes["shared"]]
-            ]
-        if own.route.gradient and own.stored:
-            _, found["gradient"], found["state"] = own.stored[choices[placed.nodes["source"]]]
-        for reading in placed.readings[-1:]:
-            if self._step.operators[reading.port.operator].ends_graph:
-                found["output"] = own.stops[reading.port].values[choices[reading.node]]
-        return found
-
-    def tensor(self, name: str, source: Layout) -> TensorRecord:
-        """A tensor as it is stored, arrives or is produced."""
-        route = self._step.routes[self._step.tensors[name].route]
-        return TensorRecord(
-            shape=list(at_end(route.shape)),
-            dtype=route.storage.weights if route.storage else route.dtype,
-            axes=source.axes(len(route.shape)),
-            pending=list(source.axes_with(PENDING)),
-        )
-
-    def steps(self, route: int, leg: Leg, earlier: int, later: int) -> dict[Trip, tuple[Move, ...]]:
-        """Those of each trip along a leg, under the options at its two ends."""
-        key = (route, leg, earlier, later)
-        if key not in self._moves:
-            own = self._options.routes[route]
-            self._moves[key] = {
-                trip: tuple(own.trip(trip, leg.earlier, leg.later).steps(earlier, later))
-                for trip in (() if own.route.stays else leg.trips)
-            }
-        return self._moves[key]
-
     def collectives(self) -> list[CollectiveRecord]:
-        """By phase, and within one in the order of the tensors."""
-        runs: Counter[_Run] = Counter()
-        exchanges = dict(self._exchanges())
-        for name, placed in self._step.tensors.items():
-            runs.update(exchanges.get(name, ()))
-            for leg, earlier, later in self._step.legs(placed):
-                choices = self._choices[earlier], self._choices[later]
-                runs.update(
-                    (_PHASES[trip], name, move.kind, move.axes, move.buffer_bytes, move.ticks)
-                    for trip, moves in self.steps(placed.route, leg, *choices).items()
-                    for move in moves
-                    if move.kind in _COLLECTIVES
-                )
+        """By phase, and within one by stage and in the order of the tensors."""
+        runs: Counter[Run] = Counter()
+        for each in self.stages:
+            runs.update(each.runs)
         return [
             CollectiveRecord(
-                kind=cast(CollectiveKind, kind),
+                kind=run.kind,
                 phase=phase,
-                tensor=name,
-                group_size=self._mesh.devices_along(axes),
-                bytes=buffer_bytes,
+                tensor=run.tensor,
+                group_size=self._found.mesh.devices_along(run.axes) if run.axes else 2,
+                bytes=run.buffer_bytes,
                 count=count,
-                seconds=ticks / TICKS_PER_SECOND,
-                axes=list(axes),
+                seconds=run.ticks / TICKS_PER_SECOND,
+                axes=list(run.axes),
             )
-            for wanted in get_args(Phase)
-            for (phase, name, kind, axes, buffer_bytes, ticks), count in runs.items()
-            if phase == wanted
+            for phase in get_args(Phase)
+            for run, count in runs.items()
+            if run.phase == phase
         ]
 
-    def _exchanges(self) -> Iterator[tuple[str, list[_Run]]]:
-        """The all-reduces inside operators, under the name of each one's result."""
-        for name, kind, choice in self._operator_choices():
-            strategy = self._options.operators[kind].strategies[choice]
-            if axes := self._step.operators[kind].info.rule.axes_on("reduced", strategy):
-                runs: list[_Run] = []
-                for backward, sizes in self._pricing.exchanges(kind):
-                    size = int(np.asarray(sizes)[choice])
-                    ticks = int(self._options.fabric.ticks("all_reduce", axes, size))
-                    runs.append(
-                        (
-                            "backward" if backward else "forward",
-                            name,
-                            "all_reduce",
-                            axes,
-                            size,
-                            ticks,
-                        )
-                    )
-                yield name, runs
-
-    def seconds_by_kind(self, collectives: list[CollectiveRecord]) -> dict[str, float]:
-        """All but `hidden_communication` add up to the step."""
-        ticks = dict.fromkeys(("compute", "communication", "optimizer"), 0)
-        choices = self._point.choices
-        for key, (sites, table) in zip(
-            self._step.cost_keys, self._pricing.problem.cost_terms(), strict=True
-        ):
-            total = int(sites.entries(table, choices).sum())
-            if isinstance(key, int):
-                compute = int(sites.entries(self._pricing.compute[key], choices).sum())
-                ticks["compute"] += compute
-                ticks["communication"] += total - compute
-            elif isinstance(key.part, Leg):
-                ticks["communication"] += total
-            else:
-                ticks["optimizer" if key.part == "source" else "compute"] += total
-        sent = sum(
-            round(each["seconds"] * TICKS_PER_SECOND) * each["count"] for each in collectives
-        )
-        ticks["hidden_communication"] = max(0, sent - ticks["communication"])
+    def seconds_by_kind(self) -> dict[str, float]:
+        """A mean over the stages. All but `hidden_communication` add up to the step."""
+        count = len(self.stages)
+        ticks = {kind: sum(own[kind] for own in self._ticks) / count for kind in get_args(TimeKind)}
+        ticks["bubble"] = max(0, self._found.ticks - sum(ticks.values())) if count > 1 else 0
+        sent = sum(run.ticks * times for each in self.stages for run, times in each.runs.items())
+        ticks["hidden_communication"] = max(0, sent / count - ticks["communication"])
         return {kind: total / TICKS_PER_SECOND for kind, total in ticks.items()}
 
     def memory_bytes_by_kind(self) -> dict[str, int]:
-        """At the worst moment."""
-        totals = dict.fromkeys(get_args(MemoryKind), 0)
-        moment = int(self._point.profile.argmax())
-        for key, (sites, table) in zip(
-            self._step.use_keys, self._pricing.problem.use_terms(), strict=True
-        ):
-            kind = "activations" if isinstance(key, int) else key.part.kind
-            totals[kind] += int(
-                sites.entries(table, self._point.choices)[sites.covers(moment)].sum()
+        """At the worst moment of the fullest stage."""
+        peaks = [point.peak for point in self._found.points]
+        return self.stages[peaks.index(max(peaks))].memory_bytes_by_kind()
+
+    def pipeline(self) -> list[StageRecord]:
+        """Each stage, first to last."""
+        blocks = self._step.blocks
+        return [
+            StageRecord(
+                layers=[name for block in each.blocks if (name := blocks[block].name)],
+                seconds=sum(ticks.values()) / TICKS_PER_SECOND,
+                peak_memory_bytes=point.peak,
+                micro_batches_in_flight=each.in_flight,
             )
-        return totals
+            for each, ticks, point in zip(self.stages, self._ticks, self._found.points, strict=True)
+        ]
+
+    def recomputed(self) -> dict[str, Mode]:
+        """The layers that run some operators again."""
+        modes = {block: each.mode(block) for each in self.stages for block in each.blocks}
+        blocks = enumerate(self._step.blocks)
+        return {own.name: modes[at] for at, own in blocks if own.name and modes[at] != "none"}

@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 
 from shardplan.errors import ShardplanError
@@ -12,6 +12,7 @@ from shardplan.graph.graph import Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import Mesh
 from shardplan.hardware.units import parse_bytes, show_bytes
+from shardplan.planner.knobs import Knobs
 from shardplan.planner.pins import WrittenPins, name_of
 from shardplan.planner.precision import Precision
 
@@ -35,6 +36,7 @@ class Request:
     zero: int | None
     allow_uneven: bool
     target: str | None = None
+    knobs: Knobs = field(default_factory=Knobs)
 
 
 def memory_limit(memory: str | float | None, cluster: Cluster) -> int:

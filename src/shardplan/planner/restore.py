@@ -6,46 +6,73 @@ import numpy as np
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.document import from_document
+from shardplan.graph.recomputation import MODES
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import Layout
 from shardplan.layout.resharding import Fabric
+from shardplan.planner.masks import unmasked
+from shardplan.planner.micro_batches import MicroBatches
 from shardplan.planner.options import Options, RouteOptions
 from shardplan.planner.pins import Pins
+from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import Plan, StageLayouts
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.routes import Stop
-from shardplan.planner.search import Found
+from shardplan.planner.schedule import Schedule
+from shardplan.planner.stages import Stages
 from shardplan.planner.step import Step
 from shardplan.planner.storage import Stored
 from shardplan.planner.targets.find import find_target
 
 
-def restored(plan: Plan, engine: str | None = None) -> Found:
+def restored(plan: Plan, engine: str | None = None) -> tuple[Found, Stages]:
     """The same layouts, at this release's prices. One engine's own paths don't suit another."""
+    check_plan(plan)
+    request, cluster = plan._context.request, plan._context.cluster
+    if engine not in (None, request.target) and find_target(request.target).mirrors:
+        request = replace(request, target=None)
+    schedule = Schedule(plan.stages, plan.micro_batches, plan.virtual_stages)
+    try:
+        graph = from_document(plan._context.graph)
+        devices = cluster.devices // plan.stages
+        pins = Pins.on(graph, request.pins, devices, request.mesh, request.allow_uneven)
+        stages = Stages(whole := Step(graph, request, pins))
+        fabric = Fabric(cluster, Mesh(tuple(plan.mesh), tuple(plan.mesh_axes)))
+        pricing = Pricing(Options(MicroBatches(whole, stages)[plan.micro_batches], fabric))
+        cuts, points, every = [], [], unmasked(pricing)
+        for number, layouts in enumerate(plan._context.stages):
+            cuts.append(tuple(range(*ends) for ends in layouts.get("blocks", [(0, stages.count)])))
+            choices = np.array(_choices(pricing.options, layouts, plan))[stages.nodes(cuts[-1])]
+            in_flight = schedule.in_flight(number)
+            problem = every.problem(stages.stage(cuts[-1]), schedule.passes, in_flight, np.inf)
+            points.append(problem.evaluate(choices))
+    except (LookupError, ValueError, ArithmeticError) as error:
+        raise ShardplanError(
+            f"the plan is damaged: its layouts don't fit its graph ({error!r}); plan it again"
+        ) from None
+    return Found(pricing, schedule, cuts, points), stages
+
+
+def check_plan(plan: object) -> None:
+    """For the functions that take one."""
     if not isinstance(plan, Plan):
         raise ShardplanError(
             f"a {type(plan).__name__} is not a plan; make one with shardplan.plan or Plan.load"
         )
-    request, cluster = plan._context.request, plan._context.cluster
-    if engine not in (None, request.target) and find_target(request.target).mirrors:
-        request = replace(request, target=None)
-    try:
-        graph = from_document(plan._context.graph)
-        pins = Pins.on(graph, request.pins, cluster.devices, request.mesh, request.allow_uneven)
-        mesh = Mesh(tuple(plan.mesh), tuple(plan.mesh_axes))
-        options = Options(Step(graph, request, pins), Fabric(cluster, mesh))
-        choices = np.array(_choices(options, plan._context.stages[0]), dtype=np.intp)
-    except (LookupError, ValueError) as error:
-        raise ShardplanError(
-            f"the plan is damaged: its layouts don't fit its graph ({error!r}); plan it again"
-        ) from None
-    pricing = Pricing(options)
-    return Found(pricing, pricing.problem.evaluate(choices))
 
 
-def _choices(options: Options, layouts: StageLayouts) -> list[int]:
-    step = options.step
-    choices = [0] * len(step.structure.kinds)
+def _choices(options: Options, layouts: StageLayouts, plan: Plan) -> list[int]:
+    """For all the step's nodes. Those of other stages take their first option."""
+    step, is_whole = options.step, plan.stages == 1
+    choices = [0] * len(step.kinds)
+    for name, placed in step.tensors.items():
+        if is_whole or name in layouts["tensors"]:
+            own = options.routes[placed.route]
+            stops = {stop: Layout.parse(text) for stop, text in layouts["tensors"][name].items()}
+            for stop, node in placed.nodes.items():
+                is_made_here = stop == "source" and name in layouts["operators"]
+                if (is_whole or stop in stops) and not is_made_here:
+                    choices[node] = _option(own, stop, stops)
     operands = [
         {
             tuple(str(each[choice]) for each in (*own.inputs, *own.outputs)): choice
@@ -53,17 +80,17 @@ def _choices(options: Options, layouts: StageLayouts) -> list[int]:
         }
         for own in options.operators
     ]
-    wanted = [layouts["operators"][node.name] for node in step.graph.nodes]
-    keys = [(*each["inputs"], *each["outputs"]) for each in wanted]
-    keys += [(layouts["tensors"][name]["output"],) * 2 for name in step.graph.outputs]
+    wanted = [layouts["operators"].get(node.name) for node in step.graph.nodes]
+    keys = [each and (*each["inputs"], *each["outputs"]) for each in wanted]
+    taken = (layouts["tensors"].get(name, {}).get("output") for name in step.graph.outputs)
+    keys += [(each, each) if each else None for each in taken]
     for key, kind, node in zip(keys, step.operator_kinds, step.operator_nodes, strict=True):
-        choices[node] = operands[kind][key]
-    for name, placed in step.tensors.items():
-        own = options.routes[placed.route]
-        stops = {stop: Layout.parse(text) for stop, text in layouts["tensors"][name].items()}
-        for stop, node in placed.nodes.items():
-            if stop != "source" or not own.route.producer:
-                choices[node] = _option(own, stop, stops)
+        if key or is_whole:
+            choices[node] = operands[kind][key or ()]
+    for block, node in step.switches.items():
+        choices[node] = MODES.index(plan.recomputed.get(step.blocks[block].name or "", "none"))
+    if step.loss_switch is not None:
+        choices[step.loss_switch] = int(plan.loss_chunks > 1)
     return choices
 
 

@@ -8,9 +8,11 @@ Gradients come back by `shared`, and skip `held`. Each stop is one choice for th
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Literal, NamedTuple
 
+from shardplan.graph.recomputation import Modes
 from shardplan.layout.arrangements import Slot
 from shardplan.layout.layout import Shape
 from shardplan.operators.info import OperatorInfo
@@ -35,6 +37,8 @@ class Operator(NamedTuple):
     result_pins: tuple[TensorPin | None, ...] = (None,)
     parameter_elements: int = 0  # of all the parameters that it reads
     ends_graph: bool = False  # it stands for the caller, who takes an output, and does no work
+    reruns: Modes = 0
+    makes_logits: bool = False  # it may run a chunk of rows at a time, together with the loss
 
 
 class Port(NamedTuple):
@@ -44,22 +48,27 @@ class Port(NamedTuple):
     position: int
     gradient: bool = False
     kept: bool = False
+    reruns: Modes = 0
 
 
 Stop = Literal["source", "held", "shared"] | Port
-Trip = Literal["forward", "again", "gradient", "update"]
+Trip = Literal["forward", "again", "gradient", "reduce", "update"]
+ONCE_A_STEP: tuple[Trip, ...] = ("reduce", "update")
 
 
 class Leg(NamedTuple):
     """Two stops, and the trips between them.
 
     `again` repeats `forward` in the backward pass. `gradient` runs from the later stop to the
-    earlier. `update` spreads a parameter's new values from its state's layout to its own.
+    earlier. `update` spreads a parameter's new values from its state's layout to its own. In the
+    modes `reruns`, `forward` runs once more, when its layer is recomputed. With micro-batches,
+    a parameter's `gradient` ends where it accumulates, and `reduce` takes it on once a step.
     """
 
     earlier: Stop
     later: Stop
     trips: tuple[Trip, ...]
+    reruns: Modes = 0
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,8 @@ class Route:
     pin: TensorPin | None  # for a parameter or an input
     constant: bool = False  # each reader makes its own shard, when it runs
     looked_up: int = 0  # for a sparse table, how many rows a step reads
+    dropped: Modes = 0  # the modes in which it is made again instead of kept
+    logits: bool = False  # a loss in chunks holds only a chunk of it
 
     @property
     def stays(self) -> bool:
@@ -113,17 +124,24 @@ class Route:
             return []
         reader = later if isinstance(later, Port) else None
         earlier = self.before(later)
+        reruns = 0 if self.stays else self.reruns_to(later)
         trips: list[Trip] = ["forward"]
         if later != "held" and (reader.kept if reader else self.kept):
             trips.append("again")
         if later == "held" or not (reader.gradient if reader else self.gradient):
-            return [Leg(earlier, later, tuple(trips))]
+            return [Leg(earlier, later, tuple(trips), reruns)]
         if earlier == "held":
-            return [Leg(earlier, later, tuple(trips)), Leg("source", later, ("gradient",))]
+            return [Leg(earlier, later, tuple(trips), reruns), Leg("source", later, ("gradient",))]
         trips.append("gradient")
         if earlier == "source" and self.storage:
             trips.append("update")
-        return [Leg(earlier, later, tuple(trips))]
+        return [Leg(earlier, later, tuple(trips), reruns)]
+
+    def reruns_to(self, stop: Stop) -> Modes:
+        """The modes in which recomputing a layer brings the tensor to a stop once more."""
+        if stop == "shared":
+            return reduce(or_, (reader.reruns for reader in self.readers))
+        return stop.reruns if isinstance(stop, Port) else self.dropped
 
     def before(self, stop: Stop) -> Stop:
         """Where a stop gets its values from."""

@@ -1,231 +1,305 @@
-"""The outer search: try each candidate mesh, and drop those that their bound rules out."""
+"""The outer search: try candidates, and drop those that their bound rules out."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from shardplan.hardware.cluster import Cluster
-from shardplan.hardware.mesh import Mesh, factorisations
-from shardplan.layout.resharding import Fabric, TooManyLayoutsError
-from shardplan.planner.masks import at_zero_stages, kept_options
-from shardplan.planner.options import Options
-from shardplan.planner.pricing import Pricing, least_ticks
-from shardplan.planner.recipes import BASELINES, Recipe, recipes
-from shardplan.planner.step import Step
-from shardplan.solver.least_memory import least_memory
-from shardplan.solver.problem import Indices, Point, Problem
-from shardplan.solver.relaxation import Prices
-from shardplan.solver.search import Search
+import numpy as np
 
-# A mesh with more axes must be quicker by this share to replace a simpler one.
+from shardplan.planner.candidates import Candidate
+from shardplan.planner.knobs import Knobs
+from shardplan.planner.masks import Mask, Masked
+from shardplan.planner.pipeline import Effort, Found, Pipeline
+from shardplan.planner.promise import Promise
+from shardplan.planner.schedule import Schedule
+from shardplan.planner.screen import Screen
+from shardplan.planner.tables import Tables
+
+# A more complex plan must be quicker by this share to replace a simpler one.
 _NEAR_TIE = 0.001
 # Multiples of the solver's usual work. Only a request with a time limit goes past the first.
 _EFFORTS = (1, 4, 16, 64, 256)
+# A candidate is solved at once if its bound is under this share of the best time. The others wait,
+# up to this many, since a better plan may yet rule them out.
+_PROMISING, _MAX_WAITING = 0.93, 16
+# Where stages or micro-batches are searched: how many candidates with three axes are tried, and
+# on how many the least memory is looked for if nothing fits.
+FINE_CANDIDATES, _LEAN_CANDIDATES = 24, 6
 
 
-@dataclass(frozen=True)
-class Found:
-    """A plan: choices among the options of one mesh's full problem."""
+@dataclass
+class _Attempt:
+    """One candidate under one mask, with a search for each schedule."""
 
-    pricing: Pricing
-    point: Point
+    candidate: Candidate
+    masked: Masked
+    screen: Screen | None
+    pipelines: list[Pipeline]
 
     @property
-    def mesh(self) -> Mesh:
-        """The mesh that it is for."""
-        return self.pricing.options.fabric.mesh
+    def bound(self) -> float:
+        return min((each.bound for each in self.pipelines), default=math.inf)
 
 
-@dataclass(frozen=True)
-class Scored:
-    """What is remembered of a baseline."""
+class CandidateSearch:
+    """Its fields are valid at every instant, so an interrupted search still has an answer.
 
-    ticks: float
-    peak_bytes: int
-    fits: bool
-    tensor_parallel: int
-
-
-@dataclass(frozen=True)
-class _Candidate:
-    pricing: Pricing
-    kept: list[Indices]
-    problem: Problem
-
-    def found(self, point: Point) -> Found:
-        return Found(self.pricing, self.pricing.problem.widened(point, self.kept))
-
-
-class MeshSearch:
-    """Its fields are valid at every instant, so an interrupted search still has an answer."""
+    `mask` holds for every candidate. If it is a recipe's, its open flags are searched too, each
+    with one value for the whole model. `allows` can rule out a whole recipe.
+    """
 
     def __init__(
-        self, step: Step, cluster: Cluster, deadline: float, *, baselines: bool = True
+        self,
+        tables: Tables,
+        candidates: Sequence[Candidate],
+        knobs: Knobs,
+        mask: Mask,
+        effort: Effort,
+        allows: Callable[[Candidate, Mask, Schedule], bool] = lambda *_: True,
     ) -> None:
-        self._step, self._cluster, self._deadline = step, cluster, deadline
-        self._gap, self._has_baselines = step.request.gap, baselines
-        meshes = [step.request.mesh] if step.request.mesh else factorisations(cluster.devices)
-        floors = [least_ticks(each, cluster.device, cluster.devices) for each in step.operators]
-        self.bounds: dict[Mesh, float] = dict.fromkeys(
-            meshes, sum(floors[k] for k in step.operator_kinds)
-        )
+        self._tables, self._knobs, self._mask, self._effort = tables, knobs, mask, effort
+        self._allows = allows
+        self._varies = len({(each.stages, each.micro_batches) for each in candidates}) > 1
+        floors = {key: self._floor(*key) for key in {each[1:3] for each in candidates}}
+        self.bounds: dict[Candidate, float] = {each: floors[each[1:3]] for each in candidates}
+        self._counts = sorted({each.micro_batches for each in candidates})
         self.best: Found | None = None
         self.leanest: Found | None = None  # while nothing fits
         self.least_memory_bound = math.inf
-        self.baselines: dict[str, Scored] = {}
-        self.searched: list[Mesh] = []
-        self.too_large: list[Mesh] = []
+        self.tried: list[Candidate] = []
+        self.left_out: list[Candidate] = []
         self.finished = False
-        self._prices: Prices = {}
-        self._open: dict[Mesh, tuple[_Candidate, Search]] = {}
-        self._maybe_leaner: list[tuple[float, _Candidate]] = []
+        self._promise = Promise(candidates)
+        self._waiting: list[_Attempt] = []
+        self._open: list[_Attempt] = []
 
     @property
     def ticks(self) -> float:
         """The best step time so far."""
-        return self.best.point.cost if self.best else math.inf
+        return self.best.ticks if self.best else math.inf
 
     @property
     def bound(self) -> float:
-        """What no plan on any candidate can beat."""
-        return min(self.ticks, *self.bounds.values())
+        """What no plan on any candidate can beat, those left out aside."""
+        attempts = [*self._waiting, *self._open]
+        bounds = self.bounds | {each.candidate: math.inf for each in attempts}
+        for each in attempts:
+            own = max(self.bounds[each.candidate], each.bound)
+            bounds[each.candidate] = min(bounds[each.candidate], own)
+        return min([self.ticks, *bounds.values()])
 
-    def run(self, progress: Callable[[int, int], None]) -> None:
-        """Price memory on every candidate, then work harder on those still in doubt."""
-        waiting = list(self.bounds)
-        while waiting and not self._out_of_time():
-            progress(len(self.bounds) - len(waiting), len(self.bounds))
-            mesh = min(waiting, key=self._promise)
-            self._try(mesh)
-            waiting.remove(mesh)
-        progress(len(self.bounds) - 1, len(self.bounds))
-        for mesh in self._in_doubt():
-            self._advance(mesh, lambda search: search.branch(self.ticks))
-        for effort in _EFFORTS if self._deadline < math.inf else _EFFORTS[:1]:
-            self._close(effort)
+    def offer(self, found: Found | None) -> None:
+        """Start from a plan that is known from elsewhere."""
+        if found and found.peak <= self._effort.limit:
+            self._promise.learn(_candidate_of(found), found.ticks)
+            self.best = found if found.ticks < self.ticks else self.best
+
+    def run(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+        """Meshes of up to two axes first, then finer ones, then more work where doubt remains."""
+        coarse = [each for each in self.bounds if len(each.mesh.sizes) <= 2]
+        fine = [each for each in self.bounds if len(each.mesh.sizes) > 2]
+        is_capped = self._varies and not self._tables.step.request.mesh
+        most = FINE_CANDIDATES if is_capped else len(fine)
+        total = len(coarse) + min(most, len(fine))
+        coarse.sort(key=lambda each: (each.stages, len(each.mesh.sizes), each.mesh.sizes[::-1]))
+        for done, candidate in enumerate(coarse):
+            if self._out_of_time():
+                return
+            progress(done, total)
+            self._try(candidate)
+        self._solve_waiting(0)
+        before = len(self.tried)
+        for candidate in self._promise.in_order(fine):
+            if self._out_of_time():
+                return
+            if self._is_ruled_out(self.bounds[candidate]) or len(self.tried) - before < most:
+                progress(min(total - 1, len(coarse) + len(self.tried) - before), total)
+                self._try(candidate)
+            else:
+                self.left_out.append(candidate)
+                del self.bounds[candidate]
+        self._solve_waiting(0)
+        self._finish()
+
+    def _finish(self) -> None:
+        for pipeline in self._in_doubt():
+            self._advance(pipeline, pipeline.branch)
+        if self.best is None and self._mask.is_recipe:
+            self.finished = True
+            return
         if self.best is None:
             self._find_least_memory()
-        self.finished = not waiting and not (self._open and self._out_of_time())
+        for effort in _EFFORTS if self._effort.deadline < math.inf else _EFFORTS[:1]:
+            for pipeline in () if self._mask.is_recipe else self._in_doubt():
+                self._advance(pipeline, lambda rival: pipeline.close(rival, effort))  # noqa: B023
+                if self.best and not pipeline.settled(self.ticks):
+                    break  # it holds the bound down, whatever is proved of the others
+        self.finished = not ((self._open or self._waiting) and self._out_of_time())
 
-    def _in_doubt(self) -> Iterator[Mesh]:
-        """The meshes that are not settled, lowest bound first."""
-        meshes = sorted(self._open, key=self.bounds.__getitem__)
-        return (mesh for mesh in meshes if mesh in self._open and not self._out_of_time())
+    def _floor(self, stages: int, micro_batches: int) -> float:
+        if self._varies and self._tables.least_bytes > self._effort.limit:
+            return math.inf
+        schedules = self._tables.space.schedules(self._knobs, stages, micro_batches)
+        passes = min(each.passes for each in schedules)
+        return math.floor(self._tables.least_ticks * passes / micro_batches)
 
-    def _close(self, effort: float) -> None:
-        """A mesh that stays open holds the bound down, whatever is proved of the others."""
-        for mesh in self._in_doubt():
-            self._advance(mesh, lambda search: search.close(self.ticks, effort))
-            if mesh in self._open and self.best:
-                return
+    def _is_ruled_out(self, bound: float) -> bool:
+        return self.ticks <= bound * (1 + self._effort.gap)
 
     def _out_of_time(self) -> bool:
-        return self.best is not None and time.monotonic() >= self._deadline
+        return self.best is not None and time.monotonic() >= self._effort.deadline
 
-    def _promise(self, mesh: Mesh) -> tuple[int, float]:
-        """Fewest axes first, then the meshes that refine the best of the coarser ones."""
-        sizes = mesh.sizes
-        merged = (
-            Mesh.unnamed([*sizes[:axis], sizes[axis] * sizes[axis + 1], *sizes[axis + 2 :]])
-            for axis in range(len(sizes) - 1)
-        )
-        return len(sizes), min((self.bounds.get(each, 0) for each in merged), default=0)
+    def _try(self, candidate: Candidate) -> None:
+        if self._is_ruled_out(self.bounds[candidate]):
+            return
+        attempt = self._attempt(candidate, self._mask.on(candidate.purposes))
+        if attempt is None:
+            self.bounds[candidate] = math.inf
+            return
+        self.tried.append(candidate)
+        self._bound_more_micro_batches(attempt)
+        self._screen(attempt)
+        self.bounds[candidate] = max(self.bounds[candidate], attempt.bound)
+        if not self._is_ruled_out(attempt.bound):
+            self._waiting.append(attempt)
+            if attempt.screen is None or attempt.bound < _PROMISING * self.ticks:
+                self._solve(attempt)
+            self._solve_waiting(_MAX_WAITING)
+        self._promise.learn(candidate, self.bounds[candidate])
 
-    def _try(self, mesh: Mesh) -> None:
-        try:
-            options = Options(self._step, Fabric(self._cluster, mesh))
-        except TooManyLayoutsError:
-            if self._step.request.mesh:
-                raise
-            self.too_large.append(mesh)
-            self.bounds[mesh] = math.inf
-            return
-        if (kept := kept_options(options)) is None:
-            self.bounds[mesh] = math.inf
-            return
-        pricing = Pricing(options)
-        at_stage = at_zero_stages(pricing)
-        if self._has_baselines:
-            self._price_baselines(pricing, at_stage)
-        candidate = _Candidate(pricing, kept, at_stage(self._step.request.zero).restricted(kept))
-        self._open[mesh] = candidate, Search(candidate.problem, self._gap, self._deadline)
-        self._advance(mesh, lambda search: search.price(self.ticks, self._prices))
-        self.searched.append(mesh)
-        if self.best is None:
-            self._maybe_leaner.append((self._lean(candidate, branch=False), candidate))
-        self._maybe_leaner = [
-            each for each in self._maybe_leaner if not self.best and each[0] < self._leanest_peak
+    def _attempt(self, candidate: Candidate, mask: Mask) -> _Attempt | None:
+        tables, effort = self._tables, self._effort
+        schedules = tables.space.schedules(self._knobs, candidate.stages, candidate.micro_batches)
+        most = max(each.passes for each in schedules)
+        schedules = [
+            each
+            for each in schedules
+            if any(self._allows(candidate, own, each) for own in mask.completions(candidate.mesh))
         ]
+        if not schedules or (masked := tables.masked(candidate, mask)) is None:
+            return None
+        repeats = 2 * len(set(tables.stages.block_kinds)) <= tables.stages.count
+        is_worth_it = candidate.stages > 1 or self._varies or (repeats and len(self.bounds) > 1)
+        screen = Screen(masked, tables.stages, most, effort.limit) if is_worth_it else None
+        pipelines = [Pipeline(masked, tables.stages, each, screen, effort) for each in schedules]
+        return _Attempt(candidate, masked, screen, pipelines)
 
-    @property
-    def _leanest_peak(self) -> float:
-        return self.leanest.point.peak if self.leanest else math.inf
+    def _screen(self, attempt: _Attempt) -> None:
+        for pipeline in sorted(attempt.pipelines, key=lambda each: each.bound):
+            if pipeline.bound < min(each.bound for each in attempt.pipelines) / _PROMISING:
+                pipeline.screen(self.ticks)
 
-    def _lean(self, candidate: _Candidate, *, branch: bool) -> float:
-        """Look for a leaner plan on a candidate. Returns a peak that none on it gets under."""
-        found = least_memory(candidate.problem, 0, self._leanest_peak, branch=branch)
-        if found.point and found.peak < self._leanest_peak:
-            self.leanest = candidate.found(found.point)
-            if found.peak <= candidate.problem.limit:
-                self.best = self.leanest
-        return found.bound
+    def _bound_more_micro_batches(self, attempt: _Attempt) -> None:
+        """Cutting a batch finer never saves work, and never saves weights or state."""
+        candidate, counts = attempt.candidate, self._tables.stages.running_counts[-1]
+        finer = [count for count in self._counts if count % candidate.micro_batches == 0][1:]
+        if not (attempt.screen and finer):
+            return
+        stages, limit = candidate.stages, self._effort.limit
+        passes = Schedule(stages, candidate.micro_batches).passes
+        work = attempt.screen.unlimited(counts) / stages * candidate.micro_batches / passes
+        if self.best is None and attempt.screen.overflow(counts // stages, 0):
+            work = math.inf if attempt.screen.least_bytes(counts, 0) > stages * limit else work
+        for count in finer:
+            if (other := candidate._replace(micro_batches=count)) in self.bounds:
+                schedules = self._tables.space.schedules(self._knobs, stages, count)
+                bound = work * min(each.passes for each in schedules) / count
+                self.bounds[other] = max(self.bounds[other], float(np.floor(bound)))
+
+    def _solve_waiting(self, most: int) -> None:
+        """Lowest bound first, until only `most` wait."""
+        while len(self._waiting) > most and not self._out_of_time():
+            self._solve(min(self._waiting, key=lambda each: each.bound))
+
+    def _solve(self, attempt: _Attempt) -> None:
+        """Under a recipe with a flag still open, each of its values waits in its place."""
+        candidate, mask = attempt.candidate, attempt.masked.mask
+        if finer := mask.refinements(candidate.mesh):
+            for each in finer:
+                if self._is_ruled_out(attempt.bound):
+                    break
+                if own := self._attempt(candidate, each):
+                    self._screen(own)
+                    self._waiting.append(own)
+                    if own.bound <= attempt.bound * (1 + self._effort.gap):
+                        self._solve(own)
+            self._waiting = [each for each in self._waiting if each is not attempt]
+            self._retire()
+            return
+        self._waiting = [each for each in self._waiting if each is not attempt]
+        self._open.append(attempt)
+        for pipeline in sorted(attempt.pipelines, key=lambda each: each.bound):
+            pipeline.screen(self.ticks)
+            self._advance(pipeline, pipeline.price)
+
+    def _in_doubt(self) -> Iterator[Pipeline]:
+        """Those that are not settled, lowest bound first."""
+        pipelines = [each for attempt in self._open for each in attempt.pipelines]
+        ranked = sorted(pipelines, key=lambda each: each.bound)
+        return (each for each in ranked if not (each.settled(self.ticks) or self._out_of_time()))
+
+    def _advance(self, pipeline: Pipeline, work: Callable[[float], None]) -> None:
+        try:
+            work(self.ticks)
+        finally:  # also after Ctrl-C
+            if pipeline.best and self._improves(pipeline.best, pipeline.bound):
+                self.best = pipeline.best
+        self._retire()
+
+    def _retire(self) -> None:
+        """Keep only the bound of what is settled."""
+        for attempts in (self._waiting, self._open):
+            for attempt in list(attempts):
+                if all(each.settled(self.ticks) for each in attempt.pipelines):
+                    attempts[:] = [each for each in attempts if each is not attempt]
+                    candidate = attempt.candidate
+                    self.bounds[candidate] = max(self.bounds[candidate], attempt.bound)
+
+    def _improves(self, found: Found, bound: float) -> bool:
+        if self.best is None or found.ticks >= self.ticks:
+            return self.best is None
+        simpler = _complexity(self.best) < _complexity(found)
+        near_tie = self.ticks <= found.ticks * (1 + _NEAR_TIE)
+        return not (simpler and near_tie and self._is_ruled_out(bound))
 
     def _find_least_memory(self) -> None:
-        bounds = [self._lean(candidate, branch=True) for _, candidate in self._maybe_leaner]
-        self.least_memory_bound = min([self._leanest_peak, *bounds])
+        """Leanest first by their quick bounds. What it finds may fit after all."""
+        tables, floors = self._tables, {}
+        counts = tables.stages.running_counts[-1]
+        candidates = [each for each in self.bounds if self._varies or each in self.tried]
+        if self._varies:  # the finest cut of the batch on each mesh, and the whole batch
+            finest = {each._replace(micro_batches=0): each for each in candidates}
+            candidates = [*dict.fromkeys([*finest.values(), *self.tried])]
+            candidates = [each for each in candidates if len(each.mesh.sizes) <= 2] or candidates
+            candidates = [c for c in candidates if c.stages == min(e.stages for e in candidates)]
+        effort = replace(self._effort, limit=math.inf)
+        for each in candidates:
+            if masked := tables.masked(each, self._mask.on(each.purposes)):
+                screen = Screen(masked, tables.stages, 1, math.inf)
+                floors[each] = screen.least_bytes(counts, 1) / each.stages
+        for rank, each in enumerate(sorted(floors, key=floors.__getitem__)):
+            peak = self.leanest.peak if self.leanest else math.inf
+            if floors[each] < peak and not (self._varies and rank >= _LEAN_CANDIDATES):
+                masked = tables.masked(each, self._mask.on(each.purposes))
+                assert masked
+                schedule = tables.space.schedules(self._knobs, each.stages, each.micro_batches)[0]
+                screen = Screen(masked, tables.stages, schedule.passes, math.inf)
+                pipeline = Pipeline(masked, tables.stages, schedule, screen, effort)
+                found, bound = pipeline.leanest(peak, branch=True)
+                floors[each] = max(floors[each], bound * (each.stages == 1))
+                self.leanest = found if found and found.peak < peak else self.leanest
+        if self.leanest:
+            everywhere = [tables.least_bytes] * self._varies
+            self.least_memory_bound = min([self.leanest.peak, *floors.values(), *everywhere])
+            if self.leanest.peak <= self._effort.limit:
+                self.best = self.leanest
 
-    def _advance(self, mesh: Mesh, work: Callable[[Search], None]) -> None:
-        candidate, search = self._open[mesh]
-        try:
-            work(search)
-        finally:  # also after Ctrl-C
-            self.bounds[mesh] = max(self.bounds[mesh], search.bound)
-            if search.best and self._improves(search, mesh):
-                self.best, self._prices = candidate.found(search.best), search.prices
-        self._open = {m: each for m, each in self._open.items() if not each[1].settled(self.ticks)}
 
-    def _improves(self, search: Search, mesh: Mesh) -> bool:
-        assert search.best
-        if self.best is None or search.best.cost >= self.ticks:
-            return self.best is None
-        simpler = len(self.best.mesh.sizes) < len(mesh.sizes)
-        near_tie = self.ticks <= search.best.cost * (1 + _NEAR_TIE)
-        return not (simpler and near_tie and self.ticks <= search.bound * (1 + self._gap))
+def _candidate_of(found: Found) -> Candidate:
+    return Candidate(found.mesh, found.schedule.stages, found.schedule.micro_batches)
 
-    def _price_baselines(self, pricing: Pricing, at_stage: Callable[[int], Problem]) -> None:
-        mesh, request = pricing.options.fabric.mesh, self._step.request
-        kept_by_splits: dict[Recipe, list[Indices] | None] = {}
-        for name, baseline in BASELINES.items():
-            for recipe in recipes(baseline, mesh) if request.zero in (None, baseline.zero) else ():
-                splits = replace(recipe, baseline=replace(baseline, zero=0))
-                if splits not in kept_by_splits:
-                    kept_by_splits[splits] = kept_options(pricing.options, recipe)
-                if kept := kept_by_splits[splits]:
-                    candidate = _Candidate(pricing, kept, at_stage(baseline.zero).restricted(kept))
-                    self._score(name, mesh.devices_along(recipe.tensor_axes), candidate)
 
-    def _score(self, name: str, degree: int, candidate: _Candidate) -> None:
-        """Keep a baseline's quickest plan that fits, or else its quickest."""
-        problem, known = candidate.problem, self.baselines.get(name)
-        standing = (not known.fits, known.ticks) if known else (True, math.inf)
-        least_cost = problem.least_cost()
-        if (False, least_cost) >= standing:
-            return
-        may_fit = problem.least_profile().max() <= problem.limit
-        if (not may_fit, least_cost) >= standing:
-            return
-        unlimited = Search(replace(problem, limit=math.inf), self._gap)
-        unlimited.price()
-        if (point := unlimited.best) is None:
-            return
-        rival = known.ticks if known and known.fits else math.inf
-        if may_fit and point.peak > problem.limit and point.cost < rival:
-            limited = Search(problem, self._gap)
-            limited.price(rival)
-            point = limited.best or point
-        fits = point.peak <= problem.limit
-        if (not fits, point.cost) < standing:
-            self.baselines[name] = Scored(point.cost, point.peak, fits, degree)
-        if fits and point.cost < self.ticks:
-            self.best = candidate.found(point)
+def _complexity(found: Found) -> tuple[int, ...]:
+    schedule = found.schedule
+    return schedule.stages, schedule.virtual_stages, schedule.micro_batches, len(found.mesh.sizes)

@@ -2,41 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from shardplan.graph.graph import Graph, Node
+from shardplan.graph.layers import blocks
+from shardplan.graph.recomputation import Recomputation, logits
 from shardplan.graph.slots import SlotMap
 from shardplan.graph.usage import fused_tensors, neighbouring_products, usages, with_gradients
-from shardplan.layout.arrangements import plain_slots
-from shardplan.operators.registry import build
-from shardplan.operators.work import Usage
 from shardplan.planner import lifetimes
-from shardplan.planner.lifetimes import Birth, Clock, Holding, Reading
+from shardplan.planner.keys import CostKey, Extra, NodeKey, OnRoute, Statistics, T, UseKey
+from shardplan.planner.kinds import callers, classified
+from shardplan.planner.lifetimes import IN_CHUNKS, Birth, Clock, Reading
 from shardplan.planner.parameters import is_sparse_lookup, optimizers, trained
 from shardplan.planner.pins import Pins
 from shardplan.planner.precision import Storage
 from shardplan.planner.request import Request
 from shardplan.planner.routes import Leg, Operator, Port, Route, Stop
 from shardplan.planner.targets.find import find_target
-from shardplan.solver.problem import Sites, Structure, UseSites
-
-T = TypeVar("T", bound=Hashable)
-
-
-class OnRoute(NamedTuple, Generic[T]):
-    """A stop, a leg or a holding of one kind of route. A bare number is a kind of operator."""
-
-    route: int
-    part: T
-
-
-NodeKey = int | OnRoute[Stop]
-CostKey = int | OnRoute[Stop | Leg]
-UseKey = int | OnRoute[Holding]
 
 
 @dataclass(frozen=True)
@@ -57,10 +41,15 @@ def _number(numbers: dict[T, int], kind: T) -> int:
 
 
 class Step:
-    """`node_keys`, `cost_keys` and `use_keys` say what each kind of node and each table means."""
+    """`node_keys` says what each kind of node means, and `block_of` where each node is.
+
+    `costs` has a row for each place of each table: its owner, then its nodes. In `uses`, a start
+    and an end follow the owner. An owner is a number in `owners`: the blocks that need the place.
+    """
 
     def __init__(self, graph: Graph, request: Request, pins: Pins) -> None:
         self.graph, self.request, self._pins = graph, request, pins
+        self.micro_batches = 1
         self.target = find_target(request.target)
         self.gradients = with_gradients(graph, trained(graph, request))
         self._optimizers = optimizers(graph, request)
@@ -69,11 +58,18 @@ class Step:
             self._looked_up[table] += math.prod(graph.tensors[ids].shape)
         self._fused = set() if self.target.eager else fused_tensors(graph, pins.on_results(graph))
         self.clock = Clock(len(graph.nodes), bool(self.gradients), self.target.eager)
+        self.blocks = blocks(graph, self._fused)
         self.operator_nodes: list[int] = []
         self.tensors: dict[str, Placed] = {}
-        self._kinds: list[int] = []
+        self.switches: dict[int, int] = {}  # the node of each block that can be recomputed
+        self.loss_switch: int | None = None
+        self.kinds: list[int] = []
+        self.block_of: list[int] = []
         self._node_numbers: dict[NodeKey, int] = {}
         self._route_numbers: dict[Route, int] = {}
+        self._owners: dict[tuple[int, ...], int] = {
+            (number,): number for number in range(len(self.blocks))
+        }
         self._costs: dict[CostKey, list[tuple[int, ...]]] = defaultdict(list)
         self._uses: dict[UseKey, list[tuple[int, ...]]] = defaultdict(list)
         self._classify_operators()
@@ -81,52 +77,30 @@ class Step:
         self._add_nodes()
         self.routes = list(self._route_numbers)
         self._add_tables()
-        self.node_keys = list(self._node_numbers)
-        self.cost_keys, self.use_keys = list(self._costs), list(self._uses)
-        uses = map(np.array, self._uses.values())
-        self.structure = Structure(
-            np.array(self._kinds),
-            [Sites(np.array(rows)) for rows in self._costs.values()],
-            [UseSites(rows[:, 2:], rows[:, 0], rows[:, 1]) for rows in uses],
-            self.clock.moments,
-        )
+        self.node_keys, self.owners = list(self._node_numbers), list(self._owners)
+        self.costs = {key: np.array(rows) for key, rows in self._costs.items()}
+        self.uses = {key: np.array(rows) for key, rows in self._uses.items()}
 
     def _classify_operators(self) -> None:
         """Give a kind to each operator, and to the caller's read of each output after them."""
-        graph, slot_map = self.graph, SlotMap(self.graph, self.request.allow_uneven)
+        graph, recompute = self.graph, self.request.knobs.recompute
+        used = usages(graph, self.gradients, self._fused)
+        used = [replace(usage, eager=True) for usage in used] if self.target.eager else used
+        self.slot_map = SlotMap(graph, self.request.allow_uneven)
+        layers = [block for block in self.blocks if block.name and recompute != "none"]
+        self._again = Recomputation(graph, used, layers)
+        may_chunk = recompute == "auto" and self.gradients and self.target.schedules
+        self._logits = logits(graph) if may_chunk else []
+        if any(self._again.dropped.get(name) for name in self._logits):
+            self._logits = []
+        operators = classified(graph, used, self.slot_map, self._pins)
+        for index, (node, reruns) in enumerate(zip(graph.nodes, self._again.reruns, strict=True)):
+            if reruns or node.name in self._logits[:1]:
+                operators[index] = operators[index]._replace(reruns=reruns, makes_logits=not reruns)
+        ends = callers(graph, self.gradients, self.request.allow_uneven)
+        self._nodes = [*graph.nodes, *(node for node, _ in ends)]
         numbers: dict[Operator, int] = {}
-        maybe_pending: set[str] = set()
-        self._nodes = list(graph.nodes)
-        self.operator_kinds: list[int] = []
-        for index, usage in enumerate(usages(graph, self.gradients, self._fused)):
-            node = graph.nodes[index]
-            takes_pending = node.info.linear and maybe_pending.issuperset(node.inputs)
-            if takes_pending or any(factor.kind == "summed" for factor in node.info.rule.factors):
-                maybe_pending.update(node.results)
-            operands = [graph.tensors[name] for name in node.inputs]
-            operator = Operator(
-                node.info,
-                replace(usage, eager=True) if self.target.eager else usage,
-                slot_map.slots(index),
-                slot_map.roles(index),
-                takes_pending,
-                self._pins.operators.get(node.name),
-                tuple(map(self._pins.tensors.get, node.results)),
-                sum(math.prod(operand.shape) for operand in operands if operand.parameter),
-            )
-            self.operator_kinds.append(_number(numbers, operator))
-        for name in graph.outputs:
-            tensor = graph.tensors[name]
-            info = build("Identity", (tensor.shape,), (tensor.dtype,), {})
-            usage = Usage(frozenset([0] if name in self.gradients else []))
-            slots = plain_slots(tensor.shape, self.request.allow_uneven)
-            roles = (None,) * len(slots)
-            elements = math.prod(tensor.shape) if tensor.parameter else 0
-            caller = Operator(
-                info, usage, slots, roles, parameter_elements=elements, ends_graph=True
-            )
-            self._nodes.append(Node(name, info, (name,), ()))
-            self.operator_kinds.append(_number(numbers, caller))
+        self.operator_kinds = [_number(numbers, o) for o in (*operators, *(o for _, o in ends))]
         self.operators = list(numbers)
 
     def _find_readings(self) -> None:
@@ -136,57 +110,63 @@ class Step:
         before, after = neighbouring_products(self.graph) if self.target.eager else ([], [])
         for index, node in reversed([*enumerate(self._nodes)]):
             kind, later = self.operator_kinds[index], self._readings[node.name]
-            usage = self.operators[kind].usage
+            usage, reruns = self.operators[kind].usage, self.operators[kind].reruns
             moment = later[0].moment if usage.fused_output else min(index, self.clock.turn)
             ends = (max(self.clock.needed_until(each), each.reach) for each in later)
             reach = max(ends, default=0) if node.info.view else 0
             self._moments[index] = moment
             for position, name in enumerate(node.inputs):
-                port = Port(
-                    kind, position, position in usage.gradients, position in usage.kept.inputs
-                )
+                needs = position in usage.gradients, position in usage.kept.inputs
+                port = Port(kind, position, *needs, reruns)
                 overlaps = index < len(before) and self.graph.tensors[name].parameter
                 window = (before[index], after[index]) if overlaps else (moment, moment)
                 self._readings[name].append(Reading(port, index, moment, reach, *window))
 
     def _new_node(self, key: NodeKey) -> int:
-        self._kinds.append(_number(self._node_numbers, key))
-        return len(self._kinds) - 1
+        self.kinds.append(_number(self._node_numbers, key))
+        return len(self.kinds) - 1
 
     def _add_nodes(self) -> None:
         """In running order, each parameter beside its first reader."""
-        for node, kind in zip(self._nodes, self.operator_kinds, strict=True):
-            for name in node.inputs:
-                if name not in self.tensors:
-                    self._place(name, None)
-            self.operator_nodes.append(self._new_node(kind))
-            for position, name in enumerate(node.results):
-                self._place(name, Port(kind, position))
+        for number, (start, end, *_) in enumerate(self.blocks):
+            if any(self._again.reruns[start:end]):
+                self.switches[number] = self._new_node("layer")
+            for index in range(start, len(self._nodes) if end == self.clock.turn else end):
+                node, kind = self._nodes[index], self.operator_kinds[index]
+                if self.operators[kind].makes_logits:
+                    self.loss_switch = self._new_node("loss")
+                for name in node.inputs:
+                    if name not in self.tensors:
+                        self._place(name, None)
+                self.operator_nodes.append(self._new_node(kind))
+                for position, name in enumerate(node.results):
+                    self._place(name, Port(kind, position))
+            self.block_of += [number] * (len(self.kinds) - len(self.block_of))
         for name in self.graph.tensors:
             if name not in self.tensors:
                 self._place(name, None)
+                self.block_of.append(len(self.blocks) - 1)
         for placed in self.tensors.values():
             placed.readings[:] = [
                 r._replace(node=self.operator_nodes[r.node]) for r in placed.readings
             ]
 
     def _place(self, name: str, producer: Port | None) -> None:
-        tensor, readings, request = (
-            self.graph.tensors[name],
-            self._readings[name][::-1],
-            self.request,
-        )
+        tensor, readings = self.graph.tensors[name], self._readings[name][::-1]
         optimizer = self._optimizers.get(name) if name in self.gradients else None
+        precision = self.request.precision
         route = Route(
             tensor.shape,
             tensor.dtype,
             producer,
-            Storage.of(tensor.dtype, request.precision, optimizer) if tensor.parameter else None,
+            Storage.of(tensor.dtype, precision, optimizer) if tensor.parameter else None,
             tuple([reading.port for reading in readings]),
             name in self._fused,
             None if producer or tensor.constant else self._pins.tensors.get(name),
             tensor.constant,
             self._looked_up.get(name, 0),
+            self._again.dropped.get(name, 0),
+            name in self._logits,
         )
         number = _number(self._route_numbers, route)
         nodes: dict[Stop, int] = {}
@@ -206,9 +186,7 @@ class Step:
         for node, kind, number, moment in zip(
             self._nodes, self.operator_kinds, self.operator_nodes, self._moments, strict=True
         ):
-            self._costs[kind].append((number,))
-            if keeps_statistics[kind]:
-                self._uses[kind].append((moment, self.clock.backward(moment) + 1, number))
+            self._add_operator(kind, number, moment if keeps_statistics[kind] else None)
             births.update(dict.fromkeys(node.results, (moment, self.operators[kind], node)))
         covered: dict[str, int] = {}
         for name, placed in self.tensors.items():
@@ -220,9 +198,44 @@ class Step:
                 if usage.eager:  # beside a bias's gradient, the other operand's is the result's own
                     passes = any(info.passes_gradients_on(frozenset([i])) for i in usage.gradients)
                 birth = Birth(moment, usage.kept.output, viewed, passes)
-            self._add_legs(placed)
+            owner = _number(self._owners, self.blocks_of(placed))
+            self._add_legs(placed, owner)
             if name not in self._fused:
-                covered[name] = self._add_holdings(placed, birth)
+                covered[name] = self._add_holdings(placed, birth, owner)
+
+    def _add_operator(self, kind: int, node: int, keeps_from: int | None) -> None:
+        operator, block = self.operators[kind], self.block_of[node]
+        self._costs[kind].append((block, node))
+        if operator.reruns or operator.makes_logits:
+            self._costs[Extra(kind)].append((block, node, self.switch_of(operator, node)))
+        if keeps_from is None:
+            return
+        life = keeps_from, self.clock.backward(keeps_from) + 1
+        if not operator.reruns:
+            self._uses[Statistics(kind, "activations", ())].append((block, *life, node))
+            return
+        spans = lifetimes.when_dropped(*life, operator.reruns, self.blocks[block].end, self.clock)
+        for memory, shares, *span in spans:
+            row = (block, *span, node, self.switches[block])
+            self._uses[Statistics(kind, memory, shares)].append(row)
+
+    def switch_of(self, operator: Operator, node: int) -> int:
+        """The switch that decides an operator's extra work."""
+        if operator.makes_logits:
+            assert self.loss_switch is not None
+            return self.loss_switch
+        return self.switches[self.block_of[node]]
+
+    def blocks_of(self, placed: Placed) -> tuple[int, ...]:
+        """The blocks that read a tensor, or else the one that it comes from."""
+        nodes = [reading.node for reading in placed.readings] or [placed.nodes["source"]]
+        return tuple(dict.fromkeys([self.block_of[node] for node in nodes]))
+
+    def recomputed_with(self, placed: Placed, later: Stop, node: int) -> int:
+        """The block whose mode decides whether a tensor comes to a stop once more."""
+        if not isinstance(later, Port):
+            node = next((r.node for r in placed.readings if r.port.reruns), placed.nodes["source"])
+        return self.block_of[node]
 
     def legs(self, placed: Placed) -> list[tuple[Leg, int, int]]:
         """Each leg of a tensor, with the nodes at its two ends."""
@@ -235,23 +248,39 @@ class Step:
             for leg in route.legs_to(stop)
         ]
 
-    def _add_legs(self, placed: Placed) -> None:
+    def _add_legs(self, placed: Placed, owner: int) -> None:
         route = self.routes[placed.route]
         for leg, earlier, later in self.legs(placed):
-            self._costs[OnRoute(placed.route, leg)].append((earlier, later))
+            row = [self.block_of[later] if isinstance(leg.later, Port) else owner, earlier, later]
+            if leg.reruns:
+                row.append(self.switches[self.recomputed_with(placed, leg.later, later)])
+            self._costs[OnRoute(placed.route, leg)].append(tuple(row))
         if route.gradient and route.storage:
-            self._costs[OnRoute(placed.route, "source")].append((placed.nodes["source"],))
+            self._costs[OnRoute(placed.route, "source")].append((owner, placed.nodes["source"]))
         if route.gradient and "shared" in route.stops:
-            self._costs[OnRoute(placed.route, "shared")].append((placed.nodes["shared"],))
+            self._costs[OnRoute(placed.route, "shared")].append((owner, placed.nodes["shared"]))
 
-    def _add_holdings(self, placed: Placed, birth: Birth | None) -> int:
-        life = (self.routes[placed.route], birth, placed.readings, self.clock)
-        spans, covered = lifetimes.value_spans(*life)
-        for holding, reading, start, end in (*spans, *lifetimes.gradient_spans(*life)):
+    def _add_holdings(self, placed: Placed, birth: Birth | None, owner: int) -> int:
+        route = self.routes[placed.route]
+        life = (route, birth, placed.readings, self.clock)
+        values, covered = lifetimes.value_spans(*life)
+        spans, block = [*values, *lifetimes.gradient_spans(*life)], 0
+        if route.dropped or any(reader.reruns for reader in route.readers):
+            block = self.recomputed_with(placed, "shared", 0)
+            needed = max((reading.moment + 1 for reading in placed.readings), default=0)
+            layer_end = self.blocks[block].end
+            spans = list(lifetimes.with_recomputation(spans, route, needed, layer_end, self.clock))
+        for holding, reading, start, end in spans:
             if start < end:
                 stops = (
                     (holding.copied_from, holding.stop) if holding.copied_from else (holding.stop,)
                 )
                 nodes = [placed.node(stop, reading) for stop in stops]
-                self._uses[OnRoute(placed.route, holding)].append((start, end, *nodes))
+                if route.logits and self.loss_switch is not None:
+                    holding = holding._replace(shares=IN_CHUNKS)
+                    nodes.append(self.loss_switch)
+                elif holding.shares:
+                    nodes.append(self.switches[block])
+                row = (self.block_of[reading.node] if reading else owner, start, end, *nodes)
+                self._uses[OnRoute(placed.route, holding)].append(row)
         return covered

@@ -3,14 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from shardplan.errors import either
 from shardplan.graph.dimensions import show_range
 from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
 from shardplan.hardware.units import GIB, show_bytes, show_seconds
 from shardplan.planner.fallbacks import describe_fallbacks
+from shardplan.planner.knobs import Recipe
 from shardplan.planner.pins import show_pins
 from shardplan.planner.plan import OPTIMAL_GAP, BaselineRecord, Plan, spelled
 from shardplan.planner.targets.find import find_target
+from shardplan.planner.tuning import BEST_RECIPE
 from shardplan.report.folding import fold
 from shardplan.report.text import compact, counted, labelled, listed, table
 from shardplan.report.words import in_words
@@ -26,7 +29,7 @@ def summary(plan: Plan) -> str:
         labelled("Step time", *_time(plan)),
         labelled("Speed", _speed(plan)),
         labelled("Memory", *_memory(plan)),
-        labelled("Mesh", str(Mesh(tuple(plan.mesh), tuple(plan.mesh_axes)))),
+        labelled("Mesh", _mesh(plan)),
         labelled("Plan", *in_words(plan)),
     ]
     if plan.target:
@@ -37,18 +40,24 @@ def summary(plan: Plan) -> str:
         labelled("Model", *_model(plan)),
         labelled("Cluster", repr(plan._context.cluster)),
         labelled("Precision", _precision(plan)),
-        labelled("Searched", _searched(plan)),
     ]
+    if plan.recipe:
+        request.append(labelled("Recipe", str(Recipe(**plan.recipe)) or "one device"))
+    else:
+        request.append(labelled("Searched", _searched(plan)))
     blocks = ["\n".join(answer), "\n".join(request), _baselines(plan), _products(plan)]
     return "\n\n".join(filter(None, blocks))
 
 
+def _mesh(plan: Plan) -> str:
+    mesh = Mesh(tuple(plan.mesh), tuple(plan.mesh_axes))
+    return f"{mesh}{f', in each of {plan.stages} stages' * (plan.stages > 1)}"
+
+
 def _time(plan: Plan) -> Iterator[str]:
     gap = f"gap {plan.gap:.2%}" + ", optimal" * (plan.status == "optimal")
-    yield (
-        f"{show_seconds(plan.step_seconds)}; no plan searched can beat"
-        f" {show_seconds(plan.lower_bound_seconds)} ({gap})"
-    )
+    bound = f"; no plan searched can beat {show_seconds(plan.lower_bound_seconds)} ({gap})"
+    yield show_seconds(plan.step_seconds) + bound * (not plan.recipe)
     seconds = dict(plan.seconds_by_kind)
     hidden = seconds.pop("hidden_communication")
     parts = [f"{spelled(kind)} {show_seconds(each)}" for kind, each in seconds.items() if each]
@@ -61,6 +70,8 @@ def _time(plan: Plan) -> Iterator[str]:
 def _target(plan: Plan) -> str:
     target, free = find_target(plan.target), plan.unrestricted_step_seconds
     text = f"what {target.title} can run" + ", one operator at a time" * target.eager
+    if plan.recipe:
+        return text
     if free is None:
         return f"{text}; what that costs is not known"
     if plan.step_seconds <= free:
@@ -84,7 +95,7 @@ def _memory(plan: Plan) -> Iterator[str]:
         text += f" {device.reserve_bytes / GIB:.3g} GiB reserve)"
     elif limit > device.memory_bytes:
         text += f" (a what-if: the device has {show_bytes(device.memory_bytes)})"
-    yield text
+    yield text if plan.fits else f"Doesn't fit: {text}"
     kinds = {spelled(kind): size for kind, size in plan.memory_bytes_by_kind.items() if size}
     if plan.peak_memory_bytes >= GIB:
         yield "GiB: " + ", ".join(f"{kind} {size / GIB:,.2f}" for kind, size in kinds.items())
@@ -141,7 +152,12 @@ def _searched(plan: Plan) -> str:
         text += f", under the pins {show_pins(request.pins)}"
     if request.zero is not None:
         text += f", at ZeRO stage {request.zero}"
-    text += "; no pipeline stages, micro-batches or recomputation"
+    if request.knobs.flags:
+        text += f", under {request.knobs.flags}"
+    text += f"; {_knobs(plan)}"
+    if searched.left_out:
+        text += f". Of the three-axis candidates, the {searched.left_out:,} least promising were"
+        text += " left out, of the bound too"
     if plan.stopped_early:
         text += f". Stopped early, with {searched.solved} of {searched.meshes} meshes tried"
     elif plan.gap > request.gap + OPTIMAL_GAP:
@@ -150,23 +166,47 @@ def _searched(plan: Plan) -> str:
     return text
 
 
+def _knobs(plan: Plan) -> str:
+    searched, recompute = plan._context.searched, plan._context.request.knobs.recompute
+    knobs = {
+        "pipeline stages": f"up to {searched.most_stages:,} " * (searched.most_stages > 1),
+        "micro-batches": f"up to {searched.most_micro_batches:,} "
+        * (searched.most_micro_batches > 1),
+        "recomputation": {"none": "", "auto": "per-layer "}.get(recompute, f"{recompute} "),
+    }
+    parts = [listed(own)] if (own := [how + knob for knob, how in knobs.items() if how]) else []
+    if unused := [knob for knob, how in knobs.items() if not how]:
+        parts.append(f"no {either(unused)}")
+    return "; ".join(parts)
+
+
 def _baselines(plan: Plan) -> str:
     def row(name: str, baseline: BaselineRecord) -> list[str]:
         seconds, peak_bytes = baseline["step_seconds"], baseline["peak_memory_bytes"]
         if seconds is None or peak_bytes is None:
-            return [name, "-", "-", "-", "not tried" if plan.stopped_early else "can't apply"]
-        degree = baseline["tensor_parallel"] or 1
+            return [name, "-", "-", "-", "not tried" if plan.stopped_early else "can't apply", ""]
+        degree, recipe = baseline["tensor_parallel"] or 1, baseline.get("recipe")
         return [
-            name + f", {degree} ways" * (degree > 1),
+            name + f", {degree} ways" * (degree > 1 and name != BEST_RECIPE),
             show_seconds(seconds),
             f"{seconds / plan.step_seconds - 1:+.2%}" if plan.step_seconds else "-",
             show_bytes(peak_bytes),
             "yes" if baseline["fits"] else "no",
+            _tuned(Recipe(**recipe)) if recipe and name != BEST_RECIPE else "",
         ]
 
     numbers = ("Step time", "Against plan", "Memory")
     rows = [row(*each) for each in plan.baselines.items()]
-    return table(["Baseline", *numbers, "Fits"], rows, numbers)
+    tuned = "Tuned" * any(row[-1] for row in rows)
+    text = table(["Baseline", *numbers, "Fits", tuned], rows, numbers) if rows else ""
+    if BEST_RECIPE in plan.baselines and (best := plan.baselines[BEST_RECIPE].get("recipe")):
+        text += f"\nThe best recipe is {Recipe(**best)}" * bool(str(Recipe(**best)))
+    return text
+
+
+def _tuned(recipe: Recipe) -> str:
+    parts = [f"micro-batch {recipe.micro_batch}"] * bool(recipe.micro_batch)
+    return ", ".join(parts + [f"recompute {recipe.recompute}"] * (recipe.recompute != "none"))
 
 
 def _products(plan: Plan) -> str:
@@ -188,7 +228,10 @@ def _products(plan: Plan) -> str:
 
     nodes = (node for node in graph["nodes"] if node["op"].startswith(_PRODUCTS))
     groups = fold({node["name"]: describe(node["name"], node["inputs"]) for node in nodes})
-    seconds = [sum(plan.operators[name]["seconds"] for name in names) for _, names, _ in groups]
+    seconds = [
+        sum(plan.operators[name]["seconds"] for name in names) * plan.micro_batches / plan.stages
+        for _, names, _ in groups
+    ]
     shown = sorted(sorted(range(len(groups)), key=lambda i: -seconds[i])[:_MAX_PRODUCT_ROWS])
     rows = [[groups[i][0], *groups[i][2], show_seconds(seconds[i])] for i in shown]
     headers = ["Product", "Splits", *(plan.mesh_axes[axis] for axis in axes), "Stored", "Compute"]

@@ -1,5 +1,6 @@
 """What a plan does, in sentences."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,14 +20,20 @@ _ROLE_WORDS = {
     "n": "columns",
     None: "nothing (repeated work)",
 }
+_METHOD_WORDS = {
+    "all-to-all": "trades it for heads in an all-to-all",
+    "gathered": "gathers keys and values",
+    "ring": "passes keys and values round a ring",
+}
 # A role with less of the time than this goes unmentioned.
 _WORTH_SAYING = 0.02
 
 
 def in_words(plan: Plan) -> list[str]:
     """A sentence for each axis, one for the parameters and one for the traffic."""
-    if math.prod(plan.mesh) == 1:
-        return ["One device runs everything, so nothing is split or sent."]
+    if math.prod(plan.mesh) * plan.stages == 1:
+        alone = "One device runs everything, so nothing is split or sent."
+        return [alone, *_schedule(plan), *_recomputation(plan)]
     axes: dict[str, list[int]] = {}
     for axis in (axis for axis, size in enumerate(plan.mesh) if size > 1):
         axes.setdefault(_what_it_splits(plan.operators.values(), axis), []).append(axis)
@@ -35,7 +42,41 @@ def in_words(plan: Plan) -> list[str]:
         f" split{'s' * (len(alike) == 1)} {what}."
         for what, alike in axes.items()
     ]
+    sentences += [*_attention(plan), *_schedule(plan), *_recomputation(plan)]
     return [*sentences, *_storage(plan), *_sparse_tables(plan), _traffic(plan)]
+
+
+def _attention(plan: Plan) -> Iterator[str]:
+    methods = (m for own in plan.operators.values() for m in own.get("context_parallel", ()))
+    if used := [_METHOD_WORDS[method] for method in dict.fromkeys(methods)]:
+        yield f"Where the sequence is split, attention {listed(used)}."
+
+
+def _schedule(plan: Plan) -> Iterator[str]:
+    batches = counted(plan.micro_batches, "micro-batch", "micro-batches")
+    if plan.stages == 1:
+        if plan.micro_batches > 1:
+            yield f"Gradients accumulate over {batches}."
+        return
+    runs = itertools.groupby(len(stage["layers"]) for stage in plan.pipeline)
+    counts = [(layers, len(list(run))) for layers, run in runs]
+    words = [f"{n} x {layers}" if n > 1 and counts[1:] else str(layers) for layers, n in counts]
+    chunks = plan.virtual_stages
+    how = f"interleaved, with {chunks} chunks a stage" if chunks > 1 else "1F1B"
+    yield f"{plan.stages} pipeline stages of {listed(words)} layers run {batches} ({how})."
+
+
+def _recomputation(plan: Plan) -> Iterator[str]:
+    counts = Counter[str](plan.recomputed.values())
+    parts = [
+        f"{what} {counted(counts[mode], 'layer')}"
+        for mode, what in (("full", "all of"), ("selective", "the cheap operators of"))
+        if counts[mode]
+    ]
+    if parts:
+        yield f"The backward pass recomputes {listed(parts)}."
+    if plan.loss_chunks > 1:
+        yield f"The output head and the loss run in {plan.loss_chunks} chunks."
 
 
 def _what_it_splits(operators: Iterable[OperatorRecord], axis: int) -> str:
@@ -56,7 +97,7 @@ def _what_it_splits(operators: Iterable[OperatorRecord], axis: int) -> str:
 
 
 def _storage(plan: Plan) -> Iterator[str]:
-    stops = plan._context.stages[0]["tensors"]
+    stops = {name: own for stage in plan._context.stages for name, own in stage["tensors"].items()}
     tensors = plan._context.graph["tensors"]
     parameters = {name: tuple(t["shape"]) for name, t in tensors.items() if t.get("parameter")}
     kinds = {"source": "weights", "gradient": "gradients", "state": "optimiser state"}
@@ -73,7 +114,7 @@ def _storage(plan: Plan) -> Iterator[str]:
             )
             shares.append(f"{_share(held, whole)} the {kind}")
     if shares:
-        yield f"Each device stores {listed(shares)}."
+        yield f"Each device stores {listed(shares)}{' of its stage' * (plan.stages > 1)}."
 
 
 def _sparse_tables(plan: Plan) -> Iterator[str]:
@@ -110,4 +151,5 @@ def _traffic(plan: Plan) -> str:
         f"{counted(runs[kind], kind.replace('_', '-'))} ({show_seconds(seconds[kind])})"
         for kind in sorted(runs, key=lambda kind: -seconds[kind])
     ]
-    return f"A step runs {listed(parts)}." if parts else "Nothing is sent."
+    where = ", over all stages" * (plan.stages > 1)
+    return f"A step runs {listed(parts)}{where}." if parts else "Nothing is sent."

@@ -42,13 +42,15 @@ class Structure:
     """A problem without its numbers, so that many problems can share the work of analysing it.
 
     Nodes of one kind have the same options, though each makes its own choice. Each axis of a
-    table belongs to one kind. Nodes that are near in the graph should be near in number.
+    table belongs to one kind. Nodes that are near in the graph should be near in number. A node
+    of a `narrow` kind has a few options, and may share tables with many neighbours at little cost.
     """
 
     kinds: Indices
     costs: Sequence[Sites]
     uses: Sequence[UseSites]
     moments: int
+    narrow: frozenset[int] = frozenset()
     analyses: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     def kinds_of(self, sites: Sites) -> list[int]:

@@ -7,6 +7,9 @@ from shardplan.solver.problem import Structure
 
 Scope = tuple[int, ...]
 
+# A joint table may have this many narrow nodes besides its width.
+_MAX_NARROW = 2
+
 
 @dataclass(frozen=True)
 class Bucket:
@@ -50,12 +53,13 @@ def _schedule(structure: Structure, width: int) -> Schedule:
         for terms in (structure.costs, structure.uses)
     )
     scopes = list(factors)
-    buckets = _eliminate(len(structure.kinds), scopes, width)
+    narrow = {n for n, kind in enumerate(structure.kinds.tolist()) if kind in structure.narrow}
+    buckets = _eliminate(len(structure.kinds), scopes, width, narrow)
     exact = all(len(bucket.parts) == 1 for bucket in buckets)
     return Schedule(scopes, len(factors), cost_factors, use_factors, buckets, exact)
 
 
-def _eliminate(count: int, scopes: list[Scope], width: int) -> list[Bucket]:
+def _eliminate(count: int, scopes: list[Scope], width: int, narrow: set[int]) -> list[Bucket]:
     """Fewest neighbours first. Appends the scopes of new factors to `scopes`.
 
     Ties go to the node whose factors have been through the fewest eliminations. Repeated layers
@@ -70,37 +74,46 @@ def _eliminate(count: int, scopes: list[Scope], width: int) -> list[Bucket]:
             touching[node].add(factor)
             neighbours[node].update(scopes[factor])
 
+    def degree(node: int) -> int:
+        """Narrow neighbours only break ties. A node is among its own neighbours until it goes."""
+        few = len(neighbours[node] & narrow)
+        wide = len(neighbours[node]) - few + (node in narrow)
+        return (_MAX_NARROW + 2) * wide + few - (node in narrow) if neighbours[node] else -1
+
     for factor in range(len(scopes)):
         attach(factor)
-    queue = [(len(neighbours[node]), 0, node) for node in range(count)]
+    queue = [(degree(node), 0, node) for node in range(count)]
     heapq.heapify(queue)
     buckets = []
     while queue:
-        degree, queued_age, node = heapq.heappop(queue)
-        if (degree, queued_age) != (len(neighbours[node]), age[node]):
+        queued_degree, queued_age, node = heapq.heappop(queue)
+        if queued_age != age[node] or queued_degree != degree(node):
             continue
         others, neighbours[node] = neighbours[node] - {node}, set()
         factors = sorted(touching[node])
         for other in others:
             touching[other].difference_update(factors)
             neighbours[other].discard(node)
-            age[other] = max(age[other], age[node] + (len(others) > 1))
+            age[other] = max(age[other], age[node] + (len(others - narrow) > 1))
         parts = []
-        for members, spanned in _parts(factors, scopes, width):
+        for members, spanned in _parts(factors, scopes, width + (node not in narrow), narrow):
             parts.append((members, len(scopes)))
             scopes.append(tuple(sorted(spanned - {node})))
             attach(len(scopes) - 1)
         buckets.append(Bucket(node, parts))
         for other in others:
-            heapq.heappush(queue, (len(neighbours[other]), age[other], other))
+            heapq.heappush(queue, (degree(other), age[other], other))
     return buckets
 
 
-def _parts(factors: list[int], scopes: list[Scope], width: int) -> list[tuple[list[int], set[int]]]:
+def _parts(
+    factors: list[int], scopes: list[Scope], most_wide: int, narrow: set[int]
+) -> list[tuple[list[int], set[int]]]:
     parts: list[tuple[list[int], set[int]]] = []
     for factor in sorted(factors, key=lambda factor: -len(scopes[factor])):
         for members, spanned in parts:
-            if len(spanned.union(scopes[factor])) <= width + 1:
+            joint = spanned.union(scopes[factor])
+            if len(joint - narrow) <= most_wide and len(joint & narrow) <= _MAX_NARROW:
                 members.append(factor)
                 spanned.update(scopes[factor])
                 break

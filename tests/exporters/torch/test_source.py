@@ -13,7 +13,8 @@ NAME = 'w"""\\\' + {__import__("os")} # \N{SNOWMAN}1'
 
 
 def test_repeated_layers_take_one_line(command, tmp_path):
-    sp.plan(llama(tmp_path, num_hidden_layers=32), h100(2), zero=3).save(tmp_path / "plan.json")
+    graph = llama(tmp_path, num_hidden_layers=32)
+    sp.plan(graph, h100(2), zero=3, target="torch").save(tmp_path / "plan.json")
     status, source, _ = command("export", tmp_path / "plan.json", "--to", "PyTorch")
     assert status == 0 and "shardplan" not in source and len(source.splitlines()) < 70
 

@@ -26,7 +26,7 @@ from shardplan.planner.itinerary import (
 
 
 def _unplanned(layout: Layout) -> PlannedTensor:
-    return PlannedTensor({"source": layout}, None, (), Trips(), ())
+    return PlannedTensor({"source": layout}, None, (), Trips(), (), False)
 
 
 class Program:

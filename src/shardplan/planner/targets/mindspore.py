@@ -41,6 +41,8 @@ class MindSpore(Target):
 
     title = "MindSpore"
     mirrors = True
+    recomputes = False
+    schedules = False
 
     def check(self, graph: Graph, devices: int) -> None:
         if devices not in (1, 2, 4) and devices % 8:

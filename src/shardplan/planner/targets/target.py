@@ -23,6 +23,9 @@ class Target:
     eager: ClassVar[bool] = False
     # Its backward pass retraces the forward steps, so only parameters' gradients are finished.
     mirrors: ClassVar[bool] = False
+    recomputes: ClassVar[bool] = True
+    # It runs micro-batches, pipeline stages, ring attention and a loss in chunks.
+    schedules: ClassVar[bool] = True
 
     def check(self, graph: Graph, devices: int) -> None:
         """Refuse a request that the engine can't run on any mesh."""

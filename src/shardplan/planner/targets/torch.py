@@ -17,6 +17,8 @@ class Torch(Target):
 
     title = "PyTorch"
     eager = True
+    recomputes = False
+    schedules = False
 
     def runs(self, operator: Operator, own: "OperatorOptions", mesh: Mesh) -> Sequence[bool]:
         """Many kernels refuse an empty tensor."""

@@ -1,0 +1,84 @@
+"""The options that `plan` and `estimate` share: the model, its step, and where the answer goes."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardplan.cli import arguments
+from shardplan.graph.graph import Graph
+from shardplan.hardware.cluster import Cluster
+from shardplan.importers.load import load_with_default
+from shardplan.planner.plan import Plan
+from shardplan.planner.precision import DEFAULT_OPTIMIZER, OPTIMIZERS, PRECISIONS
+from shardplan.planner.targets.find import TARGETS
+
+
+def option(metavar: str, explanation: str, *names: str) -> Any:
+    """An option with its help."""
+    return typer.Option(*names, metavar=metavar, help=explanation)
+
+
+_MODEL = (
+    "A built-in name, like llama3-8b; a Hugging Face id, config.json or its folder; a graph file;"
+    " or an .onnx, .pt2 or .mindir file."
+)
+_DIM = "A traced file's dynamic dimension: batch=64, or 'batch=[MIN,MAX,MULTIPLE]'. Repeatable."
+_PARAMETERS = "The inputs of an ONNX file that are weights. Repeatable."
+_BATCH = "Sequences in a step, over all devices. Default: one per device."
+_SEQ = "Tokens in a sequence. Default: 2048, or the model's longest if that is less."
+_MEMORY = "Limit per device, like 70GiB. Default: the device's, less its reserve."
+_OPTIMIZER = (
+    f"{', '.join(OPTIMIZERS)}. For some parameters only: 'table*=lazy_adam'. Repeatable."
+    f" Default: {DEFAULT_OPTIMIZER}."
+)
+_TARGET = f"{', '.join(TARGETS)}: only what that engine can run, at its prices."
+_PRECISION = f"{', '.join(PRECISIONS)}. Default: the model's own types; for a config, bf16-mixed."
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
+Batch = Annotated[int | None, option("N", _BATCH)]
+Seq = Annotated[int | None, option("N", _SEQ)]
+Dims = Annotated[list[str] | None, option("NAME=SIZE", _DIM)]
+Parameters = Annotated[list[str] | None, option("GLOB", _PARAMETERS)]
+Memory = Annotated[str | None, option("SIZE", _MEMORY)]
+Target = Annotated[str | None, option("ENGINE", _TARGET)]
+Inference = Annotated[bool, option("", "One forward pass; no KV cache.", "--inference")]
+Optimizer = Annotated[list[str] | None, option("[GLOB=]NAME", _OPTIMIZER)]
+Precision = Annotated[str | None, option("NAME", _PRECISION)]
+Weights = Annotated[str | None, option("TYPE", "Override the weights' type.")]
+Compute = Annotated[str | None, option("TYPE", "Override the activations' type.")]
+Gradients = Annotated[str | None, option("TYPE", "Override the gradients' type.")]
+OptimizerState = Annotated[str | None, option("TYPE", "Override the state's type.")]
+Freeze = Annotated[list[str] | None, option("GLOB", "Don't train these. Repeatable.")]
+Output = Annotated[Path | None, option("FILE", "Save the plan.")]
+Json = Annotated[bool, option("", "Print the plan as JSON, and nothing else.", "--json")]
+
+RECIPE_HELP = {
+    "dp": "Replicas, which split the batch.",
+    "tp": "Ways to split heads, features and the vocabulary.",
+    "cp": "Ways to split the sequence.",
+    "ep": "Ways to split experts, among the replicas.",
+    "pp": "Pipeline stages.",
+    "virtual_stages": "Chunks of layers in each stage; more than 1 interleaves them.",
+    "micro_batch": "Sequences that a replica takes at a time.",
+}
+
+
+def loaded(
+    model: str,
+    batch: int | None,
+    seq: int | None,
+    dim: list[str] | None,
+    parameters: list[str] | None,
+    cluster: Cluster,
+) -> Graph:
+    """The model that the options name."""
+    dims = arguments.parse_assignments(dim, "--dim", "batch=64 or 'batch=[8,64,8]'")
+    return load_with_default(model, batch, seq, dims, parameters or (), cluster.devices)
+
+
+def deliver(found: Plan, output: Path | None, json: bool) -> None:
+    """Save it if asked, and print it."""
+    if output is not None:
+        found.save(output)
+    typer.echo(found.to_json().encode() if json else f"{found}\n", nl=False)

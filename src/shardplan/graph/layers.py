@@ -1,0 +1,84 @@
+"""A graph's layers: the units that are recomputed, and between which pipeline stages are cut."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from shardplan.graph.graph import Graph
+
+_NUMBERED_PART = re.compile(r".*?[./_\[]\d+(?=[./_\]]|$)\]?")
+
+
+class Block(NamedTuple):
+    """A run of operators that one activation enters, and one leaves.
+
+    Only a layer has a name. The other blocks are what comes before and after the layers.
+    """
+
+    start: int
+    end: int
+    name: str | None
+    entry: str | None  # the tensor that enters; the first block has none
+
+
+def blocks(graph: Graph, fused: Collection[str]) -> list[Block]:
+    """A layer is named by its parameters, up to their first number: `model.layers.3`.
+
+    Layers that more than one activation passes between, such as a U-Net's, are one block.
+    """
+    crossing = _lone_activations(graph)
+    starts: list[tuple[int, str | None]] = []
+    last_labelled, current = -1, None
+    for index, node in enumerate(graph.nodes):
+        parameters = [name for name in node.inputs if graph.tensors[name].parameter]
+        if not parameters:
+            continue
+        label = _layer_of(parameters[0])
+        if not starts:
+            starts.append((0, label))
+        elif label != current:
+            cuts = (at for at in range(index, last_labelled, -1) if at in crossing)
+            if cut := next((at for at in cuts if crossing[at] not in fused), 0):
+                starts.append((cut, label))
+            elif starts[-1][1] is None:
+                starts[-1] = (starts[-1][0], label)
+        last_labelled, current = index, label
+    starts = starts or [(0, None)]
+    ends = [*(start for start, _ in starts[1:]), len(graph.nodes)]
+    seen: Counter[str] = Counter()
+    found = []
+    for (start, name), end in zip(starts, ends, strict=True):
+        if name is not None:
+            seen[name] += 1
+            name += f" (use {seen[name]})" * (seen[name] > 1)
+        found.append(Block(start, end, name, crossing.get(start)))
+    return found
+
+
+def _layer_of(parameter: str) -> str | None:
+    if match := _NUMBERED_PART.match(parameter):
+        return match[0]
+    number = re.search(r"\d+", parameter)
+    return f"layer {number[0]}" if number else None
+
+
+def _lone_activations(graph: Graph) -> dict[int, str]:
+    """By operator: the activation that is alive just before it, if there is only one.
+
+    What depends on no parameter, such as a mask, doesn't count: any stage can make it.
+    """
+    last_read = {name: index for index, node in enumerate(graph.nodes) for name in node.inputs}
+    last_read.update(zip(graph.outputs, itertools.repeat(len(graph.nodes))))
+    depends = {name for name, tensor in graph.tensors.items() if tensor.parameter}
+    alive: set[str] = set()
+    found = {}
+    for index, node in enumerate(graph.nodes):
+        if len(alive) == 1:
+            (found[index],) = alive
+        if not depends.isdisjoint(node.inputs):
+            depends.update(node.results)
+            alive.update(name for name in node.results if name in last_read)
+        alive.difference_update(name for name in node.inputs if last_read[name] == index)
+    return found

@@ -1,0 +1,236 @@
+"""What the outer search runs over: a mesh, a number of stages and a number of micro-batches."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardplan.errors import ShardplanError
+from shardplan.graph.batch import first_input
+from shardplan.graph.slots import INNER_ROLES
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh, divisors, factorisations
+from shardplan.operators.families.attention import Attention
+from shardplan.planner.cuts import even_layer_counts
+from shardplan.planner.knobs import DEGREES, Knobs, Recipe, spelled
+from shardplan.planner.recipes import PURPOSES, Purpose, factors_with
+from shardplan.planner.schedule import Schedule
+from shardplan.planner.step import Step
+from shardplan.sizes import Dynamic, multiple
+
+# Unless a count is given, the search interleaves up to this many virtual stages, and only where
+# at most this many of the chunks are a layer short.
+MAX_VIRTUAL_STAGES, _MAX_SHORT_CHUNKS = 8, 4
+_NEAREST = 3
+
+
+class Candidate(NamedTuple):
+    """The mesh is one stage's devices. Under a recipe, each of its axes has a purpose."""
+
+    mesh: Mesh
+    stages: int
+    micro_batches: int
+    purposes: tuple[Purpose, ...] | None = None
+
+    def degrees(self) -> dict[str, int]:
+        """Under a recipe: dp, tp, cp and ep."""
+        sizes = dict.fromkeys(DEGREES, 1)
+        for purpose, size in zip(self.purposes or (), self.mesh.sizes, strict=True):
+            sizes[purpose] *= size
+        return sizes | {"dp": sizes["dp"] * sizes["ep"]}
+
+
+class Space:
+    """The candidates of one step on some devices. A size is 1 where the model lacks the thing."""
+
+    def __init__(self, step: Step, cluster: Cluster) -> None:
+        self._request, self._devices = step.request, cluster.devices
+        self._per_node = cluster.per_node
+        roles = {role for operator in step.operators for role in operator.roles}
+        first = first_input(step.graph)
+        shape = (*(first.shape if first else ()), 1, 1)
+        self._is_dynamic = isinstance(shape[0], Dynamic)
+        self.batch = shape[0] if first else None
+        self._rows = shape[0] if "batch" in roles else 1
+        self._sequence = shape[1] if "sequence" in roles else 1
+        self._splits_inside = not roles.isdisjoint(INNER_ROLES)
+        self.layers = sum(block.name is not None for block in step.blocks)
+        self._bare_ends = sum(step.blocks[end].name is None for end in (0, -1))
+        self._heads, self._kv_heads, self._experts = 0, 0, 0
+        for operator in step.operators:
+            sizes = {factor.name: factor.size for factor in operator.info.rule.factors}
+            if isinstance(operator.info, Attention):
+                self._kv_heads = math.gcd(self._kv_heads, sizes["KV_heads"])
+                self._heads = math.gcd(self._heads, sizes["KV_heads"] * sizes["groups"])
+            for factor in factors_with(operator, "expert")[:1]:
+                self._experts = math.gcd(self._experts, operator.info.rule.sizes[factor])
+
+    def free(self) -> list[Candidate]:
+        """Those of the request itself."""
+        knobs, mesh = self._request.knobs, self._request.mesh
+        if knobs.shapes_products:
+            return self.checked_recipes(knobs)
+        found = [
+            Candidate(each, stages, count)
+            for stages in self._stage_counts(knobs)
+            for count in self._micro_batch_counts(knobs, 1)
+            if self.schedules(knobs, stages, count)
+            for each in ([mesh] if mesh else factorisations(self._devices // stages))
+        ]
+        return found or self.checked_recipes(knobs)
+
+    def recipes(self, knobs: Knobs) -> list[Candidate]:
+        """Those that a recipe can take. Four axes are tried only where nothing else is allowed."""
+        fixed, found = knobs.fixed, []
+        for stages in self._stage_counts(knobs):
+            for each in self._meshes(stages):
+                degrees = each.degrees()
+                if all(degrees[flag] == fixed.get(flag, degrees[flag]) for flag in DEGREES):
+                    counts = self._micro_batch_counts(knobs, degrees["dp"])
+                    counts = [count for count in counts if self.schedules(knobs, stages, count)]
+                    found += [each._replace(micro_batches=count) for count in counts]
+        return [each for each in found if len(each.mesh.sizes) <= MAX_SEARCHED_AXES] or found
+
+    def schedules(self, knobs: Knobs, stages: int, micro_batches: int) -> list[Schedule]:
+        """Interleaving takes micro-batches in groups, one for each stage."""
+        counts = [count for count in range(2, MAX_VIRTUAL_STAGES + 1) if stages > 1]
+        counts = [1, *(v for v in counts if -self.layers % (stages * v) <= _MAX_SHORT_CHUNKS)]
+        if knobs.virtual_stages != "auto":
+            counts = [knobs.virtual_stages]
+        return [
+            Schedule(stages, micro_batches, count)
+            for count in counts
+            if count == 1 or (stages > 1 and micro_batches % stages == 0)
+            if stages == 1 or self._has_even_chunks(stages * count)
+        ]
+
+    def _has_even_chunks(self, count: int) -> bool:
+        """Only what comes before the layers, or after, can be a chunk with none."""
+        if count > self.layers + 2 or not self.layers:
+            return False
+        return 0 not in even_layer_counts(self.layers, count) or self._bare_ends == 2
+
+    def micro_batch(self, candidate: Candidate) -> int | None:
+        """The sequences in one, on each replica of a recipe."""
+        if self.batch is None or self._is_dynamic:
+            return None
+        return -(-self.batch // (candidate.degrees()["dp"] * candidate.micro_batches))
+
+    def _stage_counts(self, knobs: Knobs) -> list[int]:
+        mesh = self._request.mesh
+        counts = divisors(self._devices, max(1, self.layers) + 2 * (knobs.pp != "auto"))
+        counts = [count for count in counts if knobs.pp in ("auto", count)]
+        return [count for count in counts if not mesh or count * mesh.devices == self._devices]
+
+    def _micro_batch_counts(self, knobs: Knobs, dp: int) -> list[int]:
+        if knobs.micro_batch is None or self.batch is None or self._is_dynamic or self.batch % dp:
+            return [] if isinstance(knobs.micro_batch, int) else [1]
+        share = self.batch // dp
+        if knobs.micro_batch != "auto":
+            return [] if share % knobs.micro_batch else [share // knobs.micro_batch]
+        small = divisors(share, math.isqrt(share))
+        return sorted({*small, *(share // count for count in small)})
+
+    def _meshes(self, stages: int) -> Iterator[Candidate]:
+        if mesh := self._request.mesh:
+            found = (Candidate(mesh, stages, 1, purposes) for purposes in _purposes(mesh))
+            yield from (each for each in found if self._divides(**each.degrees()))
+            return
+        devices = self._devices // stages
+        for tp in divisors(devices, devices):
+            for cp in divisors(devices // tp, devices):
+                dp = devices // (tp * cp)
+                for ep in divisors(dp, max(1, self._experts)):
+                    if self._divides(dp, tp, cp, ep):
+                        across = math.gcd(tp, self._kv_heads)  # then within each KV head's group
+                        yield from self._laid_out(stages, dp // ep, ep, cp, across, tp // across)
+
+    def _laid_out(self, stages: int, replicas: int, *inner: int) -> Iterator[Candidate]:
+        """The replicas on one axis, and on two: across nodes, and within one."""
+        in_node = math.gcd(replicas, max(1, self._per_node // math.prod(inner)))
+        for within in (1, in_node) if 1 < in_node < replicas else (1,):
+            axes = zip((replicas // within, within, *inner), ("dp", *PURPOSES, "tp"), strict=True)
+            kept = [axis for axis in axes if axis[0] > 1] or [(1, "dp")]
+            sizes, purposes = zip(*kept, strict=True)
+            yield Candidate(Mesh.unnamed(sizes), stages, 1, purposes)
+
+    def _divides(self, dp: int, tp: int, cp: int, ep: int) -> bool:
+        return not self._faults(dp, tp, cp, ep)
+
+    def _faults(self, dp: int, tp: int, cp: int, ep: int) -> list[str]:
+        def misfits(size: int, count: int) -> bool:
+            return count > size if self._request.allow_uneven else multiple(size) % count > 0
+
+        heads, kv_heads, experts = self._heads, self._kv_heads, self._experts or 1
+        faults = {
+            f"--dp {dp} doesn't divide the batch of {self._rows}": misfits(self._rows, dp),
+            f"--cp {cp} doesn't divide the sequence of {self._sequence}": (
+                misfits(self._sequence, cp)
+            ),
+            f"--tp {tp} has no heads or features to split": tp > 1 and not self._splits_inside,
+            f"--tp {tp} doesn't divide the {heads} heads": heads % tp,
+            f"--tp {tp} neither divides the {kv_heads} KV heads nor is a multiple of them": (
+                not heads % tp and kv_heads % tp and tp % kv_heads
+            ),
+            f"--ep {ep} doesn't divide the {experts} experts": self._experts and experts % ep,
+            f"--ep {ep} has no experts to split": ep > 1 and not self._experts,
+            f"--ep {ep} doesn't divide --dp {dp}, whose devices it uses": dp % ep,
+        }
+        return [fault for fault, applies in faults.items() if applies]
+
+    def checked_recipes(self, knobs: Knobs) -> list[Candidate]:
+        """`recipes`, or else an error with the nearest flags that work."""
+        if found := self.recipes(knobs):
+            return found
+        fixed = knobs.fixed
+        looser = Knobs(pp="auto", micro_batch=knobs.micro_batch and "auto")
+        ranked = {}
+        for each in self.recipes(looser):
+            for schedule in self.schedules(looser, each.stages, each.micro_batches):
+                flags = each.degrees() | {"pp": each.stages, "micro_batch": self.micro_batch(each)}
+                flags["virtual_stages"] = schedule.virtual_stages
+                own = {flag: flags[flag] or 1 for flag in fixed}
+                shown = [flag for flag in own if own[flag] > 1 or fixed[flag] > 1]
+                ranked[" ".join(f"{spelled(flag)} {own[flag]}" for flag in shown)] = sum(
+                    abs(math.log(own[flag] / fixed[flag])) + (own[flag] != fixed[flag])
+                    for flag in own
+                )
+        nearest = sorted(ranked, key=ranked.__getitem__)[:_NEAREST]
+        remedy = f"the nearest that work: {'; '.join(nearest)}"
+        raise ShardplanError(
+            f"{self._why_not(knobs)}; {remedy if nearest else 'no recipe fits these devices'}"
+        )
+
+    def _why_not(self, knobs: Knobs) -> str:
+        fixed, devices = knobs.fixed, self._devices
+        own = replace(Recipe(dp=fixed.get("ep", 1)), **fixed)  # type: ignore[arg-type]
+        factors = {flag: fixed[flag] for flag in ("dp", "tp", "cp", "pp") if flag in fixed}
+        product = math.prod(factors.values())
+        if devices % product or (len(factors) == 4 and product != devices):
+            named = [f"--{flag} {count}" for flag, count in factors.items() if count > 1]
+            wrong = "not" if len(factors) == 4 else "which doesn't divide"
+            return f"{' x '.join(named) or '--dp 1'} makes {product}, {wrong} the {devices} devices"
+        if faults := self._faults(own.dp, own.tp, own.cp, own.ep):
+            return " and ".join(faults)
+        if own.micro_batch and (self._is_dynamic or self.batch is None):
+            return "micro-batches need an input with a batch of one size"
+        if own.micro_batch and self.batch and self.batch % (own.dp * own.micro_batch):
+            flags = f"--dp {own.dp} x " * ("dp" in fixed) + f"--micro-batch {own.micro_batch}"
+            return f"{flags} doesn't divide the batch of {self.batch}"
+        if (chunks := own.pp * own.virtual_stages) > 1 and not self._has_even_chunks(chunks):
+            return f"the model has {self.layers} layers to cut between, too few for {chunks} stages"
+        if own.virtual_stages > 1:
+            return "--virtual-stages needs --pp, and a number of micro-batches that --pp divides"
+        where = f"mesh {self._request.mesh}" if self._request.mesh else f"{devices} devices"
+        return f"no recipe with these flags fits the model's sizes on {where}"
+
+
+def _purposes(mesh: Mesh) -> Iterator[tuple[Purpose, ...]]:
+    """An axis that is named for a purpose has it. The others take them in their usual order."""
+    named = {a: p for a, name in enumerate(mesh.names) for p in PURPOSES if p == name.lower()}
+    others = [axis for axis, size in enumerate(mesh.sizes) if size > 1 and axis not in named]
+    left = [purpose for purpose in PURPOSES if purpose == "dp" or purpose not in named.values()]
+    for chosen in itertools.combinations_with_replacement(left, len(others)):
+        own = named | dict(zip(others, chosen, strict=True))
+        yield tuple(own.get(axis, "dp") for axis in range(len(mesh.sizes)))

@@ -1,0 +1,60 @@
+"""Sort a graph's operators into kinds, which share their options and their prices."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from shardplan.graph.graph import Graph, Node
+from shardplan.graph.slots import SlotMap
+from shardplan.layout.arrangements import plain_slots
+from shardplan.layout.layout import Shape
+from shardplan.operators.registry import build
+from shardplan.operators.work import Usage
+from shardplan.planner.pins import Pins
+from shardplan.planner.routes import Operator
+
+
+def classified(
+    graph: Graph, usages: Sequence[Usage], slot_map: SlotMap, pins: Pins
+) -> list[Operator]:
+    """One for each of the graph's operators."""
+    maybe_pending: set[str] = set()
+    found = []
+    for index, (node, usage) in enumerate(zip(graph.nodes, usages, strict=True)):
+        takes_pending = node.info.linear and maybe_pending.issuperset(node.inputs)
+        if takes_pending or any(factor.kind == "summed" for factor in node.info.rule.factors):
+            maybe_pending.update(node.results)
+        operands = [graph.tensors[name] for name in node.inputs]
+        found.append(
+            Operator(
+                node.info,
+                usage,
+                slot_map.slots(index),
+                slot_map.roles(index),
+                takes_pending,
+                pins.operators.get(node.name),
+                tuple(map(pins.tensors.get, node.results)),
+                sum(math.prod(operand.shape) for operand in operands if operand.parameter),
+            )
+        )
+    return found
+
+
+def callers(graph: Graph, gradients: Collection[str], uneven: bool) -> list[tuple[Node, Operator]]:
+    """The caller's read of each output, as one more operator."""
+    found = []
+    for name in graph.outputs:
+        tensor = graph.tensors[name]
+        info = build("Identity", (tensor.shape,), (tensor.dtype,), {})
+        usage = Usage(frozenset([0] if name in gradients else []))
+        elements = math.prod(tensor.shape) if tensor.parameter else 0
+        caller = Operator(info, usage, (), (), parameter_elements=elements, ends_graph=True)
+        found.append((Node(name, info, (name,), ()), caller_of(caller, tensor.shape, uneven)))
+    return found
+
+
+def caller_of(caller: Operator, shape: Shape, uneven: bool) -> Operator:
+    """A caller that takes an output of this shape."""
+    slots = plain_slots(shape, uneven)
+    info = replace(caller.info, inputs=(shape,))
+    return caller._replace(info=info, slots=slots, roles=(None,) * len(slots))

@@ -1,0 +1,81 @@
+"""The error that says why a request has no plan."""
+
+import math
+
+from shardplan.errors import NoPlanFitsError, ShardplanError
+from shardplan.hardware.mesh import MAX_SEARCHED_AXES
+from shardplan.hardware.units import show_bytes
+from shardplan.operators.families.unknown import Unknown
+from shardplan.planner.pins import show_pins
+from shardplan.planner.plan import OPTIMAL_GAP, spelled
+from shardplan.planner.readout import Readout
+from shardplan.planner.request import Request
+from shardplan.planner.search import CandidateSearch
+from shardplan.planner.tables import Tables
+
+
+def why_no_estimate(tables: Tables) -> ShardplanError:
+    """The recipe divides the model's sizes, but some operator can't follow it."""
+    request = tables.step.request
+    under = f" under target {request.target}" * bool(request.target)
+    return ShardplanError(
+        f"{tables.step.graph.name} has an operator or a parameter that can't be split as"
+        f" {request.knobs.flags or 'data parallelism'} asks at ZeRO stage {request.zero}{under};"
+        " use other counts, or --allow-uneven, or let plan choose"
+    )
+
+
+def why_no_plan(search: CandidateSearch, tables: Tables) -> ShardplanError:
+    """Either the constraints can't be met, or nothing fits in memory."""
+    step, cluster, request = tables.step, tables.cluster, tables.step.request
+    constraints = [f"the pins {show_pins(request.pins)}"] * bool(request.pins)
+    constraints += [f"ZeRO stage {request.zero}"] * (request.zero is not None)
+    constraints += [request.knobs.flags] * bool(request.knobs.flags)
+    constraints += [f"target {request.target}"] * (request.target is not None)
+    if search.leanest is None:
+        meshes = (
+            f"mesh {request.mesh} can't"
+            if request.mesh
+            else f"no mesh of {cluster.devices} devices can"
+        )
+        return ShardplanError(
+            f"{meshes} satisfy {' and '.join(constraints) or 'this graph'};"
+            f" {_why_not(search, request)}"
+        )
+    least = search.leanest.peak
+    kinds = Readout(search.leanest, tables.stages).memory_bytes_by_kind()
+    parts = sorted((item for item in kinds.items() if item[1]), key=lambda item: -item[1])
+    remedies = ["raise the limit", "add devices"]
+    if parts[0][0] in ("activations", "temporaries"):
+        first = next((each for each in step.graph.tensors.values() if not each.parameter), None)
+        now = f" ({first.name} is {' x '.join(map(str, first.shape))})" if first else ""
+        remedies[1:] = [f"shrink the batch or the sequence{now}", "add devices for the same batch"]
+    if parts[0][0] == "activations" and request.knobs.micro_batch is None and not request.target:
+        remedies.append("allow micro-batches with --micro-batch auto")
+    remedies += [f"relax {each}" for each in constraints]
+    if unsplit := sorted({o.info.label for o in step.operators if isinstance(o.info, Unknown)}):
+        remedies.append(f"declare a rule for {', '.join(unsplit[:4])}, which run unsplit")
+    proven = search.bound == math.inf or search.least_memory_bound > request.memory_limit_bytes
+    verdict = "no plan fits" if proven else "found no plan that fits"
+    floor = max(search.least_memory_bound, request.memory_limit_bytes * proven)
+    doubt = f", or at best {show_bytes(floor)}" if floor < least * (1 - OPTIMAL_GAP) else ""
+    return NoPlanFitsError(
+        f"{verdict} in {show_bytes(request.memory_limit_bytes)} per device; the least memory that"
+        f" would do is {show_bytes(least, round_up=True)} ({least:,} bytes){doubt}; it goes to"
+        f" {', '.join(f'{spelled(kind)} {show_bytes(size)}' for kind, size in parts)};"
+        f" {', or '.join(remedies)}",
+        least,
+    )
+
+
+def _why_not(search: CandidateSearch, request: Request) -> str:
+    if search.tried:
+        return "each can be met alone, but they contradict each other, so drop one"
+    reasons = ["each count must be a product of axis sizes, with no axis used twice"]
+    if any("+" in str(pin) for pin in request.pins.values()):
+        reasons.append("only a parameter's axes may be out of mesh order")
+    if not request.allow_uneven:
+        reasons.append("a split that doesn't divide needs --allow-uneven")
+    if request.mesh is None:
+        reasons.append(f"a mesh of more than {MAX_SEARCHED_AXES} axes must be given with --mesh")
+    return f"{'; '.join(reasons)}; change a pin or the mesh"

@@ -1,0 +1,106 @@
+"""From the arguments that `plan` and `estimate` share, to the tables that both read."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from shardplan import files
+from shardplan.errors import ShardplanError
+from shardplan.graph.document import from_document, to_document
+from shardplan.graph.graph import Graph, check_tokens
+from shardplan.graph.inference import without_training_loss
+from shardplan.hardware.cluster import Cluster, check_cluster
+from shardplan.hardware.dtypes import is_float
+from shardplan.hardware.mesh import MeshLike, parse_mesh, read_mesh
+from shardplan.planner.parameters import with_sparse_tables
+from shardplan.planner.pins import Pins, WrittenPins, strategies_in, written_pins
+from shardplan.planner.precision import Precision, find_optimizers, find_precision
+from shardplan.planner.request import Request, checked_globs, memory_limit
+from shardplan.planner.step import Step
+from shardplan.planner.tables import Tables
+from shardplan.planner.targets.find import checked_target, find_target
+from shardplan.planner.targets.mindspore import strategy_pins
+
+
+def plain_request(
+    graph: Graph,
+    cluster: Cluster,
+    memory: str | float | None,
+    inference: bool,
+    optimizer: str | Mapping[str, str],
+    precision: str | None,
+    types: Precision,
+    freeze: object,
+    allow_uneven: bool,
+    target: str | None,
+) -> Request:
+    """What a step is, with nothing said yet of how to lay it out or how hard to search."""
+    if not isinstance(graph, Graph):
+        raise ShardplanError(f"{graph!r} is not a Graph; make one with shardplan.load or Graph()")
+    check_cluster(cluster)
+    check_tokens(graph.tokens)
+    if not graph.nodes:
+        raise ShardplanError(f"{graph.name} has no operators; add at least one")
+    name, optimizer_for = find_optimizers(optimizer)
+    stored = {tensor.dtype for tensor in graph.tensors.values() if tensor.parameter}
+    return Request(
+        mesh=None,
+        memory_limit_bytes=memory_limit(memory, cluster),
+        pins={},
+        gap=0.0,
+        time_limit_seconds=None,
+        optimizer=None if inference else name,
+        optimizer_for=optimizer_for,
+        precision=find_precision(precision, types, stored),
+        freeze=checked_globs(freeze),
+        zero=None,
+        allow_uneven=bool(allow_uneven),
+        target=checked_target(target),
+    )
+
+
+def with_mesh(
+    request: Request, mesh: MeshLike | None, cluster: Cluster, *, stages_given: bool
+) -> Request:
+    """A mesh is one stage's devices. It may be less than the cluster only beside `--pp`."""
+    if mesh is None:
+        return request
+    given, stages, devices = read_mesh(mesh), request.knobs.pp, cluster.devices
+    implied, rest = divmod(devices, given.devices)
+    if not stages_given or rest:
+        hint = f", or add --pp {implied} to make it one stage of a pipeline" * (not rest)
+        return replace(request, mesh=parse_mesh(mesh, devices, hint))
+    if stages not in ("auto", implied):
+        raise ShardplanError(
+            f"{stages} stages of mesh {given} make {int(stages) * given.devices} devices, but the"
+            f" cluster has {devices}; use --pp {implied}, or another mesh"
+        )
+    return replace(request, mesh=given)
+
+
+def written(pins: Mapping[Any, Any] | files.PathLike | None, graph: Graph) -> WrittenPins:
+    """Pins as a request keeps them."""
+    if not isinstance(pins, str | os.PathLike):
+        return written_pins(pins or {})
+    strategies = strategies_in(pins)
+    with files.naming(pins):
+        return strategy_pins(graph, strategies)
+
+
+def tables_for(graph: Graph, cluster: Cluster, request: Request) -> Tables:
+    """The last of the checks, then the step."""
+    graph = with_sparse_tables(_as_run(graph, request), request)
+    devices = request.mesh.devices if request.mesh else cluster.devices
+    pins = Pins.on(graph, request.pins, devices, request.mesh, request.allow_uneven)
+    find_target(request.target).check(graph, cluster.devices)
+    return Tables(Step(graph, request, pins), cluster)
+
+
+def _as_run(graph: Graph, request: Request) -> Graph:
+    """In the requested compute type, and without its loss under inference."""
+    if request.optimizer is None:
+        graph = without_training_loss(graph)
+    if (dtype := request.precision.compute) is None:
+        return graph
+    return from_document(to_document(graph, lambda own: dtype if is_float(own) else own))

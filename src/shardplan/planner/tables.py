@@ -1,0 +1,73 @@
+"""One request's step on a cluster, priced for each candidate when that is first needed."""
+
+import math
+from functools import cached_property
+
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.dtypes import element_bytes
+from shardplan.hardware.mesh import Mesh
+from shardplan.layout.resharding import Fabric, TooManyLayoutsError
+from shardplan.planner.candidates import Candidate, Space
+from shardplan.planner.masks import Mask, Masked, Masks
+from shardplan.planner.micro_batches import MicroBatches
+from shardplan.planner.operator_prices import least_ticks
+from shardplan.planner.options import Options
+from shardplan.planner.pricing import Pricing
+from shardplan.planner.stages import Stages
+from shardplan.planner.step import Step
+
+# How much is kept for later searches, where a mesh weighs 6 to the power of its axes.
+_KEPT_WEIGHT = 8_000
+
+
+class Tables:
+    """The baselines and the free search read the same ones."""
+
+    def __init__(self, step: Step, cluster: Cluster) -> None:
+        self.step, self.cluster = step, cluster
+        self.stages, self.space = Stages(step), Space(step, cluster)
+        self.too_large: set[Mesh] = set()
+        self._steps = MicroBatches(step, self.stages)
+        self._kept: dict[tuple[Mesh, int], Masks] = {}
+
+    @cached_property
+    def least_ticks(self) -> int:
+        """An even share of the unsplit work, which no candidate beats."""
+        step, cluster = self.step, self.cluster
+        floors = [least_ticks(each, cluster.device, cluster.devices) for each in step.operators]
+        return sum(floors[kind] for kind in step.operator_kinds)
+
+    @cached_property
+    def least_bytes(self) -> int:
+        """An even share of the weights and their state."""
+        routes = (self.step.routes[placed.route] for placed in self.step.tensors.values())
+        total = sum(
+            math.prod(route.shape) * (element_bytes(own.weights) + own.state_bytes)
+            for route in routes
+            if (own := route.storage)
+        )
+        return total // self.cluster.devices
+
+    def masked(self, candidate: Candidate, mask: Mask) -> Masked | None:
+        """None if the mask leaves some node no option, or the mesh has too many layouts."""
+        mesh, key = candidate.mesh, (candidate.mesh, candidate.micro_batches)
+        if mesh in self.too_large:
+            return None
+        try:
+            # The last used comes last.
+            self._kept[key] = self._kept.pop(key) if key in self._kept else self._priced(*key)
+            masked = self._kept[key].masked(mask)
+        except TooManyLayoutsError:
+            if self.step.request.mesh:
+                raise
+            self.too_large.add(mesh)
+            return None
+        while sum(6 ** len(each.sizes) for each, _ in list(self._kept)[1:]) > _KEPT_WEIGHT:
+            del self._kept[next(iter(self._kept))]
+        return masked
+
+    def _priced(self, mesh: Mesh, micro_batches: int) -> Masks:
+        """Parameters' paths are the same for any number of micro-batches."""
+        known = (own.pricing.options.fabric for (m, _), own in self._kept.items() if m == mesh)
+        fabric = next(known, None) or Fabric(self.cluster, mesh)
+        return Masks(Pricing(Options(self._steps[micro_batches], fabric)))

@@ -1,0 +1,126 @@
+"""The best recipes that an expert could reach by tuning the flags."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from shardplan.graph.recomputation import MODES
+from shardplan.planner.candidates import Candidate, Space
+from shardplan.planner.knobs import Knobs, Recipe
+from shardplan.planner.masks import Mask
+from shardplan.planner.pipeline import Effort, Found
+from shardplan.planner.schedule import Schedule
+from shardplan.planner.search import CandidateSearch
+from shardplan.planner.tables import Tables
+
+# Recipes are quick to solve, so they are tuned to this share of the request's gap.
+_SHARE_OF_GAP = 0.25
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A family of recipes, whose micro-batch and recomputation are tuned. None is tuned too."""
+
+    zero: int | None = 0
+    tensor_parallel: bool | None = False
+    sequence_parallel: bool | None = False
+
+
+BEST_RECIPE = "best recipe"
+BASELINES = {
+    "data parallel": Baseline(),
+    "ZeRO-1": Baseline(zero=1),
+    "ZeRO-2": Baseline(zero=2),
+    "ZeRO-3": Baseline(zero=3),
+    "tensor parallel": Baseline(tensor_parallel=True),
+    "tensor + sequence parallel": Baseline(tensor_parallel=True, sequence_parallel=True),
+    "FSDP + tensor parallel": Baseline(zero=3, tensor_parallel=True, sequence_parallel=True),
+    BEST_RECIPE: Baseline(None, None, None),
+}
+
+
+def recipe_of(space: Space, candidate: Candidate, mask: Mask, schedule: Schedule) -> Recipe:
+    """The flags that a candidate under a complete mask stands for."""
+    assert mask.splitting
+    degrees = candidate.degrees()
+    return Recipe(
+        **degrees,
+        pp=schedule.stages,
+        virtual_stages=schedule.virtual_stages,
+        micro_batch=space.micro_batch(candidate) if schedule[:2] != (1, 1) else None,
+        zero=mask.zero or 0,
+        recompute=mask.recompute or "none",
+        sequence_parallel=degrees["tp"] == 1 or bool(mask.splitting.sequence_parallel),
+    )
+
+
+def recipe_found(space: Space, found: Found) -> Recipe | None:
+    """The flags of a plan, if it is a recipe's."""
+    if not (found.mask.is_recipe and found.mask.splitting):
+        return None
+    stages, micro_batches, _ = found.schedule
+    candidate = Candidate(found.mesh, stages, micro_batches, found.mask.splitting.purposes)
+    return recipe_of(space, candidate, found.mask, found.schedule)
+
+
+class Tuner:
+    """Tunes the flags that a request leaves open."""
+
+    def __init__(self, tables: Tables, deadline: float = math.inf) -> None:
+        self._tables, self._request = tables, tables.step.request
+        limit, gap = self._request.memory_limit_bytes, self._request.gap
+        self._effort = Effort(limit, gap * _SHARE_OF_GAP, deadline)
+        self._candidates: dict[Knobs, list[Candidate]] = {}
+        self.found: dict[str, Found] = {}
+
+    def tune_baselines(self, offer: Callable[[Found | None], None]) -> None:
+        """Each is offered as soon as it is known. Under a time limit, some may go untried."""
+        for name, baseline in BASELINES.items():
+            if baseline.zero is None or self._request.zero in (None, baseline.zero):
+                known = list(self.found.values()) if name == BEST_RECIPE else []
+                search = self.tuned(baseline, known)
+                offer(search.best)
+                if search.best:
+                    self.found[name] = search.best
+                if not search.finished:
+                    return
+
+    def tuned(self, baseline: Baseline, known: Sequence[Found] = ()) -> CandidateSearch:
+        """A family's quickest recipe that fits, or else its quickest."""
+        search = self.search(baseline, known)
+        search.run()
+        if search.best is None:
+            search = self.search(baseline, known, limit=math.inf)
+            search.run()
+        return search
+
+    def search(
+        self,
+        baseline: Baseline,
+        known: Sequence[Found],
+        limit: float | None = None,
+        allows: Callable[[Recipe], bool] | None = None,
+    ) -> CandidateSearch:
+        """A named family has no stages, context or experts split unless the request fixes them."""
+        space, knobs = self._tables.space, self._request.knobs
+        if baseline.tensor_parallel is not None:
+            knobs = replace(knobs, **({"pp": 1, "cp": 1, "ep": 1} | knobs.fixed))  # type: ignore[arg-type]
+        if knobs not in self._candidates:
+            self._candidates[knobs] = space.recipes(knobs)
+        wanted = baseline.tensor_parallel
+        candidates = [c for c in self._candidates[knobs] if wanted in (None, c.degrees()["tp"] > 1)]
+        zero = self._request.zero if baseline.zero is None else baseline.zero
+        modes = [mode for mode in MODES if knobs.recompute in ("auto", mode)]
+        recompute = modes[0] if limit or len(modes) == 1 or not self._tables.step.switches else None
+        mask = Mask.of_recipe(baseline.sequence_parallel, zero, recompute)
+        search = CandidateSearch(
+            self._tables,
+            candidates,
+            knobs,
+            mask,
+            replace(self._effort, limit=limit or self._effort.limit),
+            lambda *parts: allows is None or allows(recipe_of(space, *parts)),
+        )
+        for found in known:
+            search.offer(found)
+        return search
