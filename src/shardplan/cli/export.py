@@ -2,6 +2,7 @@
 
 import importlib
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
@@ -13,9 +14,11 @@ from shardplan.planner.plan import Plan
 
 # Each module's `written` gives the text of a plan. None needs its framework.
 _WRITERS = {"torch": "torch.source", "jax": "jax.source", "mindspore": "mindspore.strategy_file"}
+# Each module's `FRAMEWORK` has the rules and the form of its launch settings.
+_LAUNCHED = ("megatron", "torchtitan")
 _TO = (
     "torch or jax: a Python module of placements or partition specs. mindspore: its operator"
-    " strategy file."
+    " strategy file. megatron or torchtitan: the settings of the best recipe that it can express."
 )
 
 
@@ -27,14 +30,24 @@ def export(
     ] = None,
 ) -> None:
     """Write a plan in a form that an engine reads."""
-    if (writer := _WRITERS.get(to.strip().lower().removeprefix("py"))) is None:
-        raise unknown("format", to, _WRITERS)
+    if (name := to.strip().lower().removeprefix("py")) not in (known := [*_WRITERS, *_LAUNCHED]):
+        raise unknown("format", to, known)
     if output is not None:
         arguments.check_output(output, [plan])
-    opened = Plan.load(plan)
-    with files.naming(plan):
-        content = importlib.import_module(f"shardplan.exporters.{writer}").written(opened).encode()
-    if output is None:
-        typer.echo(content, nl=False)
+    opened, verdict = Plan.load(plan), ""
+    if name in _LAUNCHED:
+        framework = _exporter(f"launch.{name}").FRAMEWORK
+        content, verdict = _exporter("launch.entry").written(framework, opened)
     else:
-        files.write(output, content)
+        with files.naming(plan):
+            content = _exporter(_WRITERS[name]).written(opened)
+    if output is None:
+        typer.echo(content.encode(), nl=False)
+        return
+    files.write(output, content.encode())
+    if verdict:
+        typer.echo(verdict, err=True)
+
+
+def _exporter(module: str) -> ModuleType:
+    return importlib.import_module(f"shardplan.exporters.{module}")

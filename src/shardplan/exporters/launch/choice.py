@@ -1,0 +1,80 @@
+"""The recipe to launch: an estimate's own, or the quickest that a framework can express."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import replace
+
+from shardplan.errors import NoPlanFitsError, ShardplanError
+from shardplan.exporters.launch.framework import Framework, Run
+from shardplan.exporters.launch.workload import Workload
+from shardplan.hardware.units import show_bytes
+from shardplan.planner.knobs import Recipe
+from shardplan.planner.outcome import make_estimate
+from shardplan.planner.plan import Plan
+from shardplan.planner.preparation import tables_for
+from shardplan.planner.tuning import BASELINES, BEST_RECIPE, Tuner
+
+
+def chosen(framework: Framework, workload: Workload, plan: Plan) -> tuple[Run, Plan]:
+    """A run, and its estimate."""
+    if refusals := framework.refusals(workload):
+        raise ShardplanError(f"{framework.title} can't take this plan: it {refusals[0]}")
+    priced = plan if plan.recipe else _quickest(framework, workload, plan)
+    assert priced.recipe
+    run = Run(workload, Recipe(**priced.recipe))
+    if plan.recipe:
+        _check_estimate(framework, run, plan)
+    return run, priced
+
+
+def _check_estimate(framework: Framework, run: Run, plan: Plan) -> None:
+    recipe, devices = run.recipe, plan._context.cluster.devices
+    if plan._context.request.allow_uneven:
+        raise ShardplanError(
+            f"{framework.title} takes only splits that divide; estimate without --allow-uneven"
+        )
+    degrees = (recipe.dp, recipe.tp, recipe.cp, recipe.pp)
+    is_positive = min(*degrees, recipe.ep, recipe.virtual_stages) > 0 and run.micro_batch > 0
+    if not is_positive or math.prod(degrees) != devices or recipe.zero not in range(4):
+        raise ShardplanError(
+            f"the plan is damaged: {recipe} is no recipe for {devices} devices; estimate it again"
+        )
+    if faults := framework.faults(run):
+        raise ShardplanError(
+            f"{framework.title} can't express {recipe}: it {', and it '.join(faults)}; change"
+            " those flags, or export what shardplan plan saves to get the best recipe that it can"
+        )
+
+
+def _quickest(framework: Framework, workload: Workload, plan: Plan) -> Plan:
+    """Under the plan's own request, so that the two times compare."""
+    request = replace(plan._context.request, allow_uneven=False)
+    seconds = request.time_limit_seconds
+    deadline = math.inf if seconds is None else time.monotonic() + seconds
+    tables = tables_for(workload.graph, plan._context.cluster, request)
+    reasons: dict[Recipe, list[str]] = {}
+
+    def allows(recipe: Recipe) -> bool:
+        if recipe not in reasons:
+            run = Run(workload, recipe)
+            reasons[recipe] = framework.faults(run) + framework.cautions(run)
+        return not reasons[recipe]
+
+    search = Tuner(tables, deadline).search(BASELINES[BEST_RECIPE], (), allows=allows)
+    search.run()
+    if search.best:
+        return make_estimate(search, tables)
+    loosen = "with fewer pins or flags"
+    if reasons and all(reasons.values()):
+        ((commonest, _),) = Counter(r for each in reasons.values() for r in each).most_common(1)
+        raise NoPlanFitsError(
+            f"{framework.title} can express no recipe that this plan's request allows: it"
+            f" {commonest}; plan again {loosen}, or on other devices"
+        )
+    raise NoPlanFitsError(
+        f"no recipe that {framework.title} can express fits in"
+        f" {show_bytes(request.memory_limit_bytes)} per device, where the free plan takes"
+        f" {show_bytes(plan.peak_memory_bytes)}; plan again with more memory or devices,"
+        f" or {loosen}"
+    )

@@ -1,0 +1,64 @@
+"""A framework's settings for a saved plan, under comments that say what they cost."""
+
+import textwrap
+
+from shardplan.exporters.launch.choice import chosen
+from shardplan.exporters.launch.framework import Framework, Run
+from shardplan.exporters.launch.workload import Workload
+from shardplan.exporters.literals import quoted
+from shardplan.hardware.units import show_bytes, show_seconds
+from shardplan.planner.plan import Plan
+from shardplan.planner.rings import Method
+from shardplan.report import text
+
+
+def written(framework: Framework, plan: Plan) -> tuple[str, str]:
+    """The file's text, and the verdict that is also among its comments."""
+    run, priced = chosen(framework, Workload.of(plan), plan)
+    method, substitution = _method(framework, run, priced)
+    cautions = [f"{framework.title} {each}." for each in framework.cautions(run)]
+    verdict = [f"Recipe: {str(run.recipe) or 'one device'}"]
+    for each in (_compared(priced, plan), _memory(priced), *substitution, *cautions):
+        verdict += textwrap.wrap(each, text.WIDTH - len("# "), break_on_hyphens=False)
+    cluster, workload = plan._context.cluster, run.workload
+    # Python reads an encoding's name from a comment in the first two lines, so users' names follow.
+    comments = [
+        f"Settings for {framework.title}, written by shardplan.",
+        "",
+        f"Model: {quoted(workload.graph.name)}, on {workload.batch} x {workload.sequence} tokens",
+        f"Devices: {cluster.devices} of {quoted(cluster.device.name)}",
+        *verdict,
+    ]
+    heading = "".join(f"# {line}".rstrip() + "\n" for line in comments)
+    return f"{heading}\n{framework.settings(run, method)}", "\n".join(verdict)
+
+
+def _compared(priced: Plan, plan: Plan) -> str:
+    own = f"Predicted step: {show_seconds(priced.step_seconds)}"
+    if priced is plan:
+        return f"{own}. This is the estimate's own recipe; shardplan plan may find a quicker one."
+    excess = priced.step_seconds / max(plan.step_seconds, 1e-9) - 1
+    # A recipe is quicker only than a plan that stopped short of the best.
+    change = f"{abs(excess):.1%} {'quicker' if round(excess, 3) < 0 else 'slower'}"
+    stopped = " The search for a recipe stopped at the plan's time limit." * priced.stopped_early
+    return f"{own}, {change} than the free plan's {show_seconds(plan.step_seconds)}.{stopped}"
+
+
+def _memory(priced: Plan) -> str:
+    peak, limit = map(show_bytes, (priced.peak_memory_bytes, priced.memory_limit_bytes))
+    excess = ", so it doesn't fit" * (not priced.fits)
+    return f"Predicted memory: {peak} of {limit} per device{excess}."
+
+
+def _method(framework: Framework, run: Run, priced: Plan) -> tuple[Method | None, list[str]]:
+    """A recipe leaves attention's method to the solver, which may take one that is missing."""
+    if run.recipe.cp == 1:
+        return None, []
+    used = {m for each in priced.operators.values() for m in each.get("context_parallel", ())}
+    offered = framework.methods(run)
+    if len(used) == 1 and used <= set(offered):
+        return used.pop(), []
+    return offered[0], [
+        f"Attention was priced as {' and '.join(sorted(used)) or 'unsplit'}, which"
+        f" {framework.title} lacks here. It is set to {offered[0]}, so expect a slower step."
+    ]
