@@ -35,6 +35,7 @@ def estimate(
     sequence_parallel: Annotated[bool, option("", _SEQUENCE)] = True,
     memory: shared.Memory = None,
     target: shared.Target = None,
+    framework: shared.Framework = None,
     allow_uneven: arguments.UnevenOption = False,
     inference: shared.Inference = False,
     optimizer: shared.Optimizer = None,
@@ -74,6 +75,7 @@ def estimate(
         optimizer_state=optimizer_state,
         freeze=freeze or (),
         target=target,
+        framework=framework,
         allow_uneven=allow_uneven,
     )
     shared.deliver(found, output, json)

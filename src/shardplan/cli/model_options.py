@@ -9,6 +9,7 @@ from shardplan.cli import arguments
 from shardplan.graph.graph import Graph
 from shardplan.hardware.cluster import Cluster
 from shardplan.importers.load import load_with_default
+from shardplan.planner.frameworks import FRAMEWORKS
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import DEFAULT_OPTIMIZER, OPTIMIZERS, PRECISIONS
 from shardplan.planner.targets.find import TARGETS
@@ -33,6 +34,7 @@ _OPTIMIZER = (
     f" Default: {DEFAULT_OPTIMIZER}."
 )
 _TARGET = f"{', '.join(TARGETS)}: only what that engine can run, at its prices."
+_FRAMEWORK = f"{', '.join(FRAMEWORKS)}: price the step as that framework runs it."
 _PRECISION = f"{', '.join(PRECISIONS)}. Default: the model's own types; for a config, bf16-mixed."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
@@ -42,6 +44,7 @@ Dims = Annotated[list[str] | None, option("NAME=SIZE", _DIM)]
 Parameters = Annotated[list[str] | None, option("GLOB", _PARAMETERS)]
 Memory = Annotated[str | None, option("SIZE", _MEMORY)]
 Target = Annotated[str | None, option("ENGINE", _TARGET)]
+Framework = Annotated[str | None, option("NAME", _FRAMEWORK)]
 Inference = Annotated[bool, option("", "One forward pass; no KV cache.", "--inference")]
 Optimizer = Annotated[list[str] | None, option("[GLOB=]NAME", _OPTIMIZER)]
 Precision = Annotated[str | None, option("NAME", _PRECISION)]

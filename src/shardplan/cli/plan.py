@@ -45,6 +45,7 @@ def plan(
     zero: Annotated[int | None, option("STAGE", "Hold parameters to ZeRO 0, 1, 2 or 3.")] = None,
     recompute: Annotated[str | None, option("MODE", _RECOMPUTE)] = None,
     target: shared.Target = None,
+    framework: shared.Framework = None,
     allow_uneven: arguments.UnevenOption = False,
     gap: Annotated[str, option("SHARE", "Stop once proven this close to the best.")] = "1%",
     time_limit: Annotated[float | None, option("SECONDS", _TIME_LIMIT)] = None,
@@ -92,6 +93,7 @@ def plan(
             zero=zero,
             recompute=recompute,
             target=target,
+            framework=framework,
             allow_uneven=allow_uneven,
             progress=progress,
         )

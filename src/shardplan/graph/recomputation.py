@@ -22,6 +22,7 @@ SELECTIVE, FULL = 0b010, 0b100
 class Recomputation:
     """`reruns` has the modes in which each operator runs again, and `dropped` those in which a
     tensor isn't kept. With `whole_layers`, `full` doesn't stop at the last result that is needed.
+    With `keeps_scores`, attention holds so much that `selective` runs it again too.
     """
 
     def __init__(
@@ -31,8 +32,9 @@ class Recomputation:
         layers: Sequence[Block],
         *,
         whole_layers: bool = False,
+        keeps_scores: bool = False,
     ) -> None:
-        self._graph, self._usages = graph, usages
+        self._graph, self._usages, self._keeps_scores = graph, usages, keeps_scores
         self.reruns: list[Modes] = [0] * len(graph.nodes)
         self.dropped: dict[str, Modes] = defaultdict(int)
         self._last_read = {name: at for at, node in enumerate(graph.nodes) for name in node.inputs}
@@ -55,15 +57,17 @@ class Recomputation:
         missing = {name for at in numbers for name in nodes[at].results} - self._kept
         found = []
         for at in numbers:
-            if self._is_quick(nodes[at], self._usages[at]) and missing.isdisjoint(nodes[at].inputs):
+            if self._is_quick(nodes[at]) and missing.isdisjoint(nodes[at].inputs):
                 found.append(at)
                 missing.difference_update(nodes[at].results)
         return found
 
-    def _is_quick(self, node: Node, usage: Usage) -> bool:
+    def _is_quick(self, node: Node) -> bool:
         if isinstance(node.info, Contraction):
             return self._weights.isdisjoint(node.inputs)
-        return node.info.built_in and not isinstance(node.info, Attention | Unknown)
+        if isinstance(node.info, Attention):
+            return self._keeps_scores
+        return node.info.built_in and not isinstance(node.info, Unknown)
 
     def _rerun(self, layer: Block, allowed: Sequence[int], mode: Modes, to_the_end: bool) -> None:
         """What later blocks read is kept in any case."""

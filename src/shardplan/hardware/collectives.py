@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.kernels import Amount
 from shardplan.hardware.mesh import Group
@@ -22,8 +24,13 @@ class CollectiveCost:
     seconds_per_byte: float
     ramp: float
 
-    def seconds(self, buffer_bytes: Amount) -> Amount:
-        """`buffer_bytes` is one device's whole buffer, as nccl-tests counts it."""
+    def seconds(self, buffer_bytes: Amount, bucket_bytes: float = 0.0) -> Amount:
+        """`buffer_bytes` is one device's whole buffer, as nccl-tests counts it. One that is
+        smaller than a bucket pays for its share of one.
+        """
+        if bucket_bytes:
+            sent = np.maximum(buffer_bytes, bucket_bytes)
+            return self.seconds(sent) * buffer_bytes / sent
         transfer = buffer_bytes * self.seconds_per_byte
         ramp: Amount = self.ramp * (self.latency_seconds * transfer) ** 0.5
         return self.latency_seconds + transfer + ramp

@@ -74,6 +74,15 @@ class Fabric:
         self._reshardings: dict[tuple[object, ...], Resharding] = {}
         self._starts = cache(partial(_inner_starts, mesh.sizes))
         self.distances: dict[bytes, Table] = {}
+        self._bucket_bytes = 0.0
+        self._bucketed: dict[float, Fabric] = {}
+
+    def bucketed(self, bucket_bytes: float) -> "Fabric":
+        """The same links, for buffers that travel together in buckets of this size, if any."""
+        if bucket_bytes and bucket_bytes not in self._bucketed:
+            self._bucketed[bucket_bytes] = Fabric(self.cluster, self.mesh, least=self.least)
+            self._bucketed[bucket_bytes]._bucket_bytes = bucket_bytes
+        return self._bucketed.get(bucket_bytes, self)
 
     def ticks(self, kind: CollectiveKind, axes: tuple[int, ...], buffer_bytes: Amount) -> Table:
         """The time of a collective over some axes, in whole ticks."""
@@ -81,7 +90,8 @@ class Fabric:
             stages = Mesh.unnamed([self.cluster.devices // self.mesh.devices, *self.mesh.sizes])
             group = stages.group([axis + 1 for axis in axes], self.cluster.per_node)
             self._costs[kind, axes] = collective_cost(self.cluster, kind, group)
-        return np.asarray(np.ceil(self._costs[kind, axes].seconds(buffer_bytes) * TICKS_PER_SECOND))
+        seconds = self._costs[kind, axes].seconds(buffer_bytes, self._bucket_bytes)
+        return np.asarray(np.ceil(seconds * TICKS_PER_SECOND))
 
     def between_stages(self, kind: CollectiveKind, buffer_bytes: Amount) -> Table:
         """The time of a collective between two devices, one in each of two pipeline stages."""

@@ -23,7 +23,13 @@ from shardplan.planner.outcome import make_plan
 from shardplan.planner.pipeline import Effort
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import DEFAULT_OPTIMIZER, Precision
-from shardplan.planner.preparation import plain_request, tables_for, with_mesh, written
+from shardplan.planner.preparation import (
+    plain_request,
+    tables_for,
+    with_framework,
+    with_mesh,
+    written,
+)
 from shardplan.planner.request import checked_time_limit, checked_zero, parse_gap
 from shardplan.planner.search import CandidateSearch
 from shardplan.planner.tables import Tables
@@ -59,6 +65,7 @@ def plan(
     zero: int | None = None,
     recompute: str | None = None,
     target: str | None = None,
+    framework: str | None = None,
     allow_uneven: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Plan:
@@ -75,6 +82,7 @@ def plan(
     request = plain_request(
         graph, cluster, memory, inference, optimizer, precision, types, freeze, allow_uneven, target
     )
+    request = with_framework(request, framework)
     counts = {"dp": dp, "tp": tp, "cp": cp, "ep": ep, "pp": pp}
     counts |= {"virtual_stages": virtual_stages, "micro_batch": micro_batch}
     knobs, free_knobs = (

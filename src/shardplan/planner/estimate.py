@@ -12,7 +12,7 @@ from shardplan.planner.knobs import Count, Knobs, checked_knobs, spelled
 from shardplan.planner.outcome import make_estimate
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import DEFAULT_OPTIMIZER, Precision
-from shardplan.planner.preparation import plain_request, tables_for
+from shardplan.planner.preparation import plain_request, tables_for, with_framework
 from shardplan.planner.request import checked_zero
 from shardplan.planner.targets.find import find_target
 from shardplan.planner.tuning import Baseline, Tuner
@@ -45,6 +45,7 @@ def estimate(
     optimizer_state: str | None = None,
     freeze: str | Tensor | Sequence[str | Tensor] = (),
     target: str | None = None,
+    framework: str | None = None,
     allow_uneven: bool = False,
 ) -> Plan:
     """The step time and memory of one recipe, as a plan. It is priced even if it doesn't fit.
@@ -56,6 +57,7 @@ def estimate(
     request = plain_request(
         graph, cluster, memory, inference, optimizer, precision, types, freeze, allow_uneven, target
     )
+    request = with_framework(request, framework)
     counts: dict[str, Count] = {"dp": dp, "tp": tp, "cp": cp, "ep": ep, "pp": pp}
     counts |= {"virtual_stages": virtual_stages, "micro_batch": micro_batch}
     for flag, value in (*counts.items(), ("recompute", recompute)):

@@ -197,7 +197,8 @@ def _stop(options: Options, key: OnRoute[Stop], strategies: list[list[int]] | No
     if strategies is None or (key.part == "source" and (route.held_whole or route.storage)):
         return kept
     ends: list[tuple[Stop, Port]] = [(port, port) for port in route.readers]
-    ends += [("source", route.producer)] if route.producer else []
+    as_read = key.part == "held" and options.step.framework.keeps_gathered
+    ends += [("source", route.producer)] if route.producer and not as_read else []
     used = {
         own.stops[stop].values[i].finished()
         for stop, port in ends
@@ -207,7 +208,8 @@ def _stop(options: Options, key: OnRoute[Stop], strategies: list[list[int]] | No
     if key.part != "held":
         return kept
     sizes = own.values.shard_elements[own.numbers("held")[kept]]
-    return [index for index, size in zip(kept, sizes, strict=True) if size == sizes.min()]
+    wanted = sizes.max() if as_read else sizes.min()
+    return [index for index, size in zip(kept, sizes, strict=True) if size == wanted]
 
 
 def beyond(target: Target, options: Options, choices: Sequence[int]) -> list[str]:

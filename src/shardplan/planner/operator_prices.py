@@ -14,16 +14,14 @@ from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.layout import Layout
 from shardplan.layout.resharding import Fabric
 from shardplan.operators.families.contraction import Contraction
-from shardplan.operators.work import Shard
 from shardplan.planner import rings
+from shardplan.planner.frameworks import Framework
 from shardplan.planner.lifetimes import LOSS_CHUNKS, only_in
+from shardplan.planner.operator_work import work_seconds
 from shardplan.planner.options import OperatorOptions
 from shardplan.planner.routes import Operator
 from shardplan.solver.problem import Table
 
-# Assumed: the share of a parameter's traffic that never hides, because it takes the compute's
-# memory bandwidth and cores, and because the first and last transfers have nothing beside them.
-EXPOSED_SHARE = 0.1
 # For each chunk of a loss: the head's three products, and the loss each way.
 _LAUNCHES_IN_A_CHUNK = 5
 
@@ -39,26 +37,34 @@ class Exchange(NamedTuple):
     ticks: Table  # of one run
 
 
-def exposed(traffic: Table, cover: Amount) -> Table:
+def exposed(traffic: Table, cover: Amount, framework: Framework) -> Table:
     """What remains of traffic that runs beside compute."""
-    return np.asarray(np.ceil(np.maximum(EXPOSED_SHARE * traffic, traffic - cover)))
+    return np.asarray(np.ceil(np.maximum(framework.exposed_share * traffic, traffic - cover)))
 
 
 def kernel_ticks(device: Device, kernels: Iterable[Kernel], runs: Table) -> Table:
     """The time of some kernels, by strategy, where each strategy `runs` them some times."""
     seconds = sum((kernel_seconds(device, kernel) for kernel in kernels), start=0.0)
+    return _ticks(seconds, runs)
+
+
+def _ticks(seconds: Amount, runs: Table) -> Table:
     return np.asarray(np.ceil(seconds * runs * TICKS_PER_SECOND))
 
 
 class OperatorPrices:
     """For one micro-batch."""
 
-    def __init__(self, operator: Operator, own: OperatorOptions, fabric: Fabric) -> None:
-        self._operator, self._own, self._fabric = operator, own, fabric
-        self.compute = self._kernel_ticks(kernels_of(operator, own.shard))
+    def __init__(
+        self, operator: Operator, own: OperatorOptions, fabric: Fabric, framework: Framework
+    ) -> None:
+        self._operator, self._own, self._fabric, self._framework = operator, own, fabric, framework
+        self.compute = self._work_ticks(again=False)
 
-    def _kernel_ticks(self, kernels: Iterable[Kernel]) -> Table:
-        return kernel_ticks(self._fabric.cluster.device, kernels, self._own.turns)
+    def _work_ticks(self, *, again: bool) -> Table:
+        device, own = self._fabric.cluster.device, self._own
+        seconds = work_seconds(self._operator, own.shard, device, self._framework, again=again)
+        return _ticks(seconds, own.turns)
 
     def ticks(self) -> Table:
         """Forward and backward."""
@@ -67,12 +73,13 @@ class OperatorPrices:
     @cached_property
     def extra_compute(self) -> Table:
         """By strategy and option of its switch. In chunks, a head adds up its weight's gradient."""
-        (info, usage, *_), shard = self._operator, self._own.shard
+        info, shard = self._operator.info, self._own.shard
         if self._operator.makes_logits:
             assert isinstance(info, Contraction)
             adding = Kernel(2 * shard.input_bytes[info.multiplied[1]], None, _LAUNCHES_IN_A_CHUNK)
-            return np.outer(self._kernel_ticks([adding]), (0, LOSS_CHUNKS - 1))
-        return np.outer(self._kernel_ticks(info.forward(shard, usage)), self._reruns)
+            ticks = kernel_ticks(self._fabric.cluster.device, [adding], self._own.turns)
+            return np.outer(ticks, (0, LOSS_CHUNKS - 1))
+        return np.outer(self._work_ticks(again=True), self._reruns)
 
     @property
     def _reruns(self) -> tuple[float, ...]:
@@ -91,7 +98,7 @@ class OperatorPrices:
         totals = dict.fromkeys(("all_reduce", "permute"), np.zeros(len(cover)))
         for each in exchanges:
             totals[each.kind] = totals[each.kind] + each.runs * each.ticks
-        return totals["all_reduce"] + exposed(totals["permute"], cover)
+        return totals["all_reduce"] + exposed(totals["permute"], cover, self._framework)
 
     @cached_property
     def exchanges(self) -> list[Exchange]:
@@ -139,13 +146,10 @@ class OperatorPrices:
         return Exchange(kind, backward, axes, np.broadcast_to(size, len(axes)), count, ticks)
 
 
-def kernels_of(operator: Operator, shard: Shard) -> list[Kernel]:
-    """What an operator launches in a step."""
-    return [] if operator.ends_graph else operator.info.kernels(shard, operator.usage)
-
-
-def least_ticks(operator: Operator, device: Device, devices: int, least: bool = False) -> int:
+def least_ticks(
+    operator: Operator, framework: Framework, device: Device, devices: int, least: bool = False
+) -> int:
     """An even share of the unsplit operator's time. No strategy on any mesh takes less."""
     whole = operator.info.shard([Layout()], (), least=True) if least else operator.info.whole
-    seconds = (kernel_seconds(device, each) for each in kernels_of(operator, whole))
-    return math.floor(sum(float(np.sum(each)) for each in seconds) * TICKS_PER_SECOND / devices)
+    seconds = float(np.sum(work_seconds(operator, whole, device, framework)))
+    return math.floor(seconds * TICKS_PER_SECOND / devices)

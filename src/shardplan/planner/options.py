@@ -66,6 +66,7 @@ class RouteOptions:
     def __init__(
         self, route: Route, operators: list[OperatorOptions], fabric: Fabric, step: Step
     ) -> None:
+        fabric = fabric.bucketed(step.framework.bucket_bytes) if route.storage else fabric
         self.route, self._fabric, self._uneven = route, fabric, step.request.allow_uneven
         maker = step.operators[route.producer.operator] if route.producer else None
         self._only, self._mirrors = (

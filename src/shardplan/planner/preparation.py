@@ -13,6 +13,7 @@ from shardplan.graph.inference import without_training_loss
 from shardplan.hardware.cluster import Cluster, check_cluster
 from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MeshLike, parse_mesh, read_mesh
+from shardplan.planner.frameworks import checked_framework
 from shardplan.planner.parameters import with_sparse_tables
 from shardplan.planner.pins import Pins, WrittenPins, strategies_in, written_pins
 from shardplan.planner.precision import Precision, find_optimizers, find_precision
@@ -58,6 +59,19 @@ def plain_request(
         allow_uneven=bool(allow_uneven),
         target=checked_target(target),
     )
+
+
+def with_framework(request: Request, framework: str | None) -> Request:
+    """A profile prices a training step, and takes the place of a target's prices."""
+    if (name := checked_framework(framework)) is None:
+        return request
+    if request.optimizer is None:
+        raise ShardplanError(f"framework {name} describes training; leave it out for inference")
+    if request.target:
+        raise ShardplanError(
+            f"framework {name} and target {request.target} both say what runs the step; give one"
+        )
+    return replace(request, framework=name)
 
 
 def with_mesh(

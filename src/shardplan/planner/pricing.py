@@ -9,11 +9,13 @@ import numpy as np
 
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.kernels import Amount, Kernel
+from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.layout import at_end
 from shardplan.layout.resharding import Fabric
 from shardplan.planner.keys import Boundary, CostKey, Extra, OnRoute, Statistics, UseKey
 from shardplan.planner.lifetimes import Holding, only_in
 from shardplan.planner.operator_prices import OperatorPrices, exposed, kernel_ticks, least_ticks
+from shardplan.planner.operator_work import kept_bytes
 from shardplan.planner.options import Options, RouteOptions
 from shardplan.planner.precision import Storage
 from shardplan.planner.routes import ONCE_A_STEP, Leg, Port, Stop
@@ -39,7 +41,7 @@ class Pricing:
     def operators(self) -> list[OperatorPrices]:
         """By kind."""
         pairs = zip(self.step.operators, self.options.operators, strict=True)
-        return [OperatorPrices(*pair, self._fabric) for pair in pairs]
+        return [OperatorPrices(*pair, self._fabric, self.step.framework) for pair in pairs]
 
     def parts(self, key: CostKey) -> Cost:
         """With every option open."""
@@ -56,10 +58,11 @@ class Pricing:
         """With every option open. A switch is the last axis."""
         if key not in self._uses:
             if isinstance(key, Statistics):
-                info, usage, *_ = self.step.operators[key.operator]
-                table = np.asarray(
-                    info.kept_bytes(self.options.operators[key.operator].shard, usage)
+                operator, own = (
+                    self.step.operators[key.operator],
+                    self.options.operators[key.operator],
                 )
+                table = np.asarray(kept_bytes(operator, own.shard, self.step.framework))
             elif key.part.shares:
                 table = self.use(OnRoute(key.route, key.part._replace(kind="weights", shares=())))
             else:
@@ -73,14 +76,16 @@ class Pricing:
 
     def _cost(self, key: CostKey) -> Cost:
         if isinstance(key, int):
-            return Cost(self.operators[key].ticks())
+            return Cost(self.operators[key].ticks(), self._loop_ticks(key))
         if isinstance(key, Extra):
             return Cost(self.operators[key.operator].extra_ticks())
         own = self.options.routes[key.route]
         if isinstance(key.part, Leg):
             return self._leg_cost(own, key.part)
         if key.part in ("sent", "received"):
-            return Cost(transfer_ticks(own, self._fabric, key.part).min(axis=1))
+            receives = key.part == "received" or own.route.gradient
+            handover = math.ceil(self.step.framework.handover_seconds * TICKS_PER_SECOND) * receives
+            return Cost(transfer_ticks(own, self._fabric, key.part).min(axis=1) + handover)
         if key.part == "tied":
             size = own.gradients.shard_bytes[own.numbers("source", gradient=True)]
             return Cost(np.zeros(len(size)), self._fabric.between_stages("all_reduce", size))
@@ -89,6 +94,13 @@ class Pricing:
             size = own.gradients.shard_bytes[own.numbers("shared", gradient=True)]
             return Cost(self._kernel_ticks([Kernel((terms + 1) * size)] * (terms > 1), len(size)))
         return self._update_cost(own)
+
+    def _loop_ticks(self, kind: int) -> int:
+        """The training loop's own time falls to the caller, who takes the outputs."""
+        if not self.step.operators[kind].ends_graph:
+            return 0
+        seconds = self.step.framework.loop_seconds / len(self.step.graph.outputs)
+        return math.ceil(seconds * TICKS_PER_SECOND)
 
     def _update_cost(self, own: RouteOptions) -> Cost:
         """One launch serves all the parameters. Each micro-batch adds its gradient to the sum."""
@@ -129,8 +141,8 @@ class Pricing:
             once = once[..., None]
         if not (own.route.storage and leg.earlier == "source"):
             return Cost(each)
-        cover = self._cover(own, leg)
-        alone, last = exposed(each, cover), exposed(each + once, cover)
+        cover, framework = self._cover(own, leg), self.step.framework
+        alone, last = exposed(each, cover, framework), exposed(each + once, cover, framework)
         return Cost(alone, last - np.where(np.isinf(alone), 0.0, alone))
 
     def _cover(self, own: RouteOptions, leg: Leg) -> Amount:
@@ -150,7 +162,7 @@ class Pricing:
                 return (reader.compute[:, None] + reader.extra_compute) * share(leg.later)
             return reader.compute * share(leg.later)
         fabric = self._fabric
-        even = (fabric.cluster.device, fabric.mesh.devices, fabric.least)
+        even = (self.step.framework, fabric.cluster.device, fabric.mesh.devices, fabric.least)
         return sum(
             least_ticks(self.step.operators[port.operator], *even) * share(port)
             for port in own.route.readers
@@ -168,7 +180,8 @@ class Pricing:
                 return _elements(own, stop) * element_bytes(storage.weights)
             if own.route.looked_up:
                 return self._looked_up_elements(own) * storage.gradient_bytes
-            return own.gradients.shard_bytes[own.gradient_buffers(stop)]
+            buffers, wider = own.gradient_buffers(stop), self.step.framework.accumulator_bytes
+            return own.gradients.shard_elements[buffers] * (storage.gradient_bytes + wider)
         if content == "gradient":
             size = own.gradients.shard_bytes[own.numbers(stop, gradient=True)]
             if copied_from is None:

@@ -37,6 +37,7 @@ class Request:
     allow_uneven: bool
     target: str | None = None
     knobs: Knobs = field(default_factory=Knobs)
+    framework: str | None = None
 
 
 def memory_limit(memory: str | float | None, cluster: Cluster) -> int:

@@ -232,6 +232,8 @@ class StageReadout:
             if isinstance(key, int):
                 work = self._total(key, self._pricing.operators[key].compute) * self._micro_batches
                 ticks["compute"] += work
+                ticks["optimizer"] += once  # the training loop's own time
+                work += once
             elif isinstance(key, Extra):
                 table = self._pricing.operators[key.operator].extra_compute
                 work = self._total(key, table) * self._micro_batches

@@ -12,9 +12,11 @@ from shardplan.graph.recomputation import Recomputation, logits
 from shardplan.graph.slots import SlotMap
 from shardplan.graph.usage import fused_tensors, neighbouring_products, usages, with_gradients
 from shardplan.planner import lifetimes
+from shardplan.planner.frameworks import find_framework
 from shardplan.planner.keys import CostKey, Extra, NodeKey, OnRoute, Statistics, T, UseKey
 from shardplan.planner.kinds import callers, classified
 from shardplan.planner.lifetimes import IN_CHUNKS, Birth, Clock, Reading
+from shardplan.planner.operator_work import kept_bytes
 from shardplan.planner.parameters import is_sparse_lookup, optimizers, trained
 from shardplan.planner.pins import Pins
 from shardplan.planner.precision import Storage
@@ -50,7 +52,7 @@ class Step:
     def __init__(self, graph: Graph, request: Request, pins: Pins) -> None:
         self.graph, self.request, self._pins = graph, request, pins
         self.micro_batches = 1
-        self.target = find_target(request.target)
+        self.target, self.framework = find_target(request.target), find_framework(request.framework)
         self.gradients = with_gradients(graph, trained(graph, request))
         self._optimizers = optimizers(graph, request)
         self._looked_up: dict[str, int] = defaultdict(int)
@@ -88,9 +90,15 @@ class Step:
         used = [replace(usage, eager=True) for usage in used] if self.target.eager else used
         self.slot_map = SlotMap(graph, self.request.allow_uneven)
         layers = [block for block in self.blocks if block.name and recompute != "none"]
-        self._again = Recomputation(graph, used, layers)
+        self._again = Recomputation(
+            graph,
+            used,
+            layers,
+            whole_layers=self.framework.reruns_whole_layers,
+            keeps_scores=bool(self.framework.score_passes),
+        )
         may_chunk = recompute == "auto" and self.gradients and self.target.schedules
-        self._logits = logits(graph) if may_chunk else []
+        self._logits = logits(graph) if may_chunk and not self.framework.logit_copies else []
         if any(self._again.dropped.get(name) for name in self._logits):
             self._logits = []
         operators = classified(graph, used, self.slot_map, self._pins)
@@ -180,8 +188,8 @@ class Step:
     def _add_tables(self) -> None:
         births: dict[str, tuple[int, Operator, Node]] = {}
         keeps_statistics = [
-            usage.gradients and np.any(info.kept_bytes(info.whole, usage))
-            for info, usage, *_ in self.operators
+            each.usage.gradients and np.any(kept_bytes(each, each.info.whole, self.framework))
+            for each in self.operators
         ]
         for node, kind, number, moment in zip(
             self._nodes, self.operator_kinds, self.operator_nodes, self._moments, strict=True

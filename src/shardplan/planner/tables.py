@@ -34,7 +34,10 @@ class Tables:
     def least_ticks(self) -> int:
         """An even share of the unsplit work, which no candidate beats."""
         step, cluster = self.step, self.cluster
-        floors = [least_ticks(each, cluster.device, cluster.devices) for each in step.operators]
+        floors = [
+            least_ticks(each, step.framework, cluster.device, cluster.devices)
+            for each in step.operators
+        ]
         return sum(floors[kind] for kind in step.operator_kinds)
 
     @cached_property

@@ -9,6 +9,7 @@ from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
 from shardplan.hardware.units import GIB, show_bytes, show_seconds
 from shardplan.planner.fallbacks import describe_fallbacks
+from shardplan.planner.frameworks import find_framework
 from shardplan.planner.knobs import Recipe
 from shardplan.planner.pins import show_pins
 from shardplan.planner.plan import OPTIMAL_GAP, BaselineRecord, Plan, spelled
@@ -41,6 +42,8 @@ def summary(plan: Plan) -> str:
         labelled("Cluster", repr(plan._context.cluster)),
         labelled("Precision", _precision(plan)),
     ]
+    if name := plan._context.request.framework:
+        request.append(labelled("Framework", f"priced as {find_framework(name).title} runs it"))
     if plan.recipe:
         request.append(labelled("Recipe", str(Recipe(**plan.recipe)) or "one device"))
     else:

@@ -106,8 +106,9 @@ class Attention(OperatorInfo):
         share: Amount = (np.minimum(queries, keys) * reach - growing**2 / 2) / (queries * keys)
         return share
 
-    def _product(self, shard: Shard, products: tuple[int, int]) -> Product:
-        count = shard.size("batch", "KV_heads") * sum(products) * self._visible_share(shard)
+    def _product(self, shard: Shard, products: tuple[int, int], skips: bool = True) -> Product:
+        share = self._visible_share(shard) if skips else 1.0
+        count = shard.size("batch", "KV_heads") * sum(products) * share
         rows = shard.size("groups", "queries")
         _, key, value = self._unpacked()
         width = (products[0] * key[3] + products[1] * value[3]) / sum(products)
@@ -118,6 +119,16 @@ class Attention(OperatorInfo):
 
     def backward(self, shard: Shard, usage: Usage) -> list[Kernel]:
         return [Kernel(2 * shard.total_bytes(), self._product(shard, _BACKWARD_PRODUCTS))]
+
+    def scores(self, shard: Shard) -> Amount:
+        """How many there are, masked ones included."""
+        return shard.size("batch", "KV_heads", "groups", "queries", "keys")
+
+    def unfused(self, shard: Shard, *, backward: bool) -> Kernel:
+        """Its products, if each is a kernel that skips nothing, and the scores are kept."""
+        each = 1 + backward
+        product = self._product(shard, (each, each), skips=False)
+        return Kernel(each * shard.total_bytes(), product, launches=2 * each)
 
     def useful_flops(self, usage: Usage) -> float:
         """Making the scores again is not counted."""

@@ -1,0 +1,108 @@
+"""How each training framework departs from the plain prices, and the one home of those constants.
+
+`tests/benchmarks/fit_frameworks.py` fits the ones that it lists. The others are assumed, from how
+the framework works. `docs/accuracy.md` gives the errors.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from shardplan.errors import unknown
+
+
+@dataclass(frozen=True)
+class Framework:
+    """The defaults are the plain prices."""
+
+    title: str = "no framework"
+
+    # A product's time over that of the benchmarks that the device's figures were fitted to.
+    product_time: float = 1.0
+    # The memory traffic of the other kernels, over that of fused ones.
+    elementwise_traffic: float = 1.0
+    # Attention that isn't fused writes its scores out, and passes over them this often each way.
+    score_passes: float = 0.0
+    # Fused attention's share of the nominal rate; without one, it is priced as its products.
+    attention_efficiency: float | None = None
+    # A kernel that was written for an older device gains only so much from a newer one.
+    most_attention_flops_per_second: float = math.inf
+    # The time for each FLOP in its backward pass, over that in its forward pass.
+    attention_backward_time: float = 1.0
+
+    # The host's time from launching one product to the next. The device waits out the difference.
+    host_seconds: float = 0.0
+    # What each transfer between two stages adds, by draining the device's queue.
+    handover_seconds: float = 0.0
+    # What the training loop does between steps: loading, metrics and logging.
+    loop_seconds: float = 0.0
+
+    # The share of a parameter's traffic that never hides: it takes the compute's memory bandwidth
+    # and cores, and the first and last transfers have nothing beside them. The default is assumed.
+    exposed_share: float = 0.1
+    # Smaller parameters share a collective of this size, and so its latency.
+    bucket_bytes: float = 0.0
+
+    # Full recomputation doesn't stop at the last result that the backward pass needs.
+    reruns_whole_layers: bool = False
+    # float32 copies of the logits that the loss makes and keeps.
+    logit_copies: float = 0.0
+    # Under a recipe, a value waits for the backward pass as it was gathered, and not in shards.
+    keeps_gathered: bool = False
+    # For each element of a gradient, a wider buffer that it is added to.
+    accumulator_bytes: int = 0
+
+
+PLAIN = Framework()
+
+# Assumed: about one layer of a model of a few billion parameters.
+_BUCKETED = Framework(bucket_bytes=2e8, reruns_whole_layers=True)
+# Its loss keeps the widened logits and their exponentials.
+_MEGATRON = replace(_BUCKETED, logit_copies=2)
+
+FRAMEWORKS = {
+    "megatron-2022": replace(
+        _MEGATRON,
+        title="Megatron-LM of 2022",
+        exposed_share=1.0,
+        product_time=0.92,
+        score_passes=5.8,
+    ),
+    "megatron-deepspeed": replace(
+        _MEGATRON,
+        title="Megatron-DeepSpeed",
+        exposed_share=0.5,  # assumed: the measured runs hardly tell it from any other share
+        score_passes=5.2,
+        host_seconds=1.09e-4,
+        handover_seconds=6e-4,
+    ),
+    "llm-foundry": replace(
+        _BUCKETED,
+        title="LLM Foundry",
+        elementwise_traffic=1.87,
+        attention_efficiency=0.61,
+        most_attention_flops_per_second=3.1e14,
+        attention_backward_time=2.39,
+        loop_seconds=0.059,
+        exposed_share=0.72,
+    ),
+    # The measured memory is that of `tp_recompute_allgather` off, which is not its default.
+    "nanotron": replace(
+        _BUCKETED, title="Nanotron", accumulator_bytes=4, keeps_gathered=True, logit_copies=2.8
+    ),
+    "torchtitan": replace(_BUCKETED, title="torchtitan"),
+}
+
+
+def checked_framework(name: str | None) -> str | None:
+    """In its usual spelling."""
+    if name is None:
+        return None
+    spelled = "-".join(str(name).lower().replace("_", " ").split())
+    if spelled not in FRAMEWORKS:
+        raise unknown("framework", name, FRAMEWORKS)
+    return spelled
+
+
+def find_framework(name: str | None) -> Framework:
+    """The profile of this name. With none, the plain prices."""
+    return FRAMEWORKS[spelled] if (spelled := checked_framework(name)) else PLAIN
