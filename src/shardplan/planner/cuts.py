@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from shardplan.graph.layers import Block
 from shardplan.planner.schedule import Schedule
-from shardplan.planner.stages import Chunks
-from shardplan.solver.problem import Table
+from shardplan.planner.stages import Chunks, Stages
+from shardplan.solver.problem import Indices, Table
 
 
 def even_layer_counts(layers: int, chunks: int) -> list[int]:
@@ -20,8 +21,34 @@ def even_layer_counts(layers: int, chunks: int) -> list[int]:
     return counts
 
 
-def even_cuts(blocks: Sequence[Block], schedule: Schedule) -> list[Chunks]:
-    """Each stage's blocks, with the layers dealt out as evenly as they go."""
+class EvenStages(NamedTuple):
+    """By stage: its chunks and their ends, its blocks by kind, and its micro-batches in flight."""
+
+    cuts: list[Chunks]
+    starts: Indices
+    stops: Indices
+    counts: Indices
+    in_flight: Table
+
+
+def even_stages(stages: Stages, schedule: Schedule) -> EvenStages:
+    """Those of a schedule, with the layers dealt out as evenly as they go."""
+    cuts = _even_cuts(stages.blocks, schedule)
+    starts, stops = np.array([[(each.start, each.stop) for each in own] for own in cuts]).T
+    totals = stages.running_counts
+    in_flight = [*map(schedule.in_flight, range(schedule.stages - 1)), 1]
+    counts = (totals[stops] - totals[starts]).sum(axis=0)
+    return EvenStages(cuts, starts.T, stops.T, counts, np.array(in_flight, dtype=float))
+
+
+def loaded(stages: Stages, schedule: Schedule, stage: int, chunks: Chunks) -> tuple[Indices, float]:
+    """A stage's blocks by kind, and the fewest micro-batches that any has in flight."""
+    totals = stages.running_counts
+    counts = sum((totals[each.stop] - totals[each.start] for each in chunks), start=totals[0])
+    return counts, 1 if stage == schedule.stages - 1 else schedule.in_flight(stage)
+
+
+def _even_cuts(blocks: Sequence[Block], schedule: Schedule) -> list[Chunks]:
     if schedule.stages == 1:
         return [(range(len(blocks)),)]
     starts = [number for number, block in enumerate(blocks) if block.name]

@@ -1,8 +1,10 @@
 """Pins, targets, recipes and ZeRO stages all do one thing: they take options away."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +12,10 @@ from numpy.typing import NDArray
 from shardplan.graph.recomputation import MODES, Mode
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import REPLICATED, Layout, Placement
-from shardplan.planner.keys import CostKey, OnRoute, UseKey, memory_kind
+from shardplan.planner.keys import CostKey, OnRoute, UseKey
 from shardplan.planner.options import Options
 from shardplan.planner.pins import holds
-from shardplan.planner.pricing import Pricing
+from shardplan.planner.pricing import Cost, Pricing
 from shardplan.planner.recipes import Purpose, Splitting
 from shardplan.planner.routes import Leg, Port, Stop
 from shardplan.planner.stages import Stage
@@ -53,23 +55,23 @@ class Mask:
             splitting = replace(splitting, sequence_parallel=False)
         return replace(self, splitting=replace(splitting, purposes=purposes))
 
-    def refinements(self, mesh: Mesh) -> list["Mask"]:
-        """Each value of a recipe's first open flag, simplest first."""
+    def refinements(self, mesh: Mesh) -> list[list["Mask"]]:
+        """The values of a recipe's first open flags, simplest first. Along a row, none is quicker."""
         if not (self.is_recipe and (own := self.splitting)):
             return []
-        if self.recompute is None:
-            return [replace(self, recompute=mode) for mode in MODES]
-        if self.zero is None:
+        if self.recompute is None or self.zero is None:
             alone = mesh.devices_along(a for a, p in enumerate(own.purposes) if p != "tp") == 1
-            return [replace(self, zero=stage) for stage in range(1 if alone else 4)]
+            stages = range(1 if alone else 4) if self.zero is None else [self.zero]
+            modes = [self.recompute] if self.recompute else MODES
+            return [[replace(self, zero=z, recompute=mode) for mode in modes] for z in stages]
         values = (True, False) if own.sequence_parallel is None else ()
-        return [replace(self, splitting=replace(own, sequence_parallel=each)) for each in values]
+        return [[replace(self, splitting=replace(own, sequence_parallel=each))] for each in values]
 
     def completions(self, mesh: Mesh) -> Iterator["Mask"]:
         """The masks with no flag open that this one allows."""
         if not (finer := self.refinements(mesh)):
             yield self
-        for each in finer:
+        for each in itertools.chain.from_iterable(finer):
             yield from each.completions(mesh)
 
 
@@ -78,33 +80,48 @@ class Masks:
 
     def __init__(self, pricing: Pricing) -> None:
         self.pricing = pricing
-        self._kept: dict[Splitting | None, list[Indices] | None] = {}
+        self._kept: dict[tuple[Splitting | None, int | None], list[Indices] | None] = {}
         self._zero_stages: dict[tuple[int, Stop], NDArray[np.int64]] = {}
 
     def masked(self, mask: Mask) -> "Masked | None":
         """None if some kind of node has no option left."""
-        if mask.splitting not in self._kept:
-            self._kept[mask.splitting] = _kept_options(self.pricing.options, mask.splitting)
-        if (kept := self._kept[mask.splitting]) is None:
+        if (kept := self._options(mask.splitting, mask.zero)) is None:
             return None
         switches = {"layer": [MODES.index(mask.recompute)]} if mask.recompute else {}
         switches |= {"loss": [0]} if mask.recompute or mask.is_recipe else {}
         keys = zip(self.pricing.step.node_keys, kept, strict=True)
         return Masked(self, mask, [np.array(switches[k]) if k in switches else o for k, o in keys])
 
-    def cost(self, key: CostKey, passes: float, zero: int | None) -> Table:
-        """With all but sparse tables held to a ZeRO stage, if there is one."""
-        table = self.pricing.cost(key, passes)
+    def _options(self, splitting: Splitting | None, zero: int | None) -> list[Indices] | None:
+        if (splitting, zero) not in self._kept:
+            if zero is None:
+                kept = _kept_options(self.pricing.options, splitting)
+            else:
+                kept = self._options(splitting, None)
+                kept = kept and self._stored_at(zero, kept)
+            self._kept[splitting, zero] = kept
+        return self._kept[splitting, zero]
+
+    def _stored_at(self, zero: int, kept: list[Indices]) -> list[Indices] | None:
+        """Without the ways to store a parameter that are at no such stage, however it is read."""
+        step, kept = self.pricing.step, list(kept)
+        for key, rows in step.costs.items():
+            if (allowed := self.at_stage(key, zero)) is not None:
+                stored, read = (step.kinds[node] for node in rows[0, 1:3].tolist())
+                kept[stored] = kept[stored][allowed[np.ix_(kept[stored], kept[read])].any(axis=1)]
+        return kept if all(map(len, kept)) else None
+
+    def at_stage(self, key: CostKey, zero: int | None) -> NDArray[np.bool_] | None:
+        """Which entries of a parameter's first leg are at a ZeRO stage. A sparse table is exempt."""
         if zero is None or not (isinstance(key, OnRoute) and isinstance(leg := key.part, Leg)):
-            return table
+            return None
         route = self.pricing.step.routes[key.route]
         if leg.earlier != "source" or not route.storage or route.looked_up:
-            return table
+            return None
         if (place := (key.route, leg.later)) not in self._zero_stages:
             self._zero_stages[place] = _stages(self.pricing.options, *place)
         splits = (route.gradient or zero == 3) and max(route.shape, default=1) > 1
-        allowed = self._zero_stages[place] >> (zero if splits else 0) & 1
-        return np.where(allowed[..., None] if leg.reruns else allowed, table, np.inf)
+        return self._zero_stages[place] & 1 << (zero if splits else 0) > 0
 
 
 class Masked:
@@ -122,27 +139,34 @@ class Masked:
 
     def problem(self, stage: Stage, passes: float, in_flight: float, limit: float) -> Problem:
         """A stage's, with the activations of this many micro-batches in flight."""
-        structure, costs, uses = stage.structure, [], []
+        structure, costs = stage.structure, []
         for key, sites in zip(stage.cost_keys, structure.costs, strict=True):
-            if (key, passes) not in self._costs:
-                table = self._masks.cost(key, passes, self.mask.zero)
-                self._costs[key, passes] = self._cut(table, structure.kinds_of(sites))
-            costs.append(self._costs[key, passes])
-        for held, sites in zip(stage.use_keys, structure.uses, strict=True):
-            if held not in self._uses:
-                self._uses[held] = self._cut(self.pricing.use(held), structure.kinds_of(sites))
-            uses.append(self._uses[held])
-        uses = stage.with_waiting(uses, in_flight)
+            if (table := self._costs.get((key, passes))) is None:
+                table = self._costs[key, passes] = self._cost(
+                    key, passes, structure.kinds_of(sites)
+                )
+            costs.append(table)
+        uses = stage.with_waiting(self.uses(stage), in_flight)
         return Problem(structure, list(map(len, self.kept)), costs, uses, limit)
 
-    def window(self, window: Stage, passes: float) -> tuple[Problem, list[bool]]:
-        """A block's problem, and which of its memory tables hold activations."""
-        kinds = [memory_kind(key) == "activations" for key in window.use_keys]
-        return self.problem(window, passes, 1, np.inf), kinds
+    def uses(self, stage: Stage) -> list[Table]:
+        """A stage's memory tables, for one micro-batch."""
+        for key, sites in zip(stage.use_keys, stage.structure.uses, strict=True):
+            if key not in self._uses:
+                self._uses[key] = self._cut(self.pricing.use(key), stage.structure.kinds_of(sites))
+        return [self._uses[key] for key in stage.use_keys]
 
-    def _cut(self, table: Table, kinds: list[int]) -> Table:
-        for axis, kind in enumerate(kinds):
-            if len(self.kept[kind]) < table.shape[axis]:
+    def _cost(self, key: CostKey, passes: float, kinds: list[int]) -> Table:
+        each, once = self.pricing.parts(key)
+        table = Cost(self._cut(each, kinds), self._cut(np.asarray(once), kinds)).over(passes)
+        if (allowed := self._masks.at_stage(key, self.mask.zero)) is None:
+            return table
+        allowed = self._cut(allowed, kinds)
+        return np.where(allowed[..., None] if table.ndim > 2 else allowed, table, np.inf)
+
+    def _cut(self, table: NDArray[Any], kinds: list[int]) -> NDArray[Any]:
+        for axis, (kind, size) in enumerate(zip(kinds, table.shape, strict=False)):
+            if len(self.kept[kind]) < size:
                 table = table.take(self.kept[kind], axis)
         return table
 

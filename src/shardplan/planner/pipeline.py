@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from shardplan.hardware.mesh import Mesh
-from shardplan.planner.cuts import best_cuts, even_cuts
+from shardplan.planner.cuts import best_cuts, even_stages, loaded
 from shardplan.planner.keys import OnRoute
 from shardplan.planner.masks import Mask, Masked
 from shardplan.planner.pricing import Pricing
@@ -95,7 +96,8 @@ class Pipeline:
         self._in_flight = [schedule.in_flight(stage) for stage in range(schedule.stages)]
         plain = schedule.stages > 1 and schedule.virtual_stages == 1
         self._moves_cuts = plain and not masked.mask.is_recipe and stages.count <= MAX_BLOCKS_TO_CUT
-        self._cuts = self._even = even_cuts(masked.pricing.step.blocks, schedule)
+        self._even = even_stages(stages, schedule)
+        self._cuts = self._even.cuts
         self._lower: list[float] = []
         self._choose_cuts()
 
@@ -106,10 +108,10 @@ class Pipeline:
 
     def screen(self, rival: float) -> None:
         """Raise the bound by putting a price on the memory of the fullest stages."""
-        for _ in range(_MAX_TIGHTENINGS):
+        for _ in range(0 if self._masked.mask.is_recipe else _MAX_TIGHTENINGS):  # it has no trade
             if self._screen is None or self.settled(rival):
                 return
-            stages = [self._loaded(stage, chunks) for stage, chunks in enumerate(self._cuts)]
+            stages = [loaded(self._stages, self.schedule, *each) for each in enumerate(self._cuts)]
             overflows = [self._screen.overflow(*each) for each in stages]
             if not max(overflows):
                 return
@@ -136,7 +138,7 @@ class Pipeline:
     def leanest(self, useless: float, *, branch: bool) -> tuple[Found | None, float]:
         """On even cuts: the plan with the lowest peak, and a peak that none gets under."""
         found, bound, points = {}, 0.0, []
-        for stage, chunks in enumerate(self._even):
+        for stage, chunks in enumerate(self._even.cuts):
             key = self._stages.signature(chunks)
             if key not in found:  # the first has the most in flight
                 problem = self._problem(stage, chunks)
@@ -145,7 +147,7 @@ class Pipeline:
             if (point := found[key].point) is None or bound >= useless:
                 return None, bound
             points.append(point)
-        return self._found(self._even, points), bound
+        return self._found(self._even.cuts, points), bound
 
     def _work(self, rival: float, level: Hashable, work: Callable[[Search, float], None]) -> None:
         while not self.settled(rival):
@@ -232,7 +234,8 @@ class Pipeline:
             self._lower = [float(costs[s, run.start, len(run) - 1]) for s, (run,) in runs]
             self._offer()
         else:
-            self._lower = [self._bound(stage, chunks) for stage, chunks in enumerate(self._cuts)]
+            screened = enumerate(zip(self._cuts, self._screened, strict=True))
+            self._lower = [self._bound(stage, *own) for stage, own in screened]
             bound = self.schedule.step_ticks(self._lower)
         self.bound = max(self.bound, bound)
 
@@ -244,30 +247,31 @@ class Pipeline:
         if ticks < (self.best.ticks if self.best else math.inf):
             self.best = self._found(self._cuts, list(filter(None, points)))
 
-    def _loaded(self, stage: int, chunks: Chunks) -> tuple[Indices, float]:
-        """A stage's blocks by kind, and the fewest micro-batches that any has in flight."""
-        totals = self._stages.running_counts
-        counts = sum((totals[each.stop] - totals[each.start] for each in chunks), start=totals[0])
-        return counts, 1 if chunks[-1].stop == self._stages.count else self._in_flight[stage]
-
-    def _bound(self, stage: int, chunks: Chunks) -> float:
-        alike = self._solves.get(self._stages.signature(chunks), {}).items()
+    def _bound(self, stage: int, chunks: Chunks, screened: float) -> float:
+        alike = self._solves.get(self._stages.signature(chunks), {}).items() if self._solves else ()
         solved = [own.search.bound for at, own in alike if at <= self._in_flight[stage]]
         if self._screen is None:
             return max(solved) if solved else self._problem(stage, chunks).least_cost()
-        counts, in_flight = self._loaded(stage, chunks)
-        screened = self._screen.bounds(counts, np.array(in_flight), self.schedule.passes)
-        if self.schedule.stages > 1:
-            received, sent = self._transfers()
-            screened += sum(received[each.start] + sent[each.stop] for each in chunks)
-        return max([float(screened), *solved])
+        return max([screened, *solved])
+
+    @property
+    def _screened(self) -> list[float]:
+        """The quick bounds of the even cuts' stages."""
+        if self._screen is None:
+            return [0.0] * self.schedule.stages
+        even = self._even
+        bounds = self._screen.bounds(even.counts, even.in_flight, self.schedule.passes, every=True)
+        if self.schedule.stages > 1 and bounds.max() < math.inf:
+            received, sent = self._transfers
+            bounds += (received[even.starts] + sent[even.stops]).sum(axis=1)
+        return list(bounds.tolist())
 
     def _bounds_of_runs(self) -> Table:
         """By stage, first block and number of blocks less one."""
         assert self._screen
         runs = self._stages.runs(self.schedule.stages)
         in_flight = np.array(self._in_flight)[:, np.newaxis, np.newaxis]
-        received, sent = self._transfers()
+        received, sent = self._transfers
         costs = self._screen.bounds(runs.counts, in_flight, self.schedule.passes)
         costs += received[:-1, np.newaxis] + sent[runs.stops]
         for signature, alike in self._solves.items():
@@ -276,12 +280,13 @@ class Pipeline:
                 costs[holds] = np.maximum(costs[holds], solve.search.bound)
         return np.where(runs.kinds < 0, np.inf, costs)
 
+    @cached_property
     def _transfers(self) -> tuple[Table, Table]:
         """The least that a cut before each block costs its two sides."""
         pricing, passes = self._masked.pricing, self.schedule.passes
         routes, places = self._stages.entry_routes
         least = [
-            [0.0, *(pricing.cost(OnRoute(route, side), passes).min() for route in routes)]
+            [0.0, *(pricing.parts(OnRoute(route, side)).over(passes).min() for route in routes)]
             for side in ("received", "sent")
         ]
         return np.array(least[0])[places], np.array(least[1])[places]

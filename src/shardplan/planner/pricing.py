@@ -28,6 +28,10 @@ class Cost(NamedTuple):
     each: Table
     once: Amount = 0.0
 
+    def over(self, passes: float) -> Table:
+        """What it adds to a step that lasts as long as `passes` micro-batches."""
+        return np.asarray((self.each if passes == 1 else np.ceil(self.each * passes)) + self.once)
+
 
 class Pricing:
     """A step's tables on one mesh, and the parts that their entries are made of."""
@@ -48,11 +52,6 @@ class Pricing:
         if key not in self._costs:
             self._costs[key] = self._cost(key)
         return self._costs[key]
-
-    def cost(self, key: CostKey, passes: float = 1) -> Table:
-        """What a table adds to a step that lasts as long as `passes` micro-batches."""
-        each, once = self.parts(key)
-        return np.asarray((each if passes == 1 else np.ceil(each * passes)) + once)
 
     def use(self, key: UseKey) -> Table:
         """With every option open. A switch is the last axis."""

@@ -2,114 +2,171 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
 
 import numpy as np
 
+from shardplan.planner.keys import memory_kind
 from shardplan.planner.masks import Masked
 from shardplan.planner.stages import Stages
-from shardplan.solver.problem import Indices, Table
+from shardplan.solver.problem import Indices, Problem, Table
 from shardplan.solver.relaxation import Relaxation
 
 _MAX_PRICES = 5
 _ROW = (0,)
+# Stands for infinity where a count of 0 may multiply it.
+_NEVER = 1e30
+# Memory has three columns: what lasts the whole step, and these.
+_RESIDENT, _TEMPORARIES, _ACTIVATIONS = range(3)
+_COLUMNS = {"temporaries": _TEMPORARIES, "activations": _ACTIVATIONS}
 
 
-class _Plane(NamedTuple):
-    """A stage with this many micro-batches in flight, or more, costs at least its blocks' values
+class _Windows:
+    """One block of each kind, under one mask."""
+
+    def __init__(self, masked: Masked, stages: Stages, passes: float) -> None:
+        self._masked, self._passes = masked, passes
+        self.stage, self.kind_of_node = stages.windows
+        self.kinds = stages.running_counts.shape[1]
+        self.columns = [_COLUMNS.get(memory_kind(key), _RESIDENT) for key in self.stage.use_keys]
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self._masked.problem(self.stage, self._passes, 1, math.inf)
+
+    def memory(self, choices: Indices | None) -> Table:
+        """By kind of block and column. With no choices, every table is at its least."""
+        held = np.zeros((self.kinds, 3))
+        tables = zip(self.stage.structure.uses, self._masked.uses(self.stage), strict=True)
+        for (sites, table), column in zip(tables, self.columns, strict=True):
+            amounts = table.min() if choices is None else sites.entries(table, choices)
+            np.add.at(held[:, column], self.kind_of_node[sites.nodes[:, 0]], amounts)
+        return held
+
+    def costs(self, choices: Indices) -> Table:
+        """By kind of block."""
+        totals = np.zeros(self.kinds)
+        for sites, table in self.problem.cost_terms():
+            np.add.at(totals, self.kind_of_node[sites.nodes[:, 0]], sites.entries(table, choices))
+        return np.minimum(totals, _NEVER)
+
+
+class _Plane:
+    """A stage with this many micro-batches in flight, or more, costs at least its blocks' `values`
     less the worth of its memory. With no `price`, the values are least bytes instead.
     """
 
-    in_flight: float
-    price: float | None
-    values: Table  # by kind of block
-    costs: Table  # of the choices that reach the values
-    memory: Table
+    def __init__(self, windows: _Windows, in_flight: float, price: float | None) -> None:
+        self._windows, self.in_flight, self.price = windows, in_flight, price
+        problem = windows.problem
+        if in_flight != 1:
+            pairs = zip(problem.uses, windows.columns, strict=True)
+            uses = [own * in_flight if column == _ACTIVATIONS else own for own, column in pairs]
+            problem = replace(problem, uses=uses)
+        problem = problem.without_costs() if price is None else problem
+        self._relaxation: Relaxation | None = Relaxation(
+            problem, {_ROW: 1.0 if price is None else price}
+        )
+        values = self._relaxation.values_of_parts(windows.kind_of_node, windows.kinds)
+        self.values = np.minimum(values, _NEVER)
+
+    @cached_property
+    def _choices(self) -> Indices:
+        assert self._relaxation
+        choices, self._relaxation = self._relaxation.choices, None
+        return choices
+
+    @cached_property
+    def memory(self) -> Table:
+        """Of the choices that reach the values."""
+        return self._windows.memory(self._choices)
+
+    def totals(self, counts: Indices, in_flight: float) -> tuple[float, float]:
+        """A stage's cost and memory under those choices."""
+        costs = self._windows.costs(self._choices) if self.price is None else self.values
+        if self.price:
+            costs = costs - self.price * self.memory @ (1, 1, self.in_flight)
+        return float(counts @ costs), float(counts @ self.memory @ (1, 1, in_flight))
 
 
 class Screen:
-    """Bounds are worked out for `passes`, and scaled down for a schedule with fewer."""
+    """Bounds are worked out for `passes`, and scaled down for a schedule with fewer.
+
+    A stage is given as its `counts` of each kind of block.
+    """
 
     def __init__(self, masked: Masked, stages: Stages, passes: float, limit: float) -> None:
-        self._masked, self._passes, self._limit = masked, passes, limit
-        self._windows = list(map(stages.window, range(max(stages.block_kinds) + 1)))
-        self._planes = [self._relaxed(1, 0.0)]
+        self._masked, self._stages, self._passes, self._limit = masked, stages, passes, limit
+        self._windows = _Windows(masked, stages, passes)
+        self._least_memory = self._windows.memory(None)
+        self._planes: list[_Plane] = []
         self._tightened: set[tuple[bytes, float]] = set()
 
-    def bounds(self, counts: Indices, in_flight: Table, passes: float) -> Table:
-        """For stages with these `counts` of each kind of block, along the last axis."""
-        found = np.zeros(np.broadcast_shapes(counts.shape[:-1], in_flight.shape))
-        for least, price, values, *_ in self._planes:
-            total = counts @ np.minimum(values, 1e30)
-            if price is None:
+    @cached_property
+    def _quickest(self) -> _Plane:
+        masked = self._masked.at_least_recomputation()
+        is_same = masked is self._masked
+        return _Plane(
+            self._windows if is_same else _Windows(masked, self._stages, self._passes), 1, 0.0
+        )
+
+    def bounds(
+        self, counts: Indices, in_flight: Table, passes: float, every: bool = False
+    ) -> Table:
+        """With `every`, all the stages are needed, so one that can't fit rules out the rest."""
+        resident, passing, each = np.moveaxis(counts @ self._least_memory, -1, 0)
+        found = np.where(resident + passing + in_flight * each > self._limit, np.inf, 0.0)
+        if (found.max() if every else found.min()) == math.inf:
+            return found
+        for plane in (self._quickest, *self._planes):
+            total = counts @ plane.values
+            if plane.price is None:
                 own = np.where(total > self._limit, np.inf, 0.0)
             else:
-                own = np.where(total < 1e30, total - (price and price * self._limit), np.inf)
-            found = np.maximum(found, np.where(in_flight >= least, own, 0.0))
+                worth = plane.price and plane.price * self._limit
+                own = np.where(total < _NEVER, total - worth, np.inf)
+            found = np.maximum(found, np.where(in_flight >= plane.in_flight, own, 0.0))
         return np.asarray(np.floor(found * (passes / self._passes)))
 
-    def unlimited(self, counts: Indices) -> float:
-        """A bound that holds whatever the memory."""
-        return float(counts @ np.minimum(self._planes[0].values, 1e30))
+    def unlimited(self, counts: Indices, passes: float) -> float:
+        """A bound that holds whatever the memory. Past its own passes, it counts no more work."""
+        return float(counts @ self._quickest.values) * min(1, passes / self._passes)
+
+    def resident_bytes(self, counts: Indices) -> float:
+        """The least that weights and state take."""
+        return float(counts @ self._least_memory[:, _RESIDENT])
 
     def least_bytes(self, counts: Indices, in_flight: float) -> float:
-        """With none in flight, this is for weights and state alone."""
-        self._planes.append(self._relaxed(in_flight, None))
-        return float(counts @ np.minimum(self._planes[-1].values, 1e30))
+        """A peak that no choices get under."""
+        self._planes.append(_Plane(self._windows, in_flight, None))
+        return float(counts @ self._planes[-1].values)
 
     def overflow(self, counts: Indices, in_flight: float) -> float:
         """Roughly how far a stage's quickest choices are over the limit; 0 once it is priced."""
         if (counts.tobytes(), in_flight) in self._tightened:
             return 0.0
-        fixed, each = counts @ self._planes[0].memory
-        return max(0.0, float(fixed + in_flight * each - self._limit))
+        return max(0.0, self._quickest.totals(counts, in_flight)[1] - self._limit)
 
     def tighten(self, counts: Indices, in_flight: float, enough: float, gap: float) -> None:
         """Search the price of one stage's memory, until its bound is `enough` or near its best."""
         self._tightened.add((counts.tobytes(), in_flight))
-
-        def totals(plane: _Plane) -> tuple[float, float]:
-            fixed, each = counts @ plane.memory
-            return float(counts @ plane.costs), float(fixed + in_flight * each)
-
-        quick, lean = totals(self._planes[0]), None
+        quick, lean = self._quickest.totals(counts, in_flight), None
         price = quick[0] / self._limit / 2
         for _ in range(_MAX_PRICES):
-            self._planes.append(self._relaxed(in_flight, price))
-            bound = float(counts @ self._planes[-1].values) - price * self._limit
+            self._planes.append(plane := _Plane(self._windows, in_flight, price))
+            bound = float(counts @ plane.values) - price * self._limit
             if bound >= enough:
                 return
-            if (found := totals(self._planes[-1]))[1] <= self._limit:
+            if (found := plane.totals(counts, in_flight))[1] <= self._limit:
                 lean = found
             else:
                 quick = found
             if lean is None:
                 if self.least_bytes(counts, in_flight) > self._limit:
                     return
-                lean = totals(self._planes[-1])
-            if not (lean[0] < math.inf and lean[1] < quick[1]):
+                lean = self._planes[-1].totals(counts, in_flight)
+            if not (lean[0] < _NEVER and lean[1] < quick[1]):
                 return
             price = max(0.0, lean[0] - quick[0]) / (quick[1] - lean[1])
             if quick[0] + price * (quick[1] - self._limit) <= bound * (1 + gap / 4):
                 return
-
-    def _relaxed(self, in_flight: float, price: float | None) -> _Plane:
-        values, costs, memory = [], [], []
-        masked = self._masked if price != 0 else self._masked.at_least_recomputation()
-        for window in self._windows:
-            problem, is_activation = masked.window(window, self._passes)
-            uses = zip(problem.uses, is_activation, strict=True)
-            weighed = replace(problem, uses=[own * in_flight if a else own for own, a in uses])
-            if price is None:
-                relaxation = Relaxation(weighed.without_costs(), {_ROW: 1.0})
-            else:
-                relaxation = Relaxation(weighed, {_ROW: price})
-            choices, held = relaxation.choices, [0.0, 0.0]
-            for (sites, table), kind in zip(problem.use_terms(), is_activation, strict=True):
-                held[kind] += float(sites.entries(table, choices).sum())
-            cost = relaxation.value - (price or 0) * (held[0] + in_flight * held[1])
-            costs.append(problem.evaluate(choices).cost if price is None else cost)
-            values.append(relaxation.value)
-            memory.append(held)
-        found = np.minimum(np.array(costs, dtype=float), 1e30)
-        return _Plane(in_flight, price, np.array(values), found, np.array(memory))

@@ -140,8 +140,7 @@ class CandidateSearch:
     def _floor(self, stages: int, micro_batches: int) -> float:
         if self._varies and self._tables.least_bytes > self._effort.limit:
             return math.inf
-        schedules = self._tables.space.schedules(self._knobs, stages, micro_batches)
-        passes = min(each.passes for each in schedules)
+        passes = self._least_passes(stages, micro_batches)
         return math.floor(self._tables.least_ticks * passes / micro_batches)
 
     def _is_ruled_out(self, bound: float) -> bool:
@@ -192,20 +191,23 @@ class CandidateSearch:
 
     def _bound_more_micro_batches(self, attempt: _Attempt) -> None:
         """Cutting a batch finer never saves work, and never saves weights or state."""
-        candidate, counts = attempt.candidate, self._tables.stages.running_counts[-1]
+        candidate, screen = attempt.candidate, attempt.screen
         finer = [count for count in self._counts if count % candidate.micro_batches == 0][1:]
-        if not (attempt.screen and finer):
-            return
-        stages, limit = candidate.stages, self._effort.limit
-        passes = Schedule(stages, candidate.micro_batches).passes
-        work = attempt.screen.unlimited(counts) / stages * candidate.micro_batches / passes
-        if self.best is None and attempt.screen.overflow(counts // stages, 0):
-            work = math.inf if attempt.screen.least_bytes(counts, 0) > stages * limit else work
         for count in finer:
-            if (other := candidate._replace(micro_batches=count)) in self.bounds:
-                schedules = self._tables.space.schedules(self._knobs, stages, count)
-                bound = work * min(each.passes for each in schedules) / count
+            if screen and (other := candidate._replace(micro_batches=count)) in self.bounds:
+                bound = self._with_free_memory(screen, other, count // candidate.micro_batches)
                 self.bounds[other] = max(self.bounds[other], float(np.floor(bound)))
+
+    def _with_free_memory(self, screen: Screen, candidate: Candidate, finer: int = 1) -> float:
+        """A bound if activations took no room. The screen's micro-batch is `finer` times larger."""
+        stages, counts = candidate.stages, self._tables.stages.running_counts[-1]
+        if screen.resident_bytes(counts) > stages * self._effort.limit:
+            return math.inf
+        return screen.unlimited(counts, self._least_passes(*candidate[1:3]) / finer) / stages
+
+    def _least_passes(self, stages: int, micro_batches: int) -> float:
+        schedules = self._tables.space.schedules(self._knobs, stages, micro_batches)
+        return min(each.passes for each in schedules)
 
     def _solve_waiting(self, most: int) -> None:
         """Lowest bound first, until only `most` wait."""
@@ -216,14 +218,8 @@ class CandidateSearch:
         """Under a recipe with a flag still open, each of its values waits in its place."""
         candidate, mask = attempt.candidate, attempt.masked.mask
         if finer := mask.refinements(candidate.mesh):
-            for each in finer:
-                if self._is_ruled_out(attempt.bound):
-                    break
-                if own := self._attempt(candidate, each):
-                    self._screen(own)
-                    self._waiting.append(own)
-                    if own.bound <= attempt.bound * (1 + self._effort.gap):
-                        self._solve(own)
+            for row in finer:
+                self._refine(attempt, row)
             self._waiting = [each for each in self._waiting if each is not attempt]
             self._retire()
             return
@@ -232,6 +228,18 @@ class CandidateSearch:
         for pipeline in sorted(attempt.pipelines, key=lambda each: each.bound):
             pipeline.screen(self.ticks)
             self._advance(pipeline, pipeline.price)
+
+    def _refine(self, attempt: _Attempt, row: list[Mask]) -> None:
+        for mask in row:
+            if self._is_ruled_out(attempt.bound):
+                return
+            if not (own := self._attempt(attempt.candidate, mask)) or own.bound == math.inf:
+                continue
+            self._waiting.append(own)
+            if own.bound <= attempt.bound * (1 + self._effort.gap):
+                self._solve(own)
+            if own.screen and self._is_ruled_out(self._with_free_memory(own.screen, own.candidate)):
+                return
 
     def _in_doubt(self) -> Iterator[Pipeline]:
         """Those that are not settled, lowest bound first."""

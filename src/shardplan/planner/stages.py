@@ -59,12 +59,11 @@ class Stages:
     """Cuts stages from a step. Stages of the same kinds of blocks are one structure."""
 
     def __init__(self, step: Step) -> None:
-        self._step, self.count = step, len(step.blocks)
+        self._step, self.blocks, self.count = step, step.blocks, len(step.blocks)
         self._kinds = np.array(step.kinds)
         self._narrow = frozenset(k for k, key in enumerate(step.node_keys) if isinstance(key, str))
         self._stages: dict[Hashable, Stage] = {}
         self._nodes: dict[Chunks, Indices] = {}
-        self._windows: dict[int, Stage] = {}
         self._runs: dict[int, Runs] = {}
 
     @cached_property
@@ -162,21 +161,27 @@ class Stages:
                 waiting.append((key, rows))
         return self._built(costs, [*uses.items(), *waiting], len(waiting))
 
-    def window(self, kind: int) -> Stage:
-        """One block with its neighbours' choices left free, and memory as the backward pass starts.
+    @cached_property
+    def windows(self) -> tuple[Stage, Indices]:
+        """One block of each kind, side by side, and the kind that each node belongs to.
 
-        Its least cost is a bound on what any block of the kind adds to a stage.
+        A block's neighbours' choices are left free, and memory is that as the backward pass starts.
+        So its least cost is a bound on what any block of its kind adds to a stage.
         """
-        if kind not in self._windows:
-            step, block = self._step, self.block_kinds.index(kind)
-            owned = np.array([each[0] == block for each in step.owners])
-            moment, uses = step.clock.turn + step.clock.training, []
-            for key, rows in self._rows(step.uses, owned).items():
-                if len(rows := rows[(rows[:, 1] <= moment) & (moment < rows[:, 2])]):
-                    rows[:, 1:3] = 0, 1
-                    uses.append((key, rows))
-            self._windows[kind] = self._built(self._rows(step.costs, owned), uses, moments=1)
-        return self._windows[kind]
+        step, apart = self._step, len(self._kinds)
+        moment = step.clock.turn + step.clock.training
+        firsts = {self.block_kinds.index(kind): kind for kind in set(self.block_kinds)}
+        kinds = np.array([firsts.get(each[0], -1) for each in step.owners])
+        costs, uses = self._rows(step.costs, kinds >= 0), []
+        for rows in costs.values():
+            rows[:, 1:] += apart * kinds[rows[:, :1]]
+        for key, rows in self._rows(step.uses, kinds >= 0).items():
+            if len(rows := rows[(rows[:, 1] <= moment) & (moment < rows[:, 2])]):
+                rows[:, 1:3] = 0, 1
+                rows[:, 3:] += apart * kinds[rows[:, :1]]
+                uses.append((key, rows))
+        built = self._built(costs, uses, moments=1)
+        return built, built.nodes // apart
 
     @staticmethod
     def _rows(tables: dict[T, Indices], owned: NDArray[np.bool_]) -> dict[T, Indices]:
@@ -232,7 +237,9 @@ class Stages:
         if moments is None:
             times = np.unique(np.concatenate([[0, 1], *(rows[:, 1:3].ravel() for _, rows in uses)]))
         structure = Structure(
-            self._kinds[kept],
+            self._kinds[
+                kept % len(self._kinds)
+            ],  # windows number their copies of a node past the end
             [Sites(kept.searchsorted(rows[:, 1:])) for rows in costs.values()],
             [
                 UseSites(kept.searchsorted(rows[:, 3:]), *times.searchsorted(rows[:, 1:3].T))

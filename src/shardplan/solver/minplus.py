@@ -1,7 +1,8 @@
 """Min-plus arithmetic on tables."""
 
+import math
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 
@@ -9,19 +10,29 @@ from shardplan.solver.problem import Table
 
 # Joint tables are made a slab at a time, small enough to stay in the processor's cache.
 _SLAB_ENTRIES = 2**15
+# Up to this size, arranging the sum takes longer than making it.
+_FEW_ENTRIES = 2**11
 
 
-def spread(table: Table, axes: Sequence[int], rank: int) -> Table:
+def spread(table: Table, axes: tuple[int, ...], rank: int) -> Table:
     """A view with `rank` axes, in which the table's own have moved to `axes`."""
-    if len(axes) > 1:
-        table = table.transpose(sorted(range(len(axes)), key=axes.__getitem__))
-    if len(axes) == rank:
-        return table
-    return table[tuple([slice(None) if axis in axes else None for axis in range(rank)])]
+    order, index = _spreading(axes, rank)
+    table = table.transpose(order) if order else table
+    return table[index] if index else table
+
+
+@cache
+def _spreading(axes: tuple[int, ...], rank: int) -> tuple[list[int], tuple[slice | None, ...]]:
+    """A transposition and an index; each is empty where it would change nothing."""
+    order = sorted(range(len(axes)), key=axes.__getitem__)
+    index = tuple([slice(None) if axis in axes else None for axis in range(rank)])
+    return order * (order != sorted(order)), index * (len(axes) < rank)
 
 
 def minimum_of_sum(tables: Sequence[Table]) -> Table:
     """Add tables that broadcast together, and minimise over the first axis."""
+    if math.prod(map(max, zip(*[table.shape for table in tables], strict=True))) <= _FEW_ENTRIES:
+        return np.asarray(reduce(np.add, tables).min(axis=0))
     tables = _absorbed(tables)
     if len(tables) == 1:
         return np.asarray(tables[0].min(axis=0))
@@ -38,7 +49,7 @@ def minimum_of_sum(tables: Sequence[Table]) -> Table:
 def sum_in_slabs(tables: Sequence[Table]) -> Iterator[tuple[slice, Table]]:
     """The sum of two or more tables, in pieces along the first axis."""
     shape = np.broadcast_shapes(*(table.shape for table in tables))
-    height = max(1, _SLAB_ENTRIES // int(np.prod(shape[1:])))
+    height = max(1, _SLAB_ENTRIES // math.prod(shape[1:]))
     first, *others = map(np.ascontiguousarray, tables)
     for start in range(0, shape[0], height):
         rows = slice(start, start + height)

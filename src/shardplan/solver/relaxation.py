@@ -50,6 +50,14 @@ class Relaxation:
         """No choices within the memory limit cost less."""
         return self.value - sum(price * self.problem.limit for price in self.prices.values())
 
+    def values_of_parts(self, part_of_node: Indices, parts: int) -> Table:
+        """`value` by part, where no table joins two parts of the problem."""
+        totals = np.zeros(parts)
+        for part in (part for step in self.program.steps for part in step):
+            if part.joints.shape[1] == 1:
+                np.add.at(totals, part_of_node[part.joints[:, 0]], self._values[part.result])
+        return totals * (1 - _ROUNDING * bool(self.prices))
+
     def _given(self, given: Given) -> Table:
         total = np.zeros([self.problem.sizes[kind] for kind in given.kinds])
         for table, axes, weights in given.terms:
@@ -72,7 +80,7 @@ class Relaxation:
             total = np.zeros((1, 1))
             for part in step:
                 for value, axes in part.operands:
-                    table = spread(self._values[value], [axis or -1 for axis in axes], len(axes))
+                    table = spread(self._values[value], tuple([a or -1 for a in axes]), len(axes))
                     others = [choices[part.joints[:, axis]] for axis in sorted(axes)[1:]]
                     total = total + (table.T[tuple(others[::-1])] if others else table)
             choices[step[0].joints[:, 0]] = total.argmin(axis=1)
