@@ -241,7 +241,7 @@ class Resharding:
         placements[:, self._fabric.active] = own
         return placements
 
-    @cached_property
+    @property
     def _steps(self) -> Integers:
         """The single steps between valid states: rows of source, target, kind and axes."""
         number = np.full(len(self._moves.pending), -1)
@@ -263,6 +263,10 @@ class Resharding:
 
     @cached_property
     def _direct(self) -> tuple[Table, NDArray[np.int8], NDArray[np.int8], Table]:
+        """Kept only where paths are listed, which is on few meshes."""
+        return self._single_steps()
+
+    def _single_steps(self) -> tuple[Table, NDArray[np.int8], NDArray[np.int8], Table]:
         """The single step between each two layouts: its weight, kind, axes and buffer."""
         steps = np.concatenate([self._permutes(), self._steps], axis=1)
         source, target, kind, mask = steps[:, self._only(self, steps)] if self._only else steps
@@ -292,14 +296,14 @@ class Resharding:
     @cached_property
     def _distances(self) -> Table:
         """Tensors whose steps all cost the same, as a transpose's two ends do, share these."""
-        key = hashlib.sha1(self._direct[0].data, usedforsecurity=False).digest()
+        weights = self._single_steps()[0]
+        key = hashlib.sha1(weights.data, usedforsecurity=False).digest()
         if key not in self._fabric.distances:
-            self._fabric.distances[key] = self._shortest()
+            self._fabric.distances[key] = self._shortest(weights)
         return self._fabric.distances[key]
 
-    def _shortest(self) -> Table:
+    def _shortest(self, distances: Table) -> Table:
         """Floyd-Warshall. No step makes a sum pending, which bounds what each pivot can touch."""
-        distances = self._direct[0].copy()
         pending = self._moves.pending[self._states]
         starts = np.searchsorted(pending, pending, side="left").tolist()
         ends = np.searchsorted(pending, pending, side="right").tolist()
@@ -315,8 +319,9 @@ class Resharding:
 
     @cached_property
     def _reductions(self) -> dict[int, list[int]]:
-        reduces = np.isin(self._steps[2], (moves.ALL_REDUCE, moves.REDUCE_SCATTER))
+        steps = self._steps
+        reduces = np.isin(steps[2], (moves.ALL_REDUCE, moves.REDUCE_SCATTER))
         targets: dict[int, list[int]] = {}
-        for source, target in self._steps[:2, reduces].T.tolist():
+        for source, target in steps[:2, reduces].T.tolist():
             targets.setdefault(source, []).append(target)
         return targets

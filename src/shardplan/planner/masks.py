@@ -149,6 +149,10 @@ class Masked:
         uses = stage.with_waiting(self.uses(stage), in_flight)
         return Problem(structure, list(map(len, self.kept)), costs, uses, limit)
 
+    def forget(self) -> None:
+        """Free the cost tables, which are quick to cut again."""
+        self._costs.clear()
+
     def uses(self, stage: Stage) -> list[Table]:
         """A stage's memory tables, for one micro-batch."""
         for key, sites in zip(stage.use_keys, stage.structure.uses, strict=True):

@@ -106,6 +106,10 @@ class Pipeline:
         best = self.best.ticks if self.best else math.inf
         return min(rival, best) <= self.bound * (1 + self._effort.gap)
 
+    def forget(self) -> None:
+        """Free the solves of a pipeline that is settled. Its bound and its best plan stay."""
+        self._solves.clear()
+
     def screen(self, rival: float) -> None:
         """Raise the bound by putting a price on the memory of the fullest stages."""
         for _ in range(0 if self._masked.mask.is_recipe else _MAX_TIGHTENINGS):  # it has no trade

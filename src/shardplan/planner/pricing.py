@@ -40,6 +40,7 @@ class Pricing:
         self.options, self.step, self._fabric = options, options.step, options.fabric
         self._costs: dict[CostKey, Cost] = {}
         self._uses: dict[UseKey, Table] = {}
+        self.entries = 0  # in the cost tables made so far
 
     @cached_property
     def operators(self) -> list[OperatorPrices]:
@@ -51,6 +52,7 @@ class Pricing:
         """With every option open."""
         if key not in self._costs:
             self._costs[key] = self._cost(key)
+            self.entries += self._costs[key].each.size
         return self._costs[key]
 
     def use(self, key: UseKey) -> Table:

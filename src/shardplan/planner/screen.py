@@ -1,7 +1,7 @@
 """Quick bounds on any stage, from one block of each kind."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,12 +13,21 @@ from shardplan.solver.problem import Indices, Problem, Table
 from shardplan.solver.relaxation import Relaxation
 
 _MAX_PRICES = 5
+# The first price to try, as `Hint` has it, and how it rises if that is too low.
+_FIRST_SHARE, _RISE = 0.5, 4
 _ROW = (0,)
 # Stands for infinity where a count of 0 may multiply it.
 _NEVER = 1e30
 # Memory has three columns: what lasts the whole step, and these.
 _RESIDENT, _TEMPORARIES, _ACTIVATIONS = range(3)
 _COLUMNS = {"temporaries": _TEMPORARIES, "activations": _ACTIVATIONS}
+
+
+@dataclass
+class Hint:
+    """The last good price of all of a device's memory, as a share of the stage's cost."""
+
+    share: float = 0.0
 
 
 class _Windows:
@@ -30,7 +39,7 @@ class _Windows:
         self.kinds = stages.running_counts.shape[1]
         self.columns = [_COLUMNS.get(memory_kind(key), _RESIDENT) for key in self.stage.use_keys]
 
-    @cached_property
+    @property
     def problem(self) -> Problem:
         return self._masked.problem(self.stage, self._passes, 1, math.inf)
 
@@ -95,7 +104,10 @@ class Screen:
     A stage is given as its `counts` of each kind of block.
     """
 
-    def __init__(self, masked: Masked, stages: Stages, passes: float, limit: float) -> None:
+    def __init__(
+        self, masked: Masked, stages: Stages, passes: float, limit: float, hint: Hint | None = None
+    ) -> None:
+        self._hint = hint or Hint()
         self._masked, self._stages, self._passes, self._limit = masked, stages, passes, limit
         self._windows = _Windows(masked, stages, passes)
         self._least_memory = self._windows.memory(None)
@@ -151,16 +163,22 @@ class Screen:
         """Search the price of one stage's memory, until its bound is `enough` or near its best."""
         self._tightened.add((counts.tobytes(), in_flight))
         quick, lean = self._quickest.totals(counts, in_flight), None
-        price = quick[0] / self._limit / 2
-        for _ in range(_MAX_PRICES):
+        price = (self._hint.share or _FIRST_SHARE) * quick[0] / self._limit
+        free_cost, best = quick[0], -math.inf
+        for round_ in range(_MAX_PRICES):
             self._planes.append(plane := _Plane(self._windows, in_flight, price))
             bound = float(counts @ plane.values) - price * self._limit
+            if bound > max(best, free_cost):
+                best, self._hint.share = bound, price * self._limit / free_cost
             if bound >= enough:
                 return
             if (found := plane.totals(counts, in_flight))[1] <= self._limit:
                 lean = found
             else:
                 quick = found
+            if lean is None and round_ == 0:
+                price *= _RISE
+                continue
             if lean is None:
                 if self.least_bytes(counts, in_flight) > self._limit:
                     return

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from shardplan.hardware.mesh import Mesh
 from shardplan.planner.candidates import Candidate
 from shardplan.planner.knobs import Knobs
 from shardplan.planner.masks import Mask, Masked
 from shardplan.planner.pipeline import Effort, Found, Pipeline
 from shardplan.planner.promise import Promise
 from shardplan.planner.schedule import Schedule
-from shardplan.planner.screen import Screen
+from shardplan.planner.screen import Hint, Screen
 from shardplan.planner.tables import Tables
 
 # A more complex plan must be quicker by this share to replace a simpler one.
@@ -23,9 +24,9 @@ _EFFORTS = (1, 4, 16, 64, 256)
 # A candidate is solved at once if its bound is under this share of the best time. The others wait,
 # up to this many, since a better plan may yet rule them out.
 _PROMISING, _MAX_WAITING = 0.93, 16
-# Where stages or micro-batches are searched: how many candidates with three axes are tried, and
-# on how many the least memory is looked for if nothing fits.
-FINE_CANDIDATES, _LEAN_CANDIDATES = 24, 6
+# Where stages or micro-batches are searched: how many candidates with three axes are tried, with
+# how many entries in their tables, and on how many the least memory is looked for if nothing fits.
+_FINE_CANDIDATES, _FINE_ENTRIES, _LEAN_CANDIDATES = 24, 20_000_000, 6
 
 
 @dataclass
@@ -70,7 +71,8 @@ class CandidateSearch:
         self.tried: list[Candidate] = []
         self.left_out: list[Candidate] = []
         self.finished = False
-        self._promise = Promise(candidates)
+        self._hint = Hint()
+        self._entries = 0  # in the tables of the candidates tried
         self._waiting: list[_Attempt] = []
         self._open: list[_Attempt] = []
 
@@ -92,7 +94,6 @@ class CandidateSearch:
     def offer(self, found: Found | None) -> None:
         """Start from a plan that is known from elsewhere."""
         if found and found.peak <= self._effort.limit:
-            self._promise.learn(_candidate_of(found), found.ticks)
             self.best = found if found.ticks < self.ticks else self.best
 
     def run(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
@@ -100,8 +101,8 @@ class CandidateSearch:
         coarse = [each for each in self.bounds if len(each.mesh.sizes) <= 2]
         fine = [each for each in self.bounds if len(each.mesh.sizes) > 2]
         is_capped = self._varies and not self._tables.step.request.mesh
-        most = FINE_CANDIDATES if is_capped else len(fine)
-        total = len(coarse) + min(most, len(fine))
+        most = min(len(fine), _FINE_CANDIDATES) if is_capped else len(fine)
+        total = len(coarse) + most
         coarse.sort(key=lambda each: (each.stages, len(each.mesh.sizes), each.mesh.sizes[::-1]))
         for done, candidate in enumerate(coarse):
             if self._out_of_time():
@@ -109,18 +110,39 @@ class CandidateSearch:
             progress(done, total)
             self._try(candidate)
         self._solve_waiting(0)
-        before = len(self.tried)
-        for candidate in self._promise.in_order(fine):
+        before, self._entries, promise = len(self.tried), 0, Promise(fine)
+        for candidate in self.tried if fine else ():
+            promise.learn(candidate, self.bounds[candidate])
+        self._favour_the_best(promise)
+        for candidate in promise:
             if self._out_of_time():
                 return
-            if self._is_ruled_out(self.bounds[candidate]) or len(self.tried) - before < most:
+            is_spent = len(self.tried) - before >= most or self._entries > _FINE_ENTRIES
+            if is_capped and (is_spent or self._mirrors_one_tried(candidate)):
+                self._leave_out(candidate)
+            else:
                 progress(min(total - 1, len(coarse) + len(self.tried) - before), total)
                 self._try(candidate)
-            else:
-                self.left_out.append(candidate)
-                del self.bounds[candidate]
+                self._favour_the_best(promise)
         self._solve_waiting(0)
         self._finish()
+
+    def _favour_the_best(self, promise: Promise) -> None:
+        """A rival's bound was raised only far enough to rule it out, so it flatters the rival."""
+        if self.best:
+            promise.learn(_candidate_of(self.best), self.ticks * (1 - 2 * self._effort.gap))
+
+    def _leave_out(self, candidate: Candidate) -> None:
+        if not self._is_ruled_out(self.bounds[candidate]):
+            self.left_out.append(candidate)
+            del self.bounds[candidate]
+
+    def _mirrors_one_tried(self, candidate: Candidate) -> bool:
+        """Two axes within a node are all but interchangeable."""
+        *outer, middle, inner = candidate.mesh.sizes
+        mirrored = candidate._replace(mesh=Mesh.unnamed([*outer, inner, middle]))
+        is_alike = not candidate.purposes and middle * inner <= self._tables.cluster.per_node
+        return is_alike and not self._tables.step.request.pins and mirrored in self.tried
 
     def _finish(self) -> None:
         for pipeline in self._in_doubt():
@@ -159,13 +181,14 @@ class CandidateSearch:
         self.tried.append(candidate)
         self._bound_more_micro_batches(attempt)
         self._screen(attempt)
+        self._entries += attempt.masked.pricing.entries
+        attempt.masked.forget()
         self.bounds[candidate] = max(self.bounds[candidate], attempt.bound)
         if not self._is_ruled_out(attempt.bound):
             self._waiting.append(attempt)
             if attempt.screen is None or attempt.bound < _PROMISING * self.ticks:
                 self._solve(attempt)
             self._solve_waiting(_MAX_WAITING)
-        self._promise.learn(candidate, self.bounds[candidate])
 
     def _attempt(self, candidate: Candidate, mask: Mask) -> _Attempt | None:
         tables, effort = self._tables, self._effort
@@ -180,7 +203,9 @@ class CandidateSearch:
             return None
         repeats = 2 * len(set(tables.stages.block_kinds)) <= tables.stages.count
         is_worth_it = candidate.stages > 1 or self._varies or (repeats and len(self.bounds) > 1)
-        screen = Screen(masked, tables.stages, most, effort.limit) if is_worth_it else None
+        screen = (
+            Screen(masked, tables.stages, most, effort.limit, self._hint) if is_worth_it else None
+        )
         pipelines = [Pipeline(masked, tables.stages, each, screen, effort) for each in schedules]
         return _Attempt(candidate, masked, screen, pipelines)
 
@@ -228,6 +253,7 @@ class CandidateSearch:
         for pipeline in sorted(attempt.pipelines, key=lambda each: each.bound):
             pipeline.screen(self.ticks)
             self._advance(pipeline, pipeline.price)
+            attempt.masked.forget()
 
     def _refine(self, attempt: _Attempt, row: list[Mask]) -> None:
         for mask in row:
@@ -259,7 +285,10 @@ class CandidateSearch:
         """Keep only the bound of what is settled."""
         for attempts in (self._waiting, self._open):
             for attempt in list(attempts):
-                if all(each.settled(self.ticks) for each in attempt.pipelines):
+                settled = [each for each in attempt.pipelines if each.settled(self.ticks)]
+                for each in settled:
+                    each.forget()
+                if len(settled) == len(attempt.pipelines):
                     attempts[:] = [each for each in attempts if each is not attempt]
                     candidate = attempt.candidate
                     self.bounds[candidate] = max(self.bounds[candidate], attempt.bound)

@@ -16,8 +16,8 @@ from shardplan.planner.pricing import Pricing
 from shardplan.planner.stages import Stages
 from shardplan.planner.step import Step
 
-# How much is kept for later searches, where a mesh weighs 6 to the power of its axes.
-_KEPT_WEIGHT = 8_000
+# How many tables' entries are kept for later searches. A candidate's lists of options count as some.
+_KEPT_ENTRIES, _ENTRIES_IN_OPTIONS = 25_000_000, 250_000
 
 
 class Tables:
@@ -65,9 +65,15 @@ class Tables:
                 raise
             self.too_large.add(mesh)
             return None
-        while sum(6 ** len(each.sizes) for each, _ in list(self._kept)[1:]) > _KEPT_WEIGHT:
+        while len(self._kept) > 1 and self._kept_entries() > _KEPT_ENTRIES:
             del self._kept[next(iter(self._kept))]
         return masked
+
+    def _kept_entries(self) -> int:
+        pricings = [each.pricing for each in self._kept.values()]
+        fabrics = {each.options.fabric for each in pricings}
+        paths = sum(table.size for each in fabrics for table in each.distances.values())
+        return paths + sum(2 * each.entries + _ENTRIES_IN_OPTIONS for each in pricings)
 
     def _priced(self, mesh: Mesh, micro_batches: int) -> Masks:
         """Parameters' paths are the same for any number of micro-batches."""
