@@ -43,7 +43,7 @@ def test_the_least_memory_is_exact(tmp_path):
     with pytest.raises(sp.NoPlanFitsError, match=r"^no plan fits") as error:
         sp.plan(graph, h100(4), memory="1MiB")
     least = error.value.least_memory_bytes
-    assert sp.plan(graph, h100(4), memory=least).peak_memory_bytes == least
+    assert sp.plan(graph, h100(4), memory=least, gap="50%").peak_memory_bytes == least
     with pytest.raises(sp.NoPlanFitsError):
         sp.plan(graph, h100(4), memory=least - 1)
 
