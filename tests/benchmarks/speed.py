@@ -23,6 +23,14 @@ TARGETS = {
     "llama3-405b --cluster h100:1024 --batch 32 --seq 8192": 150,
     "llama3-8b --cluster h100:64": None,
 }
+# Every knob is open on these. Each may take 600 units and 2 GB.
+LARGE = (
+    "llama3-405b --cluster h100:16384 --batch 2048 --seq 8192",
+    "deepseek-v3 --cluster h100:2048 --batch 4096 --seq 4096",
+    "mixtral-8x7b --cluster h100:256 --batch 512 --seq 4096",
+    "qwen3-30b-a3b --cluster h100:256 --batch 512 --seq 4096",
+    "llama3-8b --cluster h100:64 --batch 8 --seq 131072",
+)
 LAYERS = (32, 320, 3200)
 MAX_GAP, MAX_BYTES = 0.01, 10**9
 
@@ -54,6 +62,7 @@ def measure(words, rounds):
         times.append(seconds)
         before = after
     plan = json.loads(output)
+    assert plan["peak_memory_bytes"] <= plan["memory_limit_bytes"]
     gap = plan["step_seconds"] / plan["lower_bound_seconds"] - 1
     return median(units), median(times), peak_bytes, gap
 
@@ -86,4 +95,6 @@ if __name__ == "__main__":
     rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 3
     print("| Request | Target | Units | Seconds | MB | Gap |\n|---|---|---|---|---|---|")
     met = [row(f"`{each}`", measure(each.split(), rounds), most) for each, most in TARGETS.items()]
-    sys.exit(not all([*met, *deeper(rounds)]))
+    met += deeper(rounds)
+    met += [row(f"`{each}`", measure(each.split(), 1), 600, 2 * MAX_BYTES) for each in LARGE]
+    sys.exit(not all(met))

@@ -56,7 +56,7 @@ class Mask:
         return replace(self, splitting=replace(splitting, purposes=purposes))
 
     def refinements(self, mesh: Mesh) -> list[list["Mask"]]:
-        """The values of a recipe's first open flags, simplest first. Along a row, none is quicker."""
+        """The values of a recipe's first open flags. Each row starts with its quickest."""
         if not (self.is_recipe and (own := self.splitting)):
             return []
         if self.recompute is None or self.zero is None:
@@ -102,17 +102,18 @@ class Masks:
             self._kept[splitting, zero] = kept
         return self._kept[splitting, zero]
 
-    def _stored_at(self, zero: int, kept: list[Indices]) -> list[Indices] | None:
+    def _stored_at(self, zero: int, kept: list[Indices]) -> list[Indices]:
         """Without the ways to store a parameter that are at no such stage, however it is read."""
         step, kept = self.pricing.step, list(kept)
         for key, rows in step.costs.items():
             if (allowed := self.at_stage(key, zero)) is not None:
                 stored, read = (step.kinds[node] for node in rows[0, 1:3].tolist())
-                kept[stored] = kept[stored][allowed[np.ix_(kept[stored], kept[read])].any(axis=1)]
-        return kept if all(map(len, kept)) else None
+                if (possible := allowed[np.ix_(kept[stored], kept[read])].any(axis=1)).any():
+                    kept[stored] = kept[stored][possible]
+        return kept
 
     def at_stage(self, key: CostKey, zero: int | None) -> NDArray[np.bool_] | None:
-        """Which entries of a parameter's first leg are at a ZeRO stage. A sparse table is exempt."""
+        """Which entries of a parameter's first leg are at a ZeRO stage; None if it is exempt."""
         if zero is None or not (isinstance(key, OnRoute) and isinstance(leg := key.part, Leg)):
             return None
         route = self.pricing.step.routes[key.route]

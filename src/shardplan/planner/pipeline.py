@@ -16,7 +16,7 @@ from shardplan.planner.schedule import Schedule
 from shardplan.planner.screen import Screen
 from shardplan.planner.stages import Chunks, Stage, Stages
 from shardplan.solver.least_memory import least_memory
-from shardplan.solver.problem import Indices, Point, Problem, Table
+from shardplan.solver.problem import Point, Problem, Table
 from shardplan.solver.relaxation import Prices
 from shardplan.solver.search import Search
 

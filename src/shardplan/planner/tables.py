@@ -16,7 +16,7 @@ from shardplan.planner.pricing import Pricing
 from shardplan.planner.stages import Stages
 from shardplan.planner.step import Step
 
-# How many tables' entries are kept for later searches. A candidate's lists of options count as some.
+# How many tables' entries are kept for later searches. Lists of options count as some more.
 _KEPT_ENTRIES, _ENTRIES_IN_OPTIONS = 25_000_000, 250_000
 
 

@@ -73,7 +73,7 @@ class Core:
         variables: list[cp_model.IntVar] = []
         coefficients: list[int] = []
         for table, nodes, factor in terms:
-            aligned = spread(table, nodes.argsort().argsort().tolist(), table.ndim)
+            aligned = spread(table, tuple(nodes.argsort().argsort().tolist()), table.ndim)
             variables += self.variables[factor]
             coefficients += map(int, aligned[tuple(self.entries[factor].T)].tolist())
         return cp_model.LinearExpr.weighted_sum(variables, coefficients)
