@@ -29,8 +29,8 @@ class Constant:
         return float(getattr(getattr(cluster, self.table).fit, self.field))
 
 
-def _efficiency(table: str, key: str, follower: Constant | None = None) -> Constant:
-    return Constant(table, key, key, _LEAST_EFFICIENCY, 1, _LEAST_EFFICIENCY, follower)
+def _efficiency(table: str, key: str) -> Constant:
+    return Constant(table, key, key, _LEAST_EFFICIENCY, 1, _LEAST_EFFICIENCY)
 
 
 def _of_a_link(table: str) -> tuple[Constant, ...]:
@@ -54,6 +54,7 @@ KERNELS = (
     Constant("device", "edge", "edge_elements", 0, 1e3, 50),
     Constant("device", "depth", "depth_elements", 0, 1e3, 50),
 )
+STEPS = (KERNELS[0], NETWORK[0], LINK[0], KERNELS[1])
 
 
 def with_followers(cluster: Cluster, values: Mapping[Constant, float]) -> dict[Constant, float]:

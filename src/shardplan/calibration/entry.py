@@ -10,6 +10,7 @@ from shardplan.calibration.fitting import Fit
 from shardplan.calibration.gemm_table import read_gemm_table
 from shardplan.calibration.measurements import CollectiveTimes, Series, Vector, ratios
 from shardplan.calibration.nccl_log import read_nccl_log
+from shardplan.calibration.steps import read_step_table, values_from_steps
 from shardplan.files import PathLike
 from shardplan.hardware.cluster import Cluster
 
@@ -41,30 +42,41 @@ class Calibration:
     errors: list[Errors]
 
 
-def calibrate(given: Cluster, logs: Sequence[PathLike], gemms: Sequence[PathLike]) -> Calibration:
-    """Runs across nodes also cross a node's links, so those are fitted first."""
+def calibrate(
+    given: Cluster, logs: Sequence[PathLike], gemms: Sequence[PathLike], steps: Sequence[PathLike]
+) -> Calibration:
+    """Each part rests on those before it: a run across nodes also crosses a node's links."""
     collectives = [each for path in logs for each in read_nccl_log(path, given)]
     products = [each for path in gemms for each in read_gemm_table(path, given)]
+    times = [each for path in steps for each in read_step_table(path, given)]
     inside = [each for each in collectives if each.group.nodes == 1]
     across = [each for each in collectives if each.group.nodes > 1]
     parts: list[tuple[str, Sequence[Series], Sequence[Constant]]] = [
         ("matrix products", products, constants.KERNELS),
         ("collectives within a node", inside, _link_constants(inside, given)),
         ("collectives across nodes", across, constants.NETWORK),
+        ("training steps", times, constants.STEPS),
     ]
     parts = [part for part in parts if part[1]]
-    cluster, fitted = given, []
+    cluster = given
+    fitted: dict[Constant, float] = {}
     for label, measured, candidates in parts:
-        values = Fit(cluster, measured).determined_values(candidates)
+        if measured is times:
+            # Products timed alone say little about the rate that a whole step sustains.
+            unsettled = [each for each in candidates[1:] if each not in fitted]
+            values = values_from_steps(cluster, times, [candidates[0], *unsettled])
+        else:
+            values = Fit(cluster, measured).determined_values(candidates)
         _warn_of_limits(label, values)
         cluster = with_values(cluster, values)
-        fitted += list(values)
-    undetermined = [each for *_, candidates in parts for each in candidates if each not in fitted]
+        fitted |= values
+    offered = dict.fromkeys(each for *_, candidates in parts for each in candidates)
+    undetermined = [each for each in offered if each not in fitted]
     errors = [
         Errors(label, abs(ratios(measured, given) - 1), abs(ratios(measured, cluster) - 1))
         for label, measured, _ in parts
     ]
-    return Calibration(given, cluster, fitted, undetermined, errors)
+    return Calibration(given, cluster, list(fitted), undetermined, errors)
 
 
 def _link_constants(inside: Sequence[CollectiveTimes], cluster: Cluster) -> Sequence[Constant]:
@@ -79,7 +91,7 @@ def _link_constants(inside: Sequence[CollectiveTimes], cluster: Cluster) -> Sequ
 
 def _warn_of_limits(label: str, values: dict[Constant, float]) -> None:
     if not values:
-        warnings.warn(f"the {label} determine no constant; measure more sizes", stacklevel=3)
+        warnings.warn(f"the {label} determine no constant; measure a wider range", stacklevel=3)
     for constant, value in values.items():
         if str(constant) in _NOMINAL and value == constant.most:
             warnings.warn(

@@ -10,9 +10,8 @@ from shardplan.calibration.constants import Constant, with_followers, with_value
 from shardplan.calibration.measurements import Series, Vector, ratios
 from shardplan.hardware.cluster import Cluster
 
-# A constant is determined if its standard error is under this share of its value. Rows are taken
-# to be at least this noisy, since a few of them can always be met exactly.
-_MOST_UNCERTAINTY, _LEAST_NOISE = 0.25, 0.03
+# A constant is determined if its standard error is under this share of its value.
+_MOST_UNCERTAINTY = 0.25
 _DEVIATION_PER_MEDIAN = 1.48  # for normal noise
 # While all the constants are free, this pull holds the idle ones at their given values.
 _PULL = 0.003
@@ -25,7 +24,7 @@ class Fit:
 
     cluster: Cluster
     measured: Sequence[Series]
-    precision: float = 1e-6
+    least_noise: float = 0.03  # a few rows can always be met exactly, which hides their noise
 
     def values(self, start: dict[Constant, float], pull: float = 0.0) -> dict[Constant, float]:
         """The best values of these constants near `start`."""
@@ -39,7 +38,7 @@ class Fit:
             return np.append(misfit, pull * np.arcsinh(point - given))
 
         first = np.array(list(start.values())) / scales
-        best = least_squares.minimise(residuals, first, least, most, self.precision)
+        best = least_squares.minimise(residuals, first, least, most)
         return dict(zip(start, best * scales, strict=True))
 
     def determined_values(self, candidates: Sequence[Constant]) -> dict[Constant, float]:
@@ -73,9 +72,8 @@ class Fit:
             lambda point: self._misfit(dict(zip(constants, point * scales, strict=True))),
             values / scales,
             misfit,
-            self.precision,
         )
-        noise = max(_LEAST_NOISE, _DEVIATION_PER_MEDIAN * float(np.median(abs(misfit))))
+        noise = max(self.least_noise, _DEVIATION_PER_MEDIAN * float(np.median(abs(misfit))))
         chosen: list[int] = []
         for index in range(len(constants)):
             columns = slopes[:, [*chosen, index]]
