@@ -32,7 +32,7 @@ def divided(graph: Graph, batch_dimensions: Mapping[str, Set[int]], count: int) 
         if tensor.parameter and dimensions:
             raise ShardplanError(
                 f"parameter {name} has a dimension of the batch's size, so the batch can't be cut"
-                " into micro-batches; plan without them"
+                " into micro-batches; leave out --micro-batch and --pp"
             )
         smaller.tensors[name] = replace(
             tensor, shape=divided_shape(tensor.shape, dimensions, count)
@@ -66,5 +66,5 @@ def _divided(node: Node, graph: Graph, smaller: Graph) -> OperatorInfo:
             continue
     raise ShardplanError(
         f"{node.name} ({info!r}) depends on the size of the batch, so the batch can't be cut into"
-        " micro-batches; plan without them, or trace the model at the micro-batch's size"
+        " micro-batches; leave out --micro-batch and --pp, or trace the model at a smaller batch"
     )

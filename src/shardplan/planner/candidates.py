@@ -57,12 +57,15 @@ class Space:
         self._splits_inside = not roles.isdisjoint(INNER_ROLES)
         self.layers = sum(block.name is not None for block in step.blocks)
         self._bare_ends = sum(step.blocks[end].name is None for end in (0, -1))
-        self._heads, self._kv_heads, self._experts = 0, 0, 0
+        self._heads, self._kv_heads, self._experts, self._features = 0, 0, 0, 0
         for operator in step.operators:
             sizes = {factor.name: factor.size for factor in operator.info.rule.factors}
             if isinstance(operator.info, Attention):
                 self._kv_heads = math.gcd(self._kv_heads, sizes["KV_heads"])
                 self._heads = math.gcd(self._heads, sizes["KV_heads"] * sizes["groups"])
+            if operator.parameter_elements and {*operator.roles} & {*INNER_ROLES} == {"features"}:
+                own = (operator.info.rule.sizes[f] for f in factors_with(operator, "features"))
+                self._features = math.gcd(self._features, math.prod(map(multiple, own)))
             for factor in factors_with(operator, "expert")[:1]:
                 self._experts = math.gcd(self._experts, operator.info.rule.sizes[factor])
 
@@ -173,6 +176,9 @@ class Space:
             f"--tp {tp} neither divides the {kv_heads} KV heads nor is a multiple of them": (
                 not heads % tp and kv_heads % tp and tp % kv_heads
             ),
+            f"--tp {tp} doesn't divide the {self._features} features": (
+                not (self._request.allow_uneven or heads % tp) and self._features % tp
+            ),
             f"--ep {ep} doesn't divide the {experts} experts": self._experts and experts % ep,
             f"--ep {ep} has no experts to split": ep > 1 and not self._experts,
             f"--ep {ep} doesn't divide --dp {dp}, whose devices it uses": dp % ep,
@@ -192,9 +198,10 @@ class Space:
                 flags["virtual_stages"] = schedule.virtual_stages
                 own = {flag: flags[flag] or 1 for flag in fixed}
                 shown = [flag for flag in own if own[flag] > 1 or fixed[flag] > 1]
-                ranked[" ".join(f"{spelled(flag)} {own[flag]}" for flag in shown)] = sum(
-                    abs(math.log(own[flag] / fixed[flag])) + (own[flag] != fixed[flag])
-                    for flag in own
+                pieces = own.get("tp", 1) * own.get("cp", 1)  # under sequence parallelism
+                ranked[" ".join(f"{spelled(flag)} {own[flag]}" for flag in shown)] = (
+                    multiple(self._sequence) % pieces > 0,
+                    sum(abs(math.log(own[f] / fixed[f])) + (own[f] != fixed[f]) for f in own),
                 )
         nearest = sorted(ranked, key=ranked.__getitem__)[:_NEAREST]
         remedy = f"the nearest that work: {'; '.join(nearest)}"
@@ -211,12 +218,14 @@ class Space:
             named = [f"--{flag} {count}" for flag, count in factors.items() if count > 1]
             wrong = "not" if len(factors) == 4 else "which doesn't divide"
             return f"{' x '.join(named) or '--dp 1'} makes {product}, {wrong} the {devices} devices"
+        if has_dp := "dp" in fixed or len(factors) == 3:  # or else it takes the devices left
+            own = replace(own, dp=fixed.get("dp", devices // product))
         if faults := self._faults(own.dp, own.tp, own.cp, own.ep):
             return " and ".join(faults)
         if own.micro_batch and (self._is_dynamic or self.batch is None):
             return "micro-batches need an input with a batch of one size"
         if own.micro_batch and self.batch and self.batch % (own.dp * own.micro_batch):
-            flags = f"--dp {own.dp} x " * ("dp" in fixed) + f"--micro-batch {own.micro_batch}"
+            flags = f"--dp {own.dp} x " * has_dp + f"--micro-batch {own.micro_batch}"
             return f"{flags} doesn't divide the batch of {self.batch}"
         if (chunks := own.pp * own.virtual_stages) > 1 and not self._has_even_chunks(chunks):
             return f"the model has {self.layers} layers to cut between, too few for {chunks} stages"

@@ -151,7 +151,7 @@ def with_recomputation(
 ) -> Iterator[Span]:
     """A tensor's spans under its layer's mode. `needed` is the end of its last read.
 
-    A layer that runs again needs its input, even if no reader keeps that.
+    A layer that runs again needs its input, even if no reader keeps that, or only a later layer.
     """
     for holding, reading, start, end in spans:
         if route.dropped and holding.kind == "activations" and start < end:
@@ -161,11 +161,11 @@ def with_recomputation(
                 yield holding._replace(kind=kind, shares=shares), reading, interval[0], interval[1]
         else:
             yield holding, reading, start, end
-    if route.readers and not (route.kept or route.storage or route.constant):
-        is_held = any(own.kind == "activations" and start < end for own, _, start, end in spans)
-        if (modes := route.reruns_to("shared") & ~route.dropped) and not is_held:
+    if route.readers and not (route.storage or route.constant):
+        held = (end for own, _, start, end in spans if own.kind == "activations" and start < end)
+        if modes := route.reruns_to("shared") & ~route.dropped:
             waiting = Holding("source", "value", "activations", None, only_in(modes))
-            yield waiting, None, needed, clock.backward(layer_end - 1) + 1
+            yield waiting, None, max([needed, *held]), clock.backward(layer_end - 1) + 1
 
 
 def gradient_spans(

@@ -230,4 +230,4 @@ def transfer_ticks(own: RouteOptions, fabric: Fabric, side: Boundary) -> Table:
         returning = crossing + own.gradients.ticks(between, back) if own.route.gradient else 0.0
         return own.values.ticks(made, between) + returning
     returning = own.gradients.ticks(back, between) if own.route.gradient else 0.0
-    return np.where(made == back, crossing + own.values.ticks(between, made) + returning, np.inf)
+    return crossing + own.values.ticks(between, back) + returning  # what arrives is finished

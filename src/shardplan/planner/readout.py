@@ -122,7 +122,7 @@ class Readout:
                 layers=[name for block in each.blocks if (name := blocks[block].name)],
                 seconds=sum(ticks.values()) / TICKS_PER_SECOND,
                 peak_memory_bytes=point.peak,
-                micro_batches_in_flight=each.in_flight,
+                micro_batches_in_flight=each.in_flight if self._step.clock.training else 1,
             )
             for each, ticks, point in zip(self.stages, self._ticks, self._found.points, strict=True)
         ]

@@ -84,6 +84,6 @@ def checked_globs(globs: object) -> tuple[str, ...]:
 
 def checked_zero(stage: int | None) -> int | None:
     """None leaves each parameter's sharding to the search."""
-    if stage not in (None, 0, 1, 2, 3):
+    if isinstance(stage, bool) or stage not in (None, 0, 1, 2, 3):
         raise ShardplanError(f"ZeRO stage {stage!r} doesn't exist; use 0, 1, 2 or 3")
     return None if stage is None else int(stage)

@@ -209,7 +209,7 @@ class StageReadout:
             returning = _runs("backward", name, own.gradients.path(between, back))
             backward = [crossing._replace(phase="backward"), *returning]
         else:
-            forward = [crossing, *_runs("forward", name, own.values.path(between, made))]
+            forward = [crossing, *_runs("forward", name, own.values.path(between, back))]
             backward = _runs("backward", name, own.gradients.path(back, between))
         for run in forward + backward * own.route.gradient:
             yield run, self._micro_batches

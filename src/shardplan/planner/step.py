@@ -275,7 +275,7 @@ class Step:
         spans, block = [*values, *lifetimes.gradient_spans(*life)], 0
         if route.dropped or any(reader.reruns for reader in route.readers):
             block = self.recomputed_with(placed, "shared", 0)
-            needed = max((reading.moment + 1 for reading in placed.readings), default=0)
+            needed = max(map(self.clock.needed_until, placed.readings), default=0)
             layer_end = self.blocks[block].end
             spans = list(lifetimes.with_recomputation(spans, route, needed, layer_end, self.clock))
         for holding, reading, start, end in spans:

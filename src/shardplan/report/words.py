@@ -54,15 +54,17 @@ def _attention(plan: Plan) -> Iterator[str]:
 
 def _schedule(plan: Plan) -> Iterator[str]:
     batches = counted(plan.micro_batches, "micro-batch", "micro-batches")
+    trains = plan._context.request.optimizer is not None
     if plan.stages == 1:
         if plan.micro_batches > 1:
-            yield f"Gradients accumulate over {batches}."
+            yield f"{'Gradients accumulate over' if trains else 'The batch runs as'} {batches}."
         return
     runs = itertools.groupby(len(stage["layers"]) for stage in plan.pipeline)
     counts = [(layers, len(list(run))) for layers, run in runs]
     words = [f"{n} x {layers}" if n > 1 and counts[1:] else str(layers) for layers, n in counts]
     chunks = plan.virtual_stages
-    how = f"interleaved, with {chunks} chunks a stage" if chunks > 1 else "1F1B"
+    plain = "1F1B" if trains else "forward only"
+    how = f"interleaved, with {chunks} chunks a stage" if chunks > 1 else plain
     yield f"{plan.stages} pipeline stages of {listed(words)} layers run {batches} ({how})."
 
 
