@@ -13,6 +13,7 @@ LLAMA = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
 }
+LENGTH, WIDTH = 4096, 1024  # of `mlps`
 MLP = {
     "tensors": {
         "x": {"shape": [4096, 1024], "dtype": "bfloat16"},
@@ -45,4 +46,15 @@ def chain(layers, rows=6144, width=1536):
     for layer in range(layers):
         weight = graph.parameter(f"w.{layer}", (width, width))
         x = graph.op("MatMul", x, weight, name=f"layers.{layer}")
+    return graph
+
+
+def mlps(hidden_sizes, batch):
+    """A layer of two MatMuls and a GeLU for each size."""
+    graph = sp.Graph()
+    x = graph.input("x", (batch, LENGTH, WIDTH), requires_grad=True)
+    for layer, hidden in enumerate(hidden_sizes):
+        x = graph.op("MatMul", x, graph.parameter(f"layers.{layer}.up", (WIDTH, hidden)))
+        x = graph.op("GeLU", x)
+        x = graph.op("MatMul", x, graph.parameter(f"layers.{layer}.down", (hidden, WIDTH)))
     return graph

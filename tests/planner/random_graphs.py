@@ -1,6 +1,7 @@
 """Seeded small graphs, and requests to plan them with."""
 
 import math
+import random
 
 import shardplan as sp
 
@@ -146,3 +147,30 @@ def random_request(rng, graph):
         "freeze": [name for name in parameters if rng.random() < 0.1],
         "pins": random_pins(rng, graph, mesh) if rng.random() < 0.6 else {},
     }
+
+
+def random_layers(seed, batch):
+    """A few residual layers and a loss. A seed gives the same model at any batch size."""
+    rng, graph = random.Random(seed), sp.Graph()
+    length, width, op = rng.choice([64, 2048]), rng.choice([256, 1024]), graph.op
+
+    def linear(x, name, columns):
+        return op("MatMul", x, graph.parameter(name, (x.shape[-1], columns)))
+
+    x = graph.input("x", (batch, length, width), requires_grad=rng.random() < 0.3)
+    for number in range(rng.randint(1, 3)):
+        name, y = f"layers.{number}", x
+        if rng.random() < 0.5:
+            y = op(rng.choice(["LayerNorm", "RMSNorm"]), y, graph.parameter(f"{name}.g", (width,)))
+        y = linear(y, f"{name}.up", width)
+        for _ in range(rng.randint(1, 2)):
+            kind = rng.choice(["Attention", "Attention", "GeLU", "Softmax", "Mul"])
+            if kind == "Attention":
+                y = op(kind, y, y, y, heads=rng.choice([1, 4]), causal=rng.random() < 0.5)
+            else:
+                y = op(kind, *[y, x][: 1 + (kind == "Mul")])
+        y = linear(y, f"{name}.down", width)
+        x = op("Add", x, y) if rng.random() < 0.7 else y
+    labels = graph.input("labels", (batch, length), "int64")
+    op("CrossEntropy", linear(x, "head", rng.choice([256, 8192])), labels)
+    return graph

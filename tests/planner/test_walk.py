@@ -1,6 +1,5 @@
 """A plan's time, memory and collectives, against a plain walk over its operators and tensors."""
 
-import json
 import math
 import random
 from collections import Counter
@@ -9,7 +8,8 @@ import pytest
 
 import shardplan as sp
 from shardplan.hardware.kernels import Kernel, kernel_seconds
-from tests.planner.random_graphs import random_graph, random_request
+from tests.models import saved
+from tests.planner.random_graphs import random_graph, random_layers, random_request
 from tests.planner.walk import Walk
 
 LLAMA = {
@@ -21,11 +21,12 @@ LLAMA = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
 }
+MIXTRAL = LLAMA | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 GPT2 = {"model_type": "gpt2", "vocab_size": 4099, "n_embd": 768, "n_layer": 2, "n_head": 12}
 
 
-def assert_walks_alike(plan):
-    walk = Walk(plan)
+def assert_walks_alike(plan, micro_batch=None):
+    walk = Walk(plan, micro_batch)
     assert plan.step_seconds == sum(walk.ticks.values()) / 1e9
     for kind, ticks in walk.ticks.items():
         assert plan.seconds_by_kind[kind] == ticks / 1e9
@@ -39,17 +40,27 @@ def assert_walks_alike(plan):
     assert listed == walk.collectives
 
 
-def check_loose_and_tight(graph, cluster, share, **request):
-    """The quickest plan, then one in a share of its memory, or in the least that would do."""
-    request["recompute"] = "none"
-    loose = sp.plan(graph, cluster, **request)
-    assert_walks_alike(loose)
-    request["gap"] = "100%"  # a slower plan walks as well
+def tight_plan(graph, cluster, memory, **request):
+    """In so much memory, or in the least that would do. A slower plan walks as well."""
+    request["gap"] = "100%"
     try:
-        tight = sp.plan(graph, cluster, memory=int(share * loose.peak_memory_bytes), **request)
+        return sp.plan(graph, cluster, memory=memory, **request)
     except sp.NoPlanFitsError as error:
-        tight = sp.plan(graph, cluster, memory=error.least_memory_bytes, **request)
-    assert_walks_alike(tight)
+        return sp.plan(graph, cluster, memory=error.least_memory_bytes, **request)
+
+
+def check_loose_and_tight(graph, cluster, share, at_size=lambda parts: None, **request):
+    """The quickest plan, then one in a share of its memory. `at_size` builds a micro-batch."""
+    loose = sp.plan(graph, cluster, **request)
+    tight = tight_plan(graph, cluster, int(share * loose.peak_memory_bytes), **request)
+    for plan in (loose, tight):
+        assert_walks_alike(plan, at_size(plan.micro_batches))
+
+
+def language_model(folder, config, batch, seq):
+    """A function from a number of micro-batches to the model of one."""
+    path = saved(folder, config)
+    return lambda parts: sp.load(path, batch=batch // parts, seq=seq)
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -72,10 +83,60 @@ def test_random_graphs(seed):
     ],
 )
 def test_language_models(tmp_path, config, mesh, options):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    graph = sp.load(tmp_path, batch=4, seq=512)
+    at_size = language_model(tmp_path, config, 4, 512)
     cluster = sp.Cluster.preset("h100", math.prod(mesh), per_node=4)
-    check_loose_and_tight(graph, cluster, 0.9, mesh=mesh, **options)
+    check_loose_and_tight(at_size(1), cluster, 0.9, at_size, mesh=mesh, **options)
+
+
+@pytest.mark.parametrize("seed", [29, 111, 224, 235, 300])
+def test_random_graphs_that_recompute(seed):
+    """Among them views of inputs, outputs that run again, and an input that a later layer keeps."""
+    rng = random.Random(seed)
+    graph = random_graph(rng)
+    cluster, request = random_request(rng, graph)
+    for mode in ("selective", "full"):
+        plan = sp.plan(graph, cluster, recompute=mode, gap="100%", **request)
+        assert plan.recomputed
+        assert_walks_alike(plan)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_layers_in_micro_batches(seed):
+    rng, graph = random.Random(seed), random_layers(seed, 24)
+    _, request = random_request(rng, graph)
+    mesh, size = rng.choice([(2,), (4,)]), rng.choice([1, 2, 3])
+    request |= {"mesh": mesh, "pins": {}, "micro_batch": size, "zero": rng.choice([None, 1, 2, 3])}
+    cluster = sp.Cluster.preset("h100", math.prod(mesh), per_node=2)
+    plan = tight_plan(graph, cluster, 2**20, **request)
+    assert plan.micro_batches > 1
+    assert_walks_alike(plan, random_layers(seed, 24 // plan.micro_batches))
+
+
+@pytest.mark.parametrize(
+    ("config", "recipe"),
+    [
+        (LLAMA, {"tp": 2, "zero": 1, "recompute": "full"}),
+        (LLAMA, {"cp": 4, "zero": 2, "recompute": "full"}),
+        (LLAMA, {"cp": 4, "inference": True}),
+        (GPT2, {"tp": 2, "zero": 3, "recompute": "selective", "sequence_parallel": False}),
+        (MIXTRAL, {"ep": 2, "zero": 1, "recompute": "selective"}),
+    ],
+)
+def test_recipes(tmp_path, config, recipe):
+    at_size = language_model(tmp_path, config, 16, 1024 if config is GPT2 else 8192)
+    plan = sp.estimate(at_size(1), sp.Cluster.preset("h100", 4), micro_batch=2, **recipe)
+    assert plan.micro_batches == 8 // plan.recipe["dp"]
+    assert len(plan.recomputed) == 2 * ("recompute" in recipe)
+    methods = [m for own in plan.operators.values() for m in own.get("context_parallel", ())]
+    assert methods == ["ring"] * 2 * ("cp" in recipe)
+    assert_walks_alike(plan, at_size(plan.micro_batches))
+
+
+def test_the_leanest_plan_turns_every_knob(tmp_path):
+    at_size = language_model(tmp_path, LLAMA | {"tie_word_embeddings": True}, 2, 4096)
+    plan = tight_plan(at_size(1), sp.Cluster.preset("h100", 4), 2**20, mesh=(4,))
+    assert (plan.micro_batches, plan.loss_chunks) == (2, 8) and plan.recomputed
+    assert_walks_alike(plan, at_size(2))
 
 
 def test_an_input_with_many_readers_is_held_whole():

@@ -1,7 +1,8 @@
 """Run a saved plan's step, one operator after another, as docs/cost-model.md tells it.
 
 It reads the plan's choices and none of its figures. Of the planner it uses nothing: only the
-operators' own declarations, and the times of one kernel and of one path between two layouts.
+operators' own declarations, where layers start, and the times of one kernel and of one path
+between two layouts.
 """
 
 import json
@@ -11,30 +12,44 @@ from collections import Counter
 import msgspec
 import numpy as np
 
+from shardplan.graph.document import from_document, to_document
+from shardplan.graph.inference import without_training_loss
 from shardplan.hardware.cluster import Cluster
-from shardplan.hardware.kernels import kernel_seconds
+from shardplan.hardware.dtypes import is_float
+from shardplan.hardware.kernels import Kernel, kernel_seconds
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import Layout
 from shardplan.layout.resharding import Fabric
+from tests.planner.walk_layers import logits, mark_reruns
 from tests.planner.walk_operators import possible_layouts, read_operators
-from tests.planner.walk_tensors import Buffer, Constant, Parameter, SparseTable, Value
+from tests.planner.walk_tensors import Buffer, Constant, Parameter, SparseTable, Value, exposed
 
+TIME_KINDS = ("compute", "recomputation", "communication", "optimizer")
 MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries")
 
 
 class Walk:
-    """`ticks` are nanoseconds by kind, and `memory` is bytes by kind at each moment."""
+    """`ticks` are nanoseconds by kind, and `memory` is bytes by kind at each moment.
 
-    def __init__(self, plan):
+    A plan with micro-batches needs `graph`: its model, built at one micro-batch's size.
+    """
+
+    def __init__(self, plan, graph=None):
         saved = json.loads(plan.to_json())["private"]
         self.request, self.mesh_sizes = saved["request"], plan.mesh
         self.fabric = Fabric(msgspec.convert(saved["cluster"], Cluster), Mesh.unnamed(plan.mesh))
-        self.graph, self.operators, self.gradients = read_operators(saved, plan.mesh)
+        compute, self.micro_batches = self.request["precision"]["compute"], plan.micro_batches
+        if graph:
+            graph = graph if self.request["optimizer"] else without_training_loss(graph)
+            saved["graph"] = to_document(graph, lambda own: (is_float(own) and compute) or own)
+        self.graph = from_document(saved["graph"])
+        self.operators, self.gradients = read_operators(self.graph, saved, plan.mesh)
+        self.made_again = mark_reruns(self.graph, self.operators, plan.recomputed)
         self.possible_layouts = possible_layouts(self.graph, plan.mesh, self.request)
         self.producers = {name: each for each in self.operators for name in each.results}
         self.turn = len(self.operators)
         self.end = 2 * self.turn if self.gradients else self.turn
-        self.ticks = dict.fromkeys(("compute", "communication", "optimizer"), 0)
+        self.ticks = dict.fromkeys(TIME_KINDS, 0)
         self.collectives, self.buffers, self.statistics = Counter(), [], {}
         self.values = {
             name: self._value(self.graph.tensors[name], layouts)
@@ -47,9 +62,12 @@ class Walk:
         for operator in reversed(in_order):
             self._backward(operator, 2 * self.turn - operator.moment)
         for value in self.values.values():
-            if value.first_leg_ticks:
-                self.ticks["communication"] += value.exposed_ticks()
+            value.come_again()
+            self.ticks["communication"] += value.exposed_ticks()
         self._keep_what_views_read(self._fill_waits())
+        self._let_go()
+        if plan.loss_chunks > 1:
+            self._cut_logits(plan.loss_chunks)
         self.memory = [self._memory_at(moment) for moment in range(self.end + 1)]
 
     def _value(self, tensor, layouts):
@@ -71,22 +89,45 @@ class Walk:
     def _seconds(self, kernels):
         return sum(float(np.sum(kernel_seconds(self.fabric.cluster.device, k))) for k in kernels)
 
-    def kernel_ticks(self, kernels):
-        return math.ceil(self._seconds(kernels) * 1e9)
+    def kernel_ticks(self, kernels, rounds=1):
+        return math.ceil(self._seconds(kernels) * rounds * 1e9)
+
+    def compute_ticks(self, operator):
+        """Both passes."""
+        kernels = operator.info.kernels(operator.shard, operator.usage)
+        return self.kernel_ticks(kernels, operator.rounds)
+
+    def rerun_ticks(self, operator):
+        kernels = operator.info.forward(operator.shard, operator.usage) * bool(operator.rerun_in)
+        return self.kernel_ticks(kernels, operator.rounds)
 
     def even_share_of_ticks(self, operator):
         unsplit = operator.info.kernels(operator.info.whole, operator.usage)
         return math.floor(self._seconds(unsplit) * 1e9 / math.prod(self.mesh_sizes))
 
-    def run(self, kind, kernels):
-        self.ticks[kind] += self.kernel_ticks(kernels)
+    def spend(self, kind, ticks):
+        """In each micro-batch."""
+        self.ticks[kind] += ticks * self.micro_batches
 
-    def _exchange(self, operator, phase):
-        forward, backward = operator.info.exchanges(operator.shard)
-        if axes := operator.reduced_axes:
-            for size in forward if phase == "forward" else backward:
-                self.collectives[phase, operator.name, "all_reduce", axes, int(size[0])] += 1
-                self.ticks["communication"] += int(self.fabric.ticks("all_reduce", axes, size)[0])
+    def _collective(self, phase, operator, kind, axes, size, count=1):
+        self.collectives[phase, operator.name, kind, axes, int(size[0])] += (
+            count * self.micro_batches
+        )
+        return count * int(self.fabric.ticks(kind, axes, size)[0])
+
+    def _exchange(self, operator, phase, sizes):
+        for size in sizes if (axes := operator.reduced_axes) else ():
+            self.spend("communication", self._collective(phase, operator, "all_reduce", axes, size))
+
+    def _pass_round(self, operator, compute, **laps):
+        """In a lap, each block of a ring's keys and values visits every other device."""
+        if axes := operator.ring_axes:
+            block, hops = sum(operator.shard.input_bytes[1:3]), operator.rounds - 1
+            traffic = sum(
+                self._collective(phase, operator, "permute", axes, block, count * hops)
+                for phase, count in laps.items()
+            )
+            self.spend("communication", exposed(traffic, compute))
 
     def _forward(self, operator):
         moment, operands = operator.moment, []
@@ -96,8 +137,13 @@ class Walk:
                 assert layout == value.layouts["source"], "a kernel has one layout"
             else:
                 operands.append(value.read("forward", layout, moment))
-        self.run("compute", operator.info.kernels(operator.shard, operator.usage))  # both passes
-        self._exchange(operator, "forward")
+        self.spend("compute", compute := self.compute_ticks(operator))
+        self._exchange(operator, "forward", sizes := operator.info.exchanges(operator.shard)[0])
+        self._pass_round(operator, compute, forward=1, backward=2 * bool(operator.needs))
+        if operator.rerun_in:
+            self.spend("recomputation", again := self.rerun_ticks(operator))
+            self._exchange(operator, "backward", sizes)
+            self._pass_round(operator, again, backward=1)
         if operator.needs:
             size = int(np.sum(operator.info.statistic_bytes(operator.shard)))
             self.statistics[operator.name] = Buffer(Layout(), size, moment, moment)
@@ -121,7 +167,7 @@ class Walk:
         if not operator.needs:
             return
         self.statistics[operator.name].use(moment)
-        self._exchange(operator, "backward")
+        self._exchange(operator, "backward", operator.info.exchanges(operator.shard)[1])
         passes_on = not operator.computes_gradients and not operator.inside
         for value in map(self.values.get, operator.results):
             if operator.usage.kept.output:
@@ -156,10 +202,29 @@ class Walk:
                     buffer.use(min(view.last_read, held_until[viewed.name]))
                     buffer = buffer.made_from
 
+    def _let_go(self):
+        """What is made again is absent while later layers run. What it is made from stays."""
+        for name, layer in self.made_again.items():
+            for buffer in self.values[name].buffers:
+                buffer.absent = range(layer.end, 2 * self.turn - layer.end + 1)
+        for operator in self.operators:
+            if layer := operator.rerun_in:
+                if statistics := self.statistics.get(operator.name):
+                    statistics.absent = range(layer.end, 2 * self.turn - layer.end + 1)
+                for name in set(operator.inputs).difference(self.made_again):
+                    self.values[name].keep_until(2 * self.turn - layer.end + 1)
+
+    def _cut_logits(self, chunks):
+        head, names = logits(self.operators)
+        adding = Kernel(2 * head.shard.input_bytes[1], launches=5)
+        self.spend("compute", (chunks - 1) * self.kernel_ticks([adding]))
+        for buffer in (each for name in names for each in self.values[name].buffers):
+            buffer.bytes = -(-buffer.bytes // chunks)
+
     def _memory_at(self, moment):
         totals = dict.fromkeys(MEMORY_KINDS, 0)
         for buffer in self.buffers:
-            if buffer.alive(moment) and not buffer.lies_in_another(moment):
-                waits = buffer.first <= self.turn < buffer.last
+            if buffer.is_charged(moment):
+                waits = buffer.first <= self.turn < buffer.last and not buffer.absent
                 totals[buffer.kind or ("activations" if waits else "temporaries")] += buffer.bytes
         return totals

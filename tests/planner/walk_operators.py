@@ -1,9 +1,9 @@
 """What each operator of a saved plan reads, keeps and runs, worked out from docs/cost-model.md."""
 
+import math
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from shardplan.graph.document import from_document
 from shardplan.graph.slots import SlotMap
 from shardplan.hardware.dtypes import element_bytes, is_float
 from shardplan.layout.arrangements import arrangements
@@ -21,17 +21,22 @@ class Operator:
         self.needs = frozenset()  # the positions of the inputs that need a gradient
         self.inside = frozenset()  # the positions of those made in the same kernel
         self.fused_into = None
+        self.rerun_in = None  # the layer whose backward pass runs it again
         operands = [Layout.parse(text) for text in layouts["inputs"] + layouts["outputs"]]
         rule = node.info.rule
-        self.factor_on = {}  # by mesh axis
+        self.factor_on, split = {}, set()  # by mesh axis, and as pairs
         for layout, starts in zip(operands, rule.places, strict=True):
             for axis, (dimension, blocks) in enumerate(layout):
                 for factor, (own, start) in starts.items():
                     if own == dimension and start <= blocks < start * rule.sizes[factor]:
                         self.factor_on[axis] = factor
+                        split.add((axis, factor))
         splits = [1] * len(rule.sizes)
-        for axis, factor in self.factor_on.items():
+        for axis, factor in split:
             splits[factor] *= mesh_sizes[axis]
+        # Only a ring splits a factor that must be whole: the keys, which pass round it.
+        self.ring_axes = tuple(sorted(a for a, f in split if rule.factors[f].kind == "whole"))
+        self.rounds = math.prod(mesh_sizes[axis] for axis in self.ring_axes)
         widths = [element_bytes(dtype) for dtype in self.info.dtypes + self.info.output_dtypes]
         self.shard = Shard(rule, widths, [splits])
 
@@ -76,9 +81,9 @@ class Operator:
         return Usage(self.needs, kept, self.inside, fused, self.joins_a_backward_kernel)
 
 
-def read_operators(saved, mesh_sizes):
-    """The graph, its operators, and the names of the tensors that get a gradient."""
-    graph, layouts = from_document(saved["graph"]), saved["stages"][0]["operators"]
+def read_operators(graph, saved, mesh_sizes):
+    """A graph's operators, and the names of the tensors that get a gradient."""
+    layouts = saved["stages"][0]["operators"]
     operators = [
         Operator(node, number, layouts[node.name], mesh_sizes)
         for number, node in enumerate(graph.nodes)
@@ -93,7 +98,7 @@ def read_operators(saved, mesh_sizes):
             operator.needs = frozenset(i for i, n in enumerate(operator.inputs) if n in varies)
             gradients |= varies.intersection(operator.inputs)
     _fuse(graph, operators, saved["request"]["pins"])
-    return graph, operators, gradients
+    return operators, gradients
 
 
 def possible_layouts(graph, mesh_sizes, request):

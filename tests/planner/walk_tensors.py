@@ -5,10 +5,14 @@ from dataclasses import dataclass
 
 from shardplan.hardware.dtypes import element_bytes, is_float
 from shardplan.hardware.kernels import Kernel
-from shardplan.layout.layout import Layout
+from shardplan.layout.layout import PENDING, REPLICATED, Layout
 
 OPTIMIZER_TENSORS = {"adamw": 2, "adam": 2, "momentum": 1, "sgd": 0, "sparse_adam": 2}
 LAZY_TENSORS = {"lazy_adam": 2, "ftrl": 2, "proximal_adagrad": 1}
+
+
+def exposed(traffic, compute):
+    return math.ceil(max(0.1 * traffic, traffic - compute))
 
 
 @dataclass(eq=False)
@@ -22,6 +26,7 @@ class Buffer:
     made_from: "Buffer | None" = None
     is_copy: bool = True
     kind: str | None = None
+    absent: range = range(0)  # the moments before it is made again
 
     def use(self, moment):
         self.last = max(self.last, moment)
@@ -32,6 +37,9 @@ class Buffer:
     def lies_in_another(self, moment):
         whole = None if self.is_copy else self.made_from
         return whole is not None and (whole.alive(moment) or whole.lies_in_another(moment))
+
+    def is_charged(self, moment):
+        return self.alive(moment) and not (moment in self.absent or self.lies_in_another(moment))
 
 
 class Value:
@@ -45,9 +53,9 @@ class Value:
         self.width = self.sent_width = self.gradient_width = element_bytes(tensor.dtype)
         self.source = self.waiting = self.gradient = None
         self.shared = {}  # by phase
-        self.last_read = 0
+        self.own_last_read = self.last_read = 0  # the second counts its views' readers
         self.gradients_back = 0
-        self.first_leg_ticks = 0
+        self.buffers = []
 
     def elements(self, layout):
         return layout.shard_elements(self.shape, self.walk.mesh_sizes)
@@ -55,9 +63,10 @@ class Value:
     def allocate(self, layout, width, moment, **others):
         buffer = Buffer(layout, self.elements(layout) * width, moment, moment, **others)
         self.walk.buffers.append(buffer)
+        self.buffers.append(buffer)
         return buffer
 
-    def send(self, phase, source, target, width, *, first_leg=False, joining=False):
+    def send(self, phase, source, target, width, *, first_leg=False, joining=False, once=False):
         """Run the collectives between two layouts. Returns whether there were any."""
         possible = self.walk.possible_layouts[self.name]
         padded = self.padded or self.walk.request["allow_uneven"]
@@ -65,12 +74,16 @@ class Value:
         moves = paths.path(*paths.numbers([source, target]), joining=joining)
         moves = [move for move in moves if move.kind not in ("slice", "zero_fill")]
         for move in moves:
-            self.walk.collectives[phase, self.name, move.kind, move.axes, move.buffer_bytes] += 1
-            self.spend(move.ticks, first_leg)
+            key = phase, self.name, move.kind, move.axes, move.buffer_bytes
+            self.walk.collectives[key] += 1 if once else self.walk.micro_batches
+            self.spend(move.ticks, first_leg, once)
         return bool(moves)
 
-    def spend(self, ticks, first_leg):
-        self.walk.ticks["communication"] += ticks
+    def spend(self, ticks, first_leg, once):
+        self.walk.spend("communication", ticks)
+
+    def exposed_ticks(self):
+        return 0
 
     def casts(self, buffer):
         return False
@@ -94,7 +107,7 @@ class Value:
             self.waiting = self.move("forward", self.source, self.layouts["held"], moment + 1)
 
     def read(self, phase, layout, moment):
-        start, self.last_read = self.waiting, moment
+        start, self.own_last_read, self.last_read = self.waiting, moment, moment
         if self.name not in self.walk.producers or "held" in self.layouts:
             start.use(moment)
         elif "shared" not in self.layouts:
@@ -105,6 +118,34 @@ class Value:
             start = self.shared[phase]
             start.use(moment)
         return self.move(phase, start, layout, moment)
+
+    def come_again(self):
+        """The forward trips of a result that is made again, and to readers that run again."""
+        wanted = [
+            operator.input_layouts[position]
+            for operator in self.walk.operators
+            for position, name in enumerate(operator.inputs)
+            if operator.rerun_in and name == self.name and position not in operator.inside
+        ]
+        at = "source"
+        for stop, runs in (("held", self.name in self.walk.made_again), ("shared", wanted)):
+            if stop in self.layouts:
+                if runs:
+                    self.send_again(at, self.layouts[stop])
+                at = stop
+        for layout in wanted:
+            self.send_again(at, layout)
+
+    def send_again(self, stop, layout):
+        start = self.layouts[stop]
+        self.send("backward", start, layout, self.sent_width, first_leg=stop == "source")
+
+    def keep_until(self, moment):
+        """For a reader that runs again. Once nothing else keeps it, it waits as it was made."""
+        turn = self.walk.turn
+        held = [each.last for each in self.buffers if each.first <= turn < each.last or each.kind]
+        if self.source and (free := max([self.own_last_read, *held]) + 1) <= moment:
+            self.allocate(self.source.layout, self.width, free, kind="activations").use(moment)
 
     def return_gradient(self, layout, moment):
         self.hold_gradient(layout, moment, "shared_gradient" in self.layouts)
@@ -118,7 +159,7 @@ class Value:
         if self.gradients_back == terms:
             if terms > 1:
                 moved = (terms + 1) * self.elements(layout) * self.gradient_width
-                self.walk.run("compute", [Kernel(moved)])
+                self.walk.spend("compute", self.walk.kernel_ticks([Kernel(moved)]))
             self.finish_gradient(layout, moment)
 
     def hold_gradient(self, layout, moment, joins_sum):
@@ -144,6 +185,9 @@ class Constant(Value):
     def read(self, phase, layout, moment):
         return self.allocate(layout, self.width, moment)
 
+    def come_again(self):
+        pass
+
 
 class Parameter(Value):
     """A weight, with its gradient and its optimiser state."""
@@ -160,6 +204,7 @@ class Parameter(Value):
         self.gradient_width = element_bytes(precision["gradients"] or weights)
         state = precision["optimizer_state"]
         self.state_width = element_bytes(state) if state else max(4, self.weight_width)
+        self.first_leg_ticks = self.once_ticks = 0  # in each micro-batch, and after the last
 
     def optimizer(self):
         """Its name, then the bytes of an element's state, and those that an update moves."""
@@ -180,11 +225,13 @@ class Parameter(Value):
     def casts(self, buffer):
         return self.is_cast and buffer is self.source
 
-    def spend(self, ticks, first_leg):
-        if first_leg:
+    def spend(self, ticks, first_leg, once):
+        if once:
+            self.once_ticks += ticks
+        elif first_leg:
             self.first_leg_ticks += ticks
         else:
-            super().spend(ticks, first_leg)
+            super().spend(ticks, first_leg, once)
 
     def hold_gradient(self, layout, moment, joins_sum):
         added_to = self.layouts["shared_gradient" if joins_sum else "gradient"]
@@ -199,25 +246,37 @@ class Parameter(Value):
     def finish_gradient(self, layout, moment):
         """Reduce it, run the optimiser on each device's share, and spread the new weights."""
         state, (_, state_bytes, rewritten) = self.layouts["state"], self.optimizer()
-        self.resident("gradient", self.gradient_width, "gradients")
+        total = self.resident("gradient", self.gradient_width, "gradients")
         self.resident("state", state_bytes, "optimizer")
-        self.send("backward", layout, state, self.gradient_width, first_leg=True)
-        moved = self.elements(state) * (self.gradient_width + rewritten)
-        self.walk.run("optimizer", [Kernel(moved, launches=0)])
-        self.send("update", state, self.source.layout, self.weight_width, first_leg=True)
+        if self.walk.micro_batches > 1:
+            pairs = zip(layout, total.layout, strict=True)
+            so_far = Layout(PENDING if pair == (PENDING, REPLICATED) else pair[1] for pair in pairs)
+            self.send("backward", layout, so_far, self.gradient_width, first_leg=True)
+            layout = so_far
+        self.send("backward", layout, state, self.gradient_width, once=True)
+        self.step(total, self.elements(state) * (self.gradient_width + rewritten))
+        self.send("update", state, self.source.layout, self.weight_width, once=True)
+
+    def step(self, total, optimizer_bytes):
+        """Each micro-batch adds its gradient to the total, and then the optimiser runs."""
+        walk = self.walk
+        if walk.micro_batches > 1:
+            walk.spend("compute", walk.kernel_ticks([Kernel(2 * total.bytes, launches=0)]))
+        walk.ticks["optimizer"] += walk.kernel_ticks([Kernel(optimizer_bytes, launches=0)])
 
     def exposed_ticks(self):
         """What the readers' compute doesn't hide of the first leg."""
         walk, compute = self.walk, 0
         for operator in (reader for reader, _ in self.readers if reader):  # None is the caller
             if len(self.readers) == 1:
-                ticks = walk.kernel_ticks(operator.info.kernels(operator.shard, operator.usage))
+                ticks = walk.compute_ticks(operator) + walk.rerun_ticks(operator)
             else:
                 ticks = walk.even_share_of_ticks(operator)
             operands = (walk.graph.tensors[name] for name in operator.inputs)
             elements = sum(math.prod(tensor.shape) for tensor in operands if tensor.parameter)
             compute += ticks * (math.prod(self.shape) / elements)
-        return math.ceil(max(0.1 * self.first_leg_ticks, self.first_leg_ticks - compute))
+        earlier = (walk.micro_batches - 1) * exposed(self.first_leg_ticks, compute)
+        return earlier + exposed(self.first_leg_ticks + self.once_ticks, compute)
 
 
 class SparseTable(Parameter):
@@ -235,7 +294,7 @@ class SparseTable(Parameter):
             rows, columns = layout.shard_shape(self.shape, self.walk.mesh_sizes)
             found, (name, state_bytes, rewritten) = min(ids, rows) * columns, self.optimizer()
             self.resident("state", state_bytes, "optimizer")
-            self.resident("gradient", 0, "gradients").bytes = found * self.gradient_width
+            total = self.resident("gradient", 0, "gradients")
+            total.bytes = found * self.gradient_width
             touched = found if name in LAZY_TENSORS else rows * columns
-            moved = found * self.gradient_width + touched * rewritten
-            self.walk.run("optimizer", [Kernel(moved, launches=0)])
+            self.step(total, total.bytes + touched * rewritten)
