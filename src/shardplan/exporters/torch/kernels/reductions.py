@@ -89,11 +89,16 @@ def _position(local: Local, x: Tensor) -> Any:
     return local.reduced(at, "min").long()
 
 
+def _running_sum(local: Local, x: Tensor) -> Tensor:
+    """Left to itself, torch widens every integer to int64."""
+    return x.cumsum(local.info.axis, dtype=None if x.dtype == torch.bool else x.dtype)
+
+
 KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(("ReduceSum", "ReduceMean"), _sum),
     **{f"Reduce{word}": _reduce for word in ("Max", "Min", "Prod", "All", "Any")},
     **dict.fromkeys(("ArgMax", "ArgMin"), _position),
-    "CumSum": lambda local, x: x.cumsum(local.info.axis),
+    "CumSum": _running_sum,
     "TopK": lambda local, x: x.topk(local.info.k, local.info.axis, **local.call.exact),
     "Sort": lambda local, x: x.sort(
         dim=local.info.axis, descending=local.info.descending, stable=True
