@@ -185,6 +185,8 @@ EXAMPLES = [
     operator("Combine", (6, 6, 2), (6, 6), (6, 6), k=4),
     operator("GroupedMatMul", (2, 2, 3, 2), (2, 8, 2), output_num=2),
     operator("GroupedMatMul", (3, 4, 2), (3, 2, 2), imbalance=2),
+    operator("PartialRotary", (2, 3, 12), (3, 4), (3, 4), heads=2, rotated=4, interleaved=True),
+    operator("PartialRotary", (1, 4, 15), heads=3, rotated=2),
     operator("ExpandKV", (2, 3, 20), (2, 3, 2), heads=4, value_width=3),
 ]
 

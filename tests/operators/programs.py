@@ -87,6 +87,12 @@ def rotary(place, x, *tables):
     return references.rotary(x, *tables, heads=heads)
 
 
+def partial_rotary(place, x, *tables):
+    attributes = place.info.attributes | {"heads": _heads(place, x)[0]}
+    tables = tables or references.rotary_tables(place.indices(0, 1), place.info.rotated)
+    return references.partial_rotary(x, *tables, **attributes)
+
+
 PROGRAMS = {
     **array_programs.PROGRAMS,
     **expert_references.PROGRAMS,
@@ -98,6 +104,7 @@ PROGRAMS = {
     "LayerNorm": normalization,
     "Linear": linear,
     "LogSoftmax": softmax,
+    "PartialRotary": partial_rotary,
     "Reshape": reshape,
     "RMSNorm": normalization,
     "RotaryEmbedding": rotary,

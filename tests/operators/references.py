@@ -77,6 +77,13 @@ def rotary(x, *tables, heads=None):
     return (x * cos + np.concatenate([-second, first], axis=-1) * sin).reshape(x.shape)
 
 
+def partial_rotary(x, *tables, heads, rotated, interleaved=False):
+    plain, end = np.split(unpack_heads(x, x.shape[2] // heads), [-rotated], axis=-1)
+    if interleaved:
+        end = np.concatenate([end[..., ::2], end[..., 1::2]], axis=-1)
+    return pack_heads(np.concatenate([plain, rotary(end, *tables)], axis=-1))
+
+
 # Each takes the inputs, then the operator's attributes by name. Several outputs are a list.
 REFERENCES = {
     **array_references.REFERENCES,
@@ -94,6 +101,7 @@ REFERENCES = {
     "Linear": lambda x, weight, bias=0: x @ weight.T + bias,
     "LogSoftmax": lambda x, axis=-1: np.log(softmax(x, axis)),
     "MatMul": matmul,
+    "PartialRotary": partial_rotary,
     "Reshape": lambda x, shape: x.reshape(shape),
     "RMSNorm": rms_norm,
     "RotaryEmbedding": rotary,

@@ -89,6 +89,7 @@ def test_roles_reach_through_the_experts(tmp_path):
         ("GroupedMatMul", [ROWS, (6, 4096, 4096)], {}, r"a weight of \(experts, out, in\)"),
         ("GroupedMatMul", [ROWS, WEIGHT], {"output_num": 3}, "4096 columns into 3"),
         ("GroupedMatMul", [ROWS, WEIGHT], {"imbalance": 0.5}, "use 1 or more"),
+        ("PartialRotary", [(1, 2, 8)], {"heads": 2, "rotated": 6}, "at least 6 wide"),
         ("ExpandKV", [(1, 2, 8), (1, 2, 2)], {"heads": 2, "value_width": 4}, "2 heads x"),
     ],
 )

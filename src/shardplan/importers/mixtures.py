@@ -108,9 +108,9 @@ class DeepSeekV3(Mixture):
     qk_nope_head_dim: Size = 128
     qk_rope_head_dim: Size = 64
     v_head_dim: Size = 128
+    rope_interleave: bool | None = True
 
     def attention(self, graph: Graph, name: str, x: Tensor, layer: int) -> Any:
-        """Rotating a part of each query head and joining it to the rest is one pass over both."""
         heads, bias = self.num_attention_heads, self.attention_bias
         rank, plain, rotated = self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim
         query, projection = x, "q_proj"
@@ -118,11 +118,12 @@ class DeepSeekV3(Mixture):
             query = linear(graph, f"{name}.q_a_proj", x, self.q_lora_rank, bias=bias)
             query, projection = self.norm(graph, f"{name}.q_a_layernorm", query), "q_b_proj"
         query = linear(graph, f"{name}.{projection}", query, heads * (plain + rotated))
-        query = graph.op("RotaryEmbedding", query, name=f"{name}.q_rotary", heads=heads)
+        rotation = {"rotated": rotated, "interleaved": bool(self.rope_interleave)}
+        query = graph.op("PartialRotary", query, name=f"{name}.q_rotary", heads=heads, **rotation)
         both = linear(graph, f"{name}.kv_a_proj_with_mqa", x, rank + rotated, bias=bias)
         latent, key = graph.op("Split", both, name=f"{name}.split", axis=2, sizes=(rank, rotated))
         latent = self.norm(graph, f"{name}.kv_a_layernorm", latent)
-        key = graph.op("RotaryEmbedding", key, name=f"{name}.k_rotary", heads=1)
+        key = graph.op("PartialRotary", key, name=f"{name}.k_rotary", heads=1, **rotation)
         pairs = linear(graph, f"{name}.kv_b_proj", latent, heads * (plain + self.v_head_dim))
         key, value = graph.op(
             "ExpandKV", pairs, key, name=f"{name}.expand", heads=heads, value_width=self.v_head_dim

@@ -1,8 +1,9 @@
-"""The keys and values of latent attention, with their heads packed."""
+"""The queries, keys and values of latent attention, with their heads packed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardplan.errors import ShardplanError
+from shardplan.operators.families.rotary import RotaryEmbedding
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.rule import Rule
 
@@ -37,3 +38,30 @@ class ExpandKV(OperatorInfo):
             whole=widths,
             roles={"heads": "heads"},
         )
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class PartialRotary(RotaryEmbedding):
+    """RotaryEmbedding of the last `rotated` elements of each of `heads` packed heads, with tables
+    that wide. `interleaved` pairs lie side by side, and come out in two halves.
+    """
+
+    rotated: int
+    interleaved: bool = False
+
+    types = ("PartialRotary",)
+
+    def declare(self) -> Rule:
+        self.require_inputs("x", "cos", "sin", optional=2)
+        (x, *tables), heads = self.inputs, self.heads or 0
+        if len(x) != 3 or heads < 1 or x[2] % heads or not 0 < self.rotated <= x[2] // heads:
+            raise ShardplanError(
+                f"PartialRotary got {x} and heads={self.heads}; give (batch, length, heads x"
+                f" width), with heads at least {self.rotated} wide"
+            )
+        turning = replace(self, inputs=((*x[:2], heads * self.rotated), *tables))
+        rule = RotaryEmbedding.declare(turning)
+        *factors, rotated = rule.factors
+        width = replace(rotated, name="head_width", size=x[2] // heads)
+        whole = (*rule.inputs[0][:2], (rule.inputs[0][2][0], len(rule.factors)))
+        return Rule((*factors, rotated, width), (whole, *rule.inputs[1:]), (whole,))
