@@ -65,15 +65,17 @@ def test_a_real_model_plans_with_no_fallback(model, mismatches, name):
     assert plan.baselines["data parallel"]["step_seconds"] and plan.gap <= 0.01
 
 
-def test_mixtral_runs_only_its_experts_unsplit(model):
+def test_mixtrals_only_unknown_nodes_become_grouped_products(model, mismatches):
     module, inputs = model(MODELS["mixtral"])
-    with pytest.warns(UserWarning, match="_grouped_mm"):
-        plan = sp.plan(sp.from_torch(module, inputs), h100(8), mesh="8")
-    assert all(".experts." in name for name in plan.fallbacks)
-    assert plan.parameter_count == sum(each.numel() for each in module.parameters())
+    plan = sp.plan(sp.from_torch(module, inputs), h100(8), mesh="8")
+    assert mismatches == ["aten.histc", "aten._grouped_mm", "aten._grouped_mm"] * 2
+    assert plan.fallbacks == []
+    count = sum(each.numel() for each in module.parameters())
+    assert plan.parameter_count == plan.trained_parameter_count == count
+    assert plan.baselines["data parallel"]["step_seconds"] and plan.gap <= 0.01
 
 
-@pytest.mark.parametrize("name", ["llama3-8b", "qwen3-8b", "gpt2"])
+@pytest.mark.parametrize("name", ["llama3-8b", "qwen3-8b", "gpt2", "mixtral-8x7b", "qwen3-30b-a3b"])
 def test_a_traced_model_plans_like_its_config(model, tmp_path, name):
     shapes = {"input_ids": (16, 1024), "labels": (16, 1024)}
     module, inputs = model(("AutoModelForCausalLM", BUILT_IN[name], shapes))

@@ -5,7 +5,25 @@ simplified as it is made, so a pattern is found from its last operator, and what
 dropped because no output reaches it.
 """
 
-from shardplan.importers.tracing import activations, attention, norms, products, statistics, views
+from shardplan.importers.tracing import (
+    activations,
+    attention,
+    experts,
+    latent,
+    norms,
+    products,
+    statistics,
+    views,
+)
 
 # Each adds its rewrites.
-__all__ = ["activations", "attention", "norms", "products", "statistics", "views"]
+__all__ = [
+    "activations",
+    "attention",
+    "experts",
+    "latent",
+    "norms",
+    "products",
+    "statistics",
+    "views",
+]

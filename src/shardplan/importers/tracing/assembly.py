@@ -14,6 +14,8 @@ from shardplan.importers.tracing.values import Call, Origin, Value, is_weight
 # The operators that a module is named for, when it holds others too.
 _PRINCIPALS = re.compile(r".*MatMul|Conv.*|Embedding.*|Attention|.*Norm|Einsum")
 _WORDS = {"BiasAdd": "add_bias", "RotaryEmbedding": "rotary", "CrossEntropy": "loss"}
+_WORDS |= {"PartialRotary": "rotary", "ExpandKV": "expand"}
+_READ_MASKS_OR_TABLES = ("Attention", "RotaryEmbedding", "PartialRotary")
 
 
 def assemble(name: str, sources: Sequence[Value], outputs: Sequence[Value]) -> Graph:
@@ -64,7 +66,7 @@ def is_folded(value: Value, reader: Call) -> bool:
         return not (unpacks or is_weight(value, reader))
     if value.origin != Origin.INDICES or all(each.origin != Origin.LIVE for each in reader.inputs):
         return value.origin == Origin.CONSTANT
-    masks = reader.info.elementwise or reader.info.type in ("Attention", "RotaryEmbedding")
+    masks = reader.info.elementwise or reader.info.type in _READ_MASKS_OR_TABLES
     return masks and value.call is not None
 
 

@@ -11,7 +11,7 @@ from shardplan.importers.tracing.values import Origin, Value, again, op, rewrite
 from shardplan.importers.tracing.views import scalar_of, unbroadcast, uncast
 
 # Between (batch, length, heads, width) and (batch, heads, length, width).
-_HEADS_FIRST = (0, 2, 1, 3)
+HEADS_FIRST = (0, 2, 1, 3)
 # An additive mask hides a score with anything below this.
 HIDDEN = -1e3
 # What integer inputs might hold: flags, a length, positions. A score counts if any shows it.
@@ -64,7 +64,7 @@ def _repeats_no_kv_heads(value: Value) -> Value | None:
 
 def _before_repeating(x: Value) -> Value:
     """Heads may have been repeated before or after the transpose that put them second."""
-    moved = x.type == "Transpose" and x.info.perm == _HEADS_FIRST
+    moved = x.type == "Transpose" and x.info.perm == HEADS_FIRST
     flat, axis = (x.inputs[0], 2) if moved else (x, 1)
     copies = flat.inputs[0] if flat.type == "Reshape" else flat
     if copies.type != "BroadcastTo" or flat.rank != 4:
@@ -76,7 +76,7 @@ def _before_repeating(x: Value) -> Value:
     if shape not in ((*before, heads, 1, *after), (*before, 1, *after)):
         return x
     source = reshape(source, (*before, heads, *after))
-    return transpose(source, _HEADS_FIRST) if moved else source
+    return transpose(source, HEADS_FIRST) if moved else source
 
 
 @rewrites("Attention")
@@ -128,12 +128,12 @@ def _keeps_heads_packed(value: Value) -> Value | None:
         return None
     batch, heads, length, width = value.shape
     result = again(value, *packed, *value.inputs[3:], heads=heads)
-    return transpose(reshape(result, (batch, length, heads, width)), _HEADS_FIRST)
+    return transpose(reshape(result, (batch, length, heads, width)), HEADS_FIRST)
 
 
 def _packed(x: Value, *, heads_first: bool) -> Value | None:
     """The same elements as (batch, length, heads x width), if no copy is needed for that."""
-    if x.type == "Transpose" and x.info.perm == _HEADS_FIRST:
+    if x.type == "Transpose" and x.info.perm == HEADS_FIRST:
         return _packed(x.inputs[0], heads_first=not heads_first)
     if x.type == "Reshape" and not heads_first:
         return reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))

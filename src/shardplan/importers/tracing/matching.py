@@ -1,7 +1,20 @@
 """Looking back from a value through casts and dimensions of one, to find how it was reduced."""
 
+from shardplan.importers.tracing.translation import UnsupportedError
 from shardplan.importers.tracing.values import Value
 from shardplan.importers.tracing.views import uncast
+
+
+def expect(holds: bool) -> None:
+    """Give up a rewrite unless this holds."""
+    if not holds:
+        raise UnsupportedError("another pattern")
+
+
+def made_from(value: Value, type: str, count: int = 1) -> tuple[Value, ...]:
+    """The inputs of the operator that made it, which a rewrite expects to be so."""
+    expect(value.type == type and len(value.inputs) == count)
+    return value.inputs
 
 
 def reduced_axes(value: Value) -> set[int]:
