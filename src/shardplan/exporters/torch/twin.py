@@ -19,6 +19,8 @@ from shardplan.planner.itinerary import Itinerary
 _PLAIN = (bool, int, float, str, type(None))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _HOOK_TABLES = (*_HOOKS, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
+# transformers' grouped product for other types than bfloat16. Its gradients are a product's.
+_GROUPED_PRODUCT = "GeneratedBackwardFor_transformers_grouped_mm_fallback_default"
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -74,7 +76,8 @@ def _custom_backward_passes(outputs: object) -> list[str]:
             seen.add(node)
             waiting += (each for each, _ in getattr(node, "next_functions", ()))
     found = {each._forward_cls for each in seen if hasattr(each, "_forward_cls")}
-    return sorted(each.__name__ for each in found if each.__module__ != "torch.utils.checkpoint")
+    names = (each.__name__ for each in found if each.__module__ != "torch.utils.checkpoint")
+    return sorted(name for name in names if name != _GROUPED_PRODUCT)
 
 
 class Twin:

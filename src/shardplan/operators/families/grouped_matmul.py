@@ -61,18 +61,19 @@ class GroupedMatMul(Contraction):
     def output_dtypes(self) -> tuple[str, ...]:
         return self.dtypes[:1] * self.output_num
 
-    def _kernel(self, shard: Shard, gradient: int | None) -> Kernel:
-        """No shard has more than all the rows."""
+    def _kernels(self, shard: Shard, usage: Usage, gradient: int | None) -> list[Kernel]:
+        """No shard has more than all the rows. Eagerly, each expert's are copied out and back."""
         load = np.minimum(self.imbalance, self.inputs[0][0] / shard.size("experts"))
         m = load * shard.size("d") / shard.size("neighbours")
         k, n = shard.size("k"), shard.product(self.rule.inputs[1][1])
         sizes = {None: (m, k, n), 0: (m, n, k), 1: (k, m, n)}[gradient]
         rows = load * sum(shard.output_bytes, start=shard.input_bytes[0])
         product = Product(shard.size("experts", "neighbours"), *sizes, self.dtypes[0])
-        return Kernel(rows + shard.input_bytes[1], product)
+        copies = Kernel(2 * rows, launches=3 * self.inputs[1][0] - 1)
+        return [Kernel(rows + shard.input_bytes[1], product), *[copies] * usage.eager]
 
     def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
-        return [self._kernel(shard, None)]
+        return self._kernels(shard, usage, None)
 
     def backward(self, shard: Shard, usage: Usage) -> list[Kernel]:
-        return [self._kernel(shard, index) for index in sorted(usage.gradients)]
+        return [k for index in sorted(usage.gradients) for k in self._kernels(shard, usage, index)]

@@ -21,11 +21,14 @@ class Torch(Target):
     schedules = False
 
     def runs(self, operator: Operator, own: "OperatorOptions", mesh: Mesh) -> Sequence[bool]:
-        """Many kernels refuse an empty tensor."""
-        rule = operator.info.rule
-        if not any(slot.uneven for slot in operator.slots):
-            return super().runs(operator, own, mesh)
-        return [not has_empty_shards(rule.sizes, each, mesh.sizes) for each in own.strategies]
+        """Many kernels refuse an empty tensor. A shard of experts has no fixed number of rows."""
+        info, uneven = operator.info, any(slot.uneven for slot in operator.slots)
+        is_grouped = info.type == "GroupedMatMul"
+        return [
+            not (uneven and has_empty_shards(info.rule.sizes, each, mesh.sizes))
+            and not (is_grouped and weight.axes(3)[0])
+            for each, weight in zip(own.strategies, own.inputs[-1], strict=True)
+        ]
 
     def rests(self, own: "RouteOptions", stop: Stop, mesh: Mesh) -> Sequence[bool]:
         """Parameters and inputs are DTensors, and a checkpoint takes one box from each device."""

@@ -3,6 +3,7 @@
 from shardplan.exporters.torch.kernels import (
     attention,
     elementwise,
+    experts,
     indexing,
     norms,
     products,
@@ -12,7 +13,17 @@ from shardplan.exporters.torch.kernels import (
 )
 from shardplan.exporters.torch.local import Kernel
 
-_FAMILIES = (attention, elementwise, indexing, norms, products, reductions, shapes, softmax)
+_FAMILIES = (
+    attention,
+    elementwise,
+    experts,
+    indexing,
+    norms,
+    products,
+    reductions,
+    shapes,
+    softmax,
+)
 KERNELS: dict[str, Kernel] = {
     type: kernel for family in _FAMILIES for type, kernel in family.KERNELS.items()
 }

@@ -26,7 +26,9 @@ def _heads_first(local: Local, operands: tuple[Tensor, ...]) -> list[Tensor]:
     if not local.info.heads:
         return list(operands)
     width = local.count([-1]) // local.info.heads
-    return [each.unflatten(-1, (-1, width)).transpose(1, 2) for each in operands]
+    counts = [each.shape[-1] // width for each in operands[:2]]  # values have their keys' heads
+    pairs = zip(operands, [*counts, counts[-1]], strict=False)
+    return [each.unflatten(-1, (count, -1)).transpose(1, 2) for each, count in pairs]
 
 
 def _packed(local: Local, x: Tensor) -> Tensor:
@@ -157,9 +159,32 @@ class _Rotation(torch.autograd.Function):
         return found, *((gradient * x).sum_to_size(table.shape) for x, table in terms)
 
 
+def _rotated(x: Tensor, *tables: Tensor) -> Tensor:
+    found: Tensor = _Rotation.apply(x, *(each.reshape(each.shape[-4:]) for each in tables))
+    return found
+
+
 def _rotary(local: Local, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    tables = (each.reshape(each.shape[-4:]) for each in (cos, sin))
-    return _packed(local, _Rotation.apply(*_heads_first(local, (x,)), *tables))
+    return _packed(local, _rotated(*_heads_first(local, (x,)), cos, sin))
 
 
-KERNELS: dict[str, Kernel] = {"Attention": _attention, "RotaryEmbedding": _rotary}
+def _partial_rotary(local: Local, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    (x,), width = _heads_first(local, (x,)), local.info.rotated
+    plain, end = x[..., :-width], x[..., -width:]
+    if local.info.interleaved:
+        end = end.unflatten(3, (-1, 2)).mT.flatten(3)
+    return _packed(local, torch.cat([plain, _rotated(end, cos, sin)], 3))
+
+
+def _expand(local: Local, pairs: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
+    (pairs,), width = _heads_first(local, (pairs,)), local.info.value_width
+    keys = torch.cat([pairs[..., :-width], shared[:, None].expand(*pairs.shape[:3], -1)], 3)
+    return _packed(local, keys), _packed(local, pairs[..., -width:]).contiguous()
+
+
+KERNELS: dict[str, Kernel] = {
+    "Attention": _attention,
+    "ExpandKV": _expand,
+    "PartialRotary": _partial_rotary,
+    "RotaryEmbedding": _rotary,
+}
