@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from shardplan.errors import ShardplanError
-from shardplan.importers.extras import require
+from shardplan.extras import require
 
 
 def is_model_id(text: str) -> bool:

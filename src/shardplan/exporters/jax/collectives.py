@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardplan.exporters.jax.unequal import Cut, exchanged, nests
+from shardplan.extras import require
 from shardplan.hardware.mesh import Mesh
-from shardplan.importers.extras import require
 from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape
 from shardplan.layout.moves import StepKind
 from shardplan.layout.resharding import Move

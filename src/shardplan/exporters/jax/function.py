@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardplan.errors import ShardplanError, first_few
-from shardplan.importers.extras import require
+from shardplan.extras import require
 from shardplan.planner.itinerary import Itinerary
 from shardplan.planner.masks import beyond
 from shardplan.planner.plan import Plan

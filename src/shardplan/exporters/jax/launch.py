@@ -6,7 +6,7 @@ from typing import Any
 from shardplan.exporters.jax.passes import Passes
 from shardplan.exporters.jax.program import Program
 from shardplan.exporters.jax.specs import entries
-from shardplan.importers.extras import require
+from shardplan.extras import require
 from shardplan.importers.jax.variables import Variable, in_order
 
 jax = require("jax", "jax", "to_jax")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardplan.exporters.jax.forms import Form, Local, dimensions, local_sizes, rule_for
-from shardplan.importers.extras import require
+from shardplan.extras import require
 from shardplan.importers.jax.variables import Equation
 from shardplan.layout.layout import Shape
 

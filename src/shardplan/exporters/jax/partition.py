@@ -15,8 +15,8 @@ from shardplan.exporters.jax.collectives import detour, moved
 from shardplan.exporters.jax.forms import Local
 from shardplan.exporters.jax.primitives import form_of
 from shardplan.exporters.jax.splits import Lie, Split, common
+from shardplan.extras import require
 from shardplan.hardware.mesh import Mesh
-from shardplan.importers.extras import require
 from shardplan.importers.jax.parameters import Parameters
 from shardplan.importers.jax.program import CUSTOM_CALLS, Interpreter, spec_of
 from shardplan.importers.jax.variables import Equation, Variable, in_order

@@ -7,7 +7,7 @@ from shardplan.exporters.jax.collectives import communicates, detour, moved
 from shardplan.exporters.jax.partition import is_inexact
 from shardplan.exporters.jax.program import Program
 from shardplan.exporters.jax.tasks import Argument, Operand, Task, Tensor, planned_type
-from shardplan.importers.extras import require
+from shardplan.extras import require
 from shardplan.planner.itinerary import Moves
 
 jax = require("jax", "jax", "to_jax")

@@ -7,7 +7,7 @@ from typing import Any
 from shardplan.exporters.jax import lookups
 from shardplan.exporters.jax.collectives import names_of, total
 from shardplan.exporters.jax.forms import Form, Local, dimensions, local_sizes, rule_for
-from shardplan.importers.extras import require
+from shardplan.extras import require
 from shardplan.importers.jax.arithmetic import ELEMENTWISE
 from shardplan.importers.jax.variables import Equation
 from shardplan.operators.families.dimensions import aligned_words, rule_of, stretched

@@ -13,7 +13,7 @@ from shardplan.exporters.jax.launch import Launcher
 from shardplan.exporters.jax.partition import outside_any_mesh
 from shardplan.exporters.jax.program import Program
 from shardplan.exporters.matching import MismatchError
-from shardplan.importers.extras import require
+from shardplan.extras import require
 from shardplan.importers.jax.function import Traced, is_array, path_name, trace
 from shardplan.planner.itinerary import Itinerary
 

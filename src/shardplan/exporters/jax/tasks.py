@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardplan.exporters.jax.partition import Partition
+from shardplan.extras import require
 from shardplan.hardware.dtypes import is_float
-from shardplan.importers.extras import require
 from shardplan.importers.jax.variables import Variable
 from shardplan.layout.layout import Layout, Shape
 from shardplan.planner.itinerary import PlannedTensor, Read

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardplan.importers.extras import require
+from shardplan.extras import require
 from shardplan.layout.layout import Placement
 
 jax = require("jax", "jax", "to_jax")

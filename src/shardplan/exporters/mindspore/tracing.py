@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from shardplan.errors import ShardplanError
-from shardplan.importers.extras import require
+from shardplan.extras import require
 from shardplan.importers.tracing.values import Spec
 
 _PHASES = itertools.count()

@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardplan.errors import ShardplanError
-from shardplan.importers.extras import require
+from shardplan.extras import require
 from shardplan.planner.plan import Plan
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
+from shardplan.extras import require
 from shardplan.files import naming
 from shardplan.graph.graph import Graph
-from shardplan.importers.extras import require
 from shardplan.importers.jax.parameters import Parameters
 from shardplan.importers.jax.program import CONTROL_FLOW_REMEDY, Interpreter, is_key, spec_of
 from shardplan.importers.jax.scopes import name_by_weights

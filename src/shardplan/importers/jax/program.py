@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardplan.errors import ShardplanError
+from shardplan.extras import require
 from shardplan.hardware.dtypes import canonical_dtype, is_float
-from shardplan.importers.extras import require
 from shardplan.importers.jax import arithmetic, indexing, layers
 from shardplan.importers.jax.arithmetic import KeptAtRandom, known_number
 from shardplan.importers.jax.parameters import Parameters

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shardplan.importers.extras import require
+from shardplan.extras import require
 from shardplan.importers.jax.variables import Depends, Equation, Variable, values_of
 from shardplan.importers.tracing.values import Value, op
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from shardplan.errors import ShardplanError
+from shardplan.extras import require
 from shardplan.graph.graph import Graph
-from shardplan.importers.extras import require
 from shardplan.importers.onnx.interpreter import run
 from shardplan.importers.onnx.protos import MALFORMED, library
 from shardplan.importers.onnx.sources import Sources

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from shardplan.errors import ShardplanError
+from shardplan.extras import require
 from shardplan.hardware.dtypes import is_float
-from shardplan.importers.extras import require
 from shardplan.importers.tracing.evaluation import Array
 from shardplan.importers.tracing.values import MAX_CONSTANT_BUFFER, Spec
 

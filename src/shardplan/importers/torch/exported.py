@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
+from shardplan.extras import require
 from shardplan.files import naming
 from shardplan.graph.graph import Graph
 from shardplan.hardware.dtypes import canonical_dtype
-from shardplan.importers.extras import require
 from shardplan.importers.torch.program import Body, Name, Node, Original, Symbols, final_memory
 from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.values import (

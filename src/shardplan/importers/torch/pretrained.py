@@ -5,9 +5,9 @@ import sys
 from typing import Any
 
 from shardplan.errors import ShardplanError, unknown
+from shardplan.extras import require
 from shardplan.graph.graph import Graph
 from shardplan.importers.decoder import DEFAULT_SEQUENCE, layer_numbers
-from shardplan.importers.extras import require
 from shardplan.importers.torch.exported import trace
 from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.building import transpose
