@@ -15,6 +15,7 @@ from shardplan.planner.precision import Storage
 from shardplan.planner.restore import check_plan, restored
 from shardplan.planner.routes import Port, Stop
 from shardplan.planner.stage_readout import StageReadout
+from shardplan.planner.targets.find import find_target
 
 Moves = tuple[Move, ...]
 
@@ -61,10 +62,13 @@ class PlannedTensor:
 
 
 class Itinerary:
-    """`operators` are in running order, and `outputs` are the caller's reads."""
+    """`operators` are in running order, and `outputs` are the caller's reads.
 
-    def __init__(self, plan: Plan, engine: str | None = None, *, recomputes: bool = False) -> None:
-        _check_followed(plan, recomputes)
+    A plan is refused if it turns a knob that `engine` lacks. With no engine, only stages are.
+    """
+
+    def __init__(self, plan: Plan, engine: str | None = None) -> None:
+        _check_followed(plan, engine)
         found, stages = restored(plan, engine)
         self.found, self._readout = found, StageReadout(found, stages, 0)
         self._step, self._options = found.pricing.step, found.pricing.options
@@ -109,6 +113,8 @@ class Itinerary:
         for leg, earlier, later in self._step.legs(placed):
             trips = dict(self._readout.steps(placed.route, leg, choices[earlier], choices[later]))
             update = trips.pop("update", update)
+            if "reduce" in trips:
+                trips["gradient"] += trips.pop("reduce")
             steps[leg.later, later].update(trips.items())
         for port, node, *_ in placed.readings:
             assert isinstance(port, Port)
@@ -130,19 +136,30 @@ class Itinerary:
         )
 
 
-def _check_followed(plan: Plan, recomputes: bool) -> None:
-    """An engine runs one stage over one batch."""
+def ringed(plan: Plan) -> list[str]:
+    """The operators that pass keys and values round a ring."""
+    return [n for n, own in plan.operators.items() if "ring" in own.get("context_parallel", ())]
+
+
+def _check_followed(plan: Plan, engine: str | None) -> None:
     check_plan(plan)
-    ringed = [n for n, own in plan.operators.items() if "ring" in own.get("context_parallel", ())]
-    features = {
+    target = find_target(engine)
+    if engine is None and plan.stages > 1:
+        raise ShardplanError(
+            f"one mesh can't describe a plan with {plan.stages} pipeline stages; plan again with"
+            " --pp 1, or export it to megatron or torchtitan"
+        )
+    scheduled = {
         f"{plan.stages} pipeline stages": plan.stages > 1,
         f"{plan.micro_batches} micro-batches": plan.micro_batches > 1,
-        f"ring attention in {first_few(ringed)}": ringed,
+        f"ring attention in {first_few(ringed(plan))}": ringed(plan),
         "a loss in chunks": plan.loss_chunks > 1,
-        f"recomputation in {first_few([*plan.recomputed])}": plan.recomputed and not recomputes,
     }
-    if used := [feature for feature, is_used in features.items() if is_used]:
+    lacked = [feature for feature, is_used in scheduled.items() if is_used and not target.schedules]
+    if plan.recomputed and not target.recomputes:
+        lacked.append(f"recomputation in {first_few([*plan.recomputed])}")
+    if lacked:
         raise ShardplanError(
-            f"this engine can't run a plan with {' or '.join(used)}; plan again with --target"
-            " (in Python, target=), or export it to megatron or torchtitan"
+            f"{target.title} can't run a plan with {' or '.join(lacked)}; plan again with --target"
+            f" {engine} (in Python, target=), or export it to megatron or torchtitan"
         )

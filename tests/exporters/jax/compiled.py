@@ -54,8 +54,8 @@ def with_collectives(lowered, mesh):
     return run, found
 
 
-def in_a_training_step(model, sizes, how, **request):
-    """What XLA issues in a step that includes the optimiser, and the plan."""
+def _training_step(model, sizes, how, **request):
+    """One that includes the optimiser, lowered, and its plan."""
     fn, params, *inputs = getattr(models, model)(**sizes)
 
     def loss(*arguments):
@@ -71,4 +71,16 @@ def in_a_training_step(model, sizes, how, **request):
 
     given, returned = (lies.params, lies.state, *lies.inputs), (lies.params, lies.state, None)
     jitted = jax.jit(step, in_shardings=given, out_shardings=returned)
-    return with_collectives(jitted.lower(params, state, *inputs), plan.mesh)[1], plan
+    return jitted.lower(params, state, *inputs), plan
+
+
+def in_a_training_step(*arguments, **request):
+    """What XLA issues, and the plan."""
+    lowered, plan = _training_step(*arguments, **request)
+    return with_collectives(lowered, plan.mesh)[1], plan
+
+
+def temporary_bytes(*arguments, **request):
+    """What XLA allots on one device, beside a step's arguments and results, and the plan."""
+    lowered, plan = _training_step(*arguments, **request)
+    return lowered.compile().memory_analysis().temp_size_in_bytes, plan

@@ -8,13 +8,17 @@ import numpy as np
 
 import shardplan as sp
 from tests.exporters.jax import models
-from tests.exporters.plans import random_plan, tight_plan
+from tests.exporters.plans import partly_recomputed, random_plan, recomputing, solved, tight_plan
 from tests.models import h100
+
+MODES = ("selective", "full", "mixed")
 
 
 def planned(graph, how, devices=8, **request):
-    """`how` is "solved", "tight", or a random plan's seed."""
-    solvers = {"solved": sp.plan, "tight": partial(tight_plan, gap="50%")}
+    """`how` is "solved", "tight", "partly", a random plan's seed, or its mode of recomputation."""
+    solvers = {"solved": solved, "tight": partial(tight_plan, gap="50%")}
+    solvers |= {mode: partial(recomputing, mode=mode, seed=at) for at, mode in enumerate(MODES)}
+    solvers |= {"partly": partly_recomputed}
     find = solvers.get(how, partial(random_plan, seed=how))
     return find(graph, h100(devices), **{"target": "jax"} | request)
 

@@ -1,9 +1,12 @@
 """What each rank runs to try dropout, checkpoints, data loading and the like."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
+from msgspec import structs
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -43,6 +46,21 @@ def with_dropout_that_the_plan_lacks(plan):
         ids = inputs["input_ids"]
         assert_close(sharded.eval()(ids).logits, module.eval()(ids).logits, 1e-4, "the logits")
     return [each.item() for each in losses]
+
+
+def recomputes_as_if_it_had_kept(plan):
+    """Both calls run before either backward pass, so each must find its own masks."""
+    gradients = []
+    for own in (plan, structs.replace(plan, recomputed={})):
+        torch.manual_seed(0)
+        module, inputs = models.language_model(models.GPT2), models.tokens(37)
+        with mock.patch("shardplan.exporters.torch.module.agreed_seed", return_value=0):
+            sharded = sp.to_torch(own, module)  # or each plan would have a seed of its own
+        first, second = (sharded(**inputs).loss for _ in range(2))
+        assert first.item() != second.item()
+        (first + 2 * second).backward()
+        gradients.append({name: whole(x.grad) for name, x in sharded.named_parameters()})
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-7)
 
 
 def train(module, optimizer, inputs, steps):

@@ -20,6 +20,7 @@ NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 CONFIGS = {
     "llama": LLAMA,
     "gpt2": GPT2 | NO_DROPOUT,
+    "deep": LLAMA | {"num_hidden_layers": 3},
     "qwen2": LLAMA | {"model_type": "qwen2", "tie_word_embeddings": False, "pad_token_id": 3},
     "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 4},
     "mistral": LLAMA | {"model_type": "mistral", "sliding_window": 3},

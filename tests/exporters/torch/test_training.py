@@ -41,7 +41,8 @@ def slow_devices():
 
 @pytest.mark.parametrize("name", TOLERANCES)
 def test_a_plan_under_tight_memory(job, name):
-    plan = tight_plan(traced(name), h100(4), mesh=(2, 2), target="torch")
+    recompute = "none" if name == "resnet" else None  # whose search would take minutes
+    plan = tight_plan(traced(name), h100(4), mesh=(2, 2), target="torch", recompute=recompute)
     job.run("training.compare", name, plan, TOLERANCES[name])
 
 

@@ -65,34 +65,54 @@ class Passes:
     def forward(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The outputs, and what each task keeps for the backward pass."""
         values: dict[Tensor, Any] = {}
-        held: dict[Tensor, Any] = {}
-        reads = _Reads(self._moved)
         for argument, array in zip(self._program.arguments, arguments, strict=True):
             for index, tensor in argument.tensors.items():
                 values[tensor] = self._arrived(array[index] if index else array, argument, tensor)
+        held = _Held(self._moved, values)
+        kept = self._ran(self._program.tasks, held, last_time=False)
+        return [values[each] for each in self._program.outputs], kept
 
-        def read(operand: Operand) -> Any:
-            tensor = operand.tensor
-            if tensor not in held:
-                held[tensor] = self._moved(values[tensor], tensor, tensor.planned.to_held)
-            shared = tensor.planned.to_shared.forward
-            return reads.read(tensor, held[tensor], shared, operand.read.trips.forward)
-
-        kept = []
-        for task in self._program.tasks:
-            operands, own = list(map(read, task.operands)), None
-            if self._positions(task) and not task.is_repeated:
+    def _ran(self, tasks: Sequence[Task], held: "_Held", last_time: bool) -> list[Any]:
+        """What each keeps. Until its last time, one that runs again keeps where it starts from."""
+        reads, kept = _Reads(self._moved), []
+        for task in tasks:
+            operands = [
+                reads.read(x, held[x], x.planned.to_shared.forward, read.trips.forward)
+                for x, read, *_ in task.operands
+            ]
+            waits, own = task.reruns_in is not None and not last_time, None
+            if self._positions(task) and not (task.is_repeated or waits):
                 made, own = self._linearised(task, operands)
             else:
                 made = _run(task, operands)
-            if task.is_repeated and self._varied:
+            if waits and self._varied:
+                tensors = (each.tensor for each in task.operands)
+                own = [None if x.remade_in == task.reruns_in else held[x] for x in tensors]
+            elif task.is_repeated and self._varied:
                 own = [
-                    (None if each.tensor.fused else held[each.tensor]) if each.remade else x
+                    (None if _is_made_again(each.tensor) else held[each.tensor])
+                    if each.remade
+                    else x
                     for each, x in zip(task.operands, operands, strict=True)
                 ]
             kept.append(own)
-            values.update(zip(task.results, made, strict=True))
-        return [values[each] for each in self._program.outputs], kept
+            held.made.update(zip(task.results, made, strict=True))
+        return kept
+
+    def _replayed(self, layer: str, kept: dict[Task, Any], gradients: list[Any]) -> "_Held":
+        """Its tasks then keep what any others do. The barrier holds XLA to a second, late run."""
+        tasks = [each for each in self._program.tasks if each.reruns_in == layer]
+        entries = {
+            operand.tensor: x
+            for task in tasks
+            for operand, x in zip(task.operands, kept[task], strict=True)
+            if x is not None
+        }
+        arrays, gradients[:] = lax.optimization_barrier((list(entries.values()), gradients))
+        held = _Held(self._moved, {})
+        held.update(zip(entries, arrays, strict=True))
+        kept.update(zip(tasks, self._ran(tasks, held, last_time=True), strict=True))
+        return held
 
     def _arrived(self, x: Any, argument: Argument, tensor: Tensor) -> Any:
         """A parameter is given as its state lies, so the gather after an update happens here."""
@@ -110,14 +130,14 @@ class Passes:
             if gradient is not None:
                 sums.add_at_home(tensor, gradient)
         by_task = dict(zip(self._program.tasks, kept, strict=True))
-        again = _Again(self._moved, by_task)
+        again = _Again(self._moved, by_task, self._replayed)
         for task in reversed(self._program.tasks):
             results = [each for each in task.results if is_inexact(each.dtype)]
             found = list(map(sums.total, results))
             if not (positions := self._positions(task)) or all(x is None for x in found):
                 continue
             found = list(map(self._or_zeros, found, results))
-            pull = by_task[task]
+            pull = again.kept(task, found)
             if task.is_repeated:
                 _, pull = self._linearised(task, again.operands(task, found))
             for position, gradient in zip(positions, pull(found), strict=True):
@@ -137,6 +157,21 @@ class Passes:
             found.append(_cast(x, argument.variable.dtype))
         depth = len(next(iter(argument.tensors)))
         return jnp.stack(found).reshape(*argument.variable.shape[:depth], *found[0].shape)
+
+
+def _is_made_again(tensor: Tensor) -> bool:
+    return tensor.fused or tensor.remade_in is not None
+
+
+class _Held(dict[Tensor, Any]):
+    """A tensor goes to where it waits when it is first asked for."""
+
+    def __init__(self, move: _Mover, made: dict[Tensor, Any]) -> None:
+        self._moved, self.made = move, made
+
+    def __missing__(self, tensor: Tensor) -> Any:
+        self[tensor] = self._moved(self.made[tensor], tensor, tensor.planned.to_held)
+        return self[tensor]
 
 
 class _Reads:
@@ -159,24 +194,46 @@ class _Reads:
 
 
 class _Again:
-    """The operands of tasks whose backward pass gathers them again."""
+    """The operands of tasks whose backward pass gathers them again, or recomputes them.
 
-    def __init__(self, move: _Mover, kept: dict[Task, Any]) -> None:
-        self._reads, self._kept = _Reads(move), kept
+    `gradients` are some results', which are replaced by themselves after a barrier.
+    """
+
+    def __init__(
+        self,
+        move: _Mover,
+        kept: dict[Task, Any],
+        replay: Callable[[str, dict[Task, Any], list[Any]], _Held],
+    ) -> None:
+        self._reads, self._kept, self._replay = _Reads(move), kept, replay
         self._made: dict[Task, list[Any]] = {}
+        self._layers: dict[str, _Held] = {}
+
+    def _layer(self, name: str, gradients: list[Any]) -> _Held:
+        if name not in self._layers:
+            self._layers[name] = self._replay(name, self._kept, gradients)
+        return self._layers[name]
+
+    def kept(self, task: Task, gradients: list[Any]) -> Any:
+        """What it kept from its last run."""
+        if task.reruns_in is not None:
+            self._layer(task.reruns_in, gradients)
+        return self._kept[task]
 
     def operands(self, task: Task, gradients: list[Any]) -> list[Any]:
-        """`gradients` are the results', which are replaced by themselves after a barrier."""
+        """All of them, as it reads them."""
         if task not in self._made:
-            pairs = zip(task.operands, self._kept[task], strict=True)
+            pairs = zip(task.operands, self.kept(task, gradients), strict=True)
             self._made[task] = [self._remade(o, x, gradients) if o.remade else x for o, x in pairs]
         return self._made[task]
 
     def _remade(self, operand: Operand, x: Any, gradients: list[Any]) -> Any:
         """The barrier keeps XLA from reusing the forward pass's gather, or starting this early."""
         tensor, to_shared = operand.tensor, operand.tensor.planned.to_shared.again
-        if tensor.fused and tensor.producer:
+        if tensor.fused and tensor.producer and tensor.producer.is_repeated:
             return _run(tensor.producer, self.operands(tensor.producer, gradients))[0]
+        if tensor.remade_in is not None:
+            x = self._layer(tensor.remade_in, gradients)[tensor]
         if not communicates(to_shared):
             self._reads.shared.pop(tensor, None)
         if tensor not in self._reads.shared:

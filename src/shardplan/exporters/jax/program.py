@@ -105,7 +105,7 @@ class Program:
         own = Variable(operator.node.info.inputs[0], tensor.dtype)
         region = Region({own: variable}, [viewed(own, View.of(operator.node))])
         reads = {self._anchors.names[variable]: (operator.reads[0], False)}
-        tensor.producer = self._task(region, reads, operator.outputs)
+        tensor.producer = self._task(region, reads, operator.outputs, operator.reruns_in)
         tensor.producer.results.append(tensor)
 
     def _compute(self, name: str) -> None:
@@ -127,7 +127,7 @@ class Program:
             viewed(x, anchor.views) for x, anchor in zip(results, made.values(), strict=True)
         ]
         wanted = [tensor.planned.stops["source"] for tensor in tensors]
-        task = self._task(Region(operands, results), reads, wanted)
+        task = self._task(Region(operands, results), reads, wanted, operator.reruns_in)
         for tensor in tensors:
             tensor.producer = task
             task.results.append(tensor)
@@ -169,7 +169,11 @@ class Program:
         return region_of(self._anchors, made, results, views, dtype)
 
     def _task(
-        self, region: Region, reads: dict[str, tuple[Read, bool]], wanted: Sequence[Layout | None]
+        self,
+        region: Region,
+        reads: dict[str, tuple[Read, bool]],
+        wanted: Sequence[Layout | None],
+        reruns_in: str | None = None,
     ) -> Task:
         taken = {own: self._taken(variable, reads) for own, variable in region.operands.items()}
         lies = {
@@ -184,8 +188,10 @@ class Program:
         for (own, variable), lie in zip(region.operands.items(), partition.operands, strict=True):
             tensor, read, kept = taken[own] or self._made_outside(variable, lie.value)
             again = communicates((*tensor.planned.to_shared.again, *read.trips.again))
-            operands.append(Operand(tensor, read, own, own in reached, kept and again))
-        return Task(partition, operands)
+            is_gone = tensor.planned.dropped and reruns_in is None
+            remade = (kept and (again or is_gone)) or (tensor.fused and is_gone)
+            operands.append(Operand(tensor, read, own, own in reached, remade))
+        return Task(partition, operands, reruns_in)
 
     def _taken(
         self, variable: Variable, reads: dict[str, tuple[Read, bool]]

@@ -28,6 +28,11 @@ class Tensor:
         """Where its gradient ends."""
         return self.planned.stops.get("state") or self.planned.stops["source"].finished()
 
+    @property
+    def remade_in(self) -> str | None:
+        """The layer that runs again to make it, if it isn't kept."""
+        return self.producer.reruns_in if self.producer and self.planned.dropped else None
+
 
 class Operand(NamedTuple):
     """`variable` is the partition's own. A `remade` operand is not kept as it is read."""
@@ -45,6 +50,7 @@ class Task:
 
     partition: Partition
     operands: list[Operand]
+    reruns_in: str | None = None  # the layer whose backward pass runs it again
     results: list[Tensor] = field(default_factory=list)
 
     @property

@@ -50,7 +50,7 @@ def to_mindspore(plan: Plan, net: Any) -> None:
     Call it on every rank, after `mindspore.communication.init`. It turns `enable_alltoall` on.
     If it raises, the net is as it was.
     """
-    itinerary = Itinerary(plan)
+    itinerary = Itinerary(plan, "mindspore")
     if not isinstance(net, mindspore("nn").Cell):
         raise ShardplanError(f"a {type(net).__name__} is not a net; give a mindspore.nn.Cell")
     check_runnable(itinerary)

@@ -23,7 +23,7 @@ SumExt""".split()
 
 def written(plan: Plan) -> str:
     """It has layouts, which say which device does what, for the primitives that take them."""
-    itinerary, training = Itinerary(plan), bool(plan.trained_parameter_count)
+    itinerary, training = Itinerary(plan, "mindspore"), bool(plan.trained_parameter_count)
     check_runnable(itinerary)
     counts, layouts, outputs = _ends(itinerary.graph, training), {}, {}
     mesh, operators, finished = itinerary.mesh, itinerary.operators, finished_layouts(itinerary)

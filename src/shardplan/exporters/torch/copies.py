@@ -4,6 +4,7 @@ A value and its place in autograd's graph are held apart. An anchor has the valu
 memory, so a copy can be freed as soon as the plan says, while gradients still find their way.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -50,14 +51,28 @@ def anchor_of(x: Tensor) -> Tensor | None:
     return linked(x, hollow(x, x.shape, x.dtype), lambda gradient: gradient)
 
 
+class Remade:
+    """A tensor that is dropped after the forward pass. `start` runs its layer again to make it."""
+
+    def __init__(self, start: Callable[[], None]) -> None:
+        self.start = start
+        self.value: Tensor | None = None
+
+    def result(self) -> Tensor:
+        """It lasts as an `Again` does."""
+        self.start()
+        assert self.value is not None
+        return self.value
+
+
 class Again:
     """A copy that is dropped after the forward pass, and made again for the backward pass.
 
     It lasts as long as something refers to it, which autograd does until its last use.
     """
 
-    def __init__(self, origin: "Again | Tensor", path: Callable[[Tensor], Travel]) -> None:
-        self._origin: Again | Tensor | None = origin
+    def __init__(self, origin: "Later | Tensor", path: Callable[[Tensor], Travel]) -> None:
+        self._origin: Later | Tensor | None = origin
         self._path = path
         self._flight: Flight | None = None
 
@@ -66,31 +81,45 @@ class Again:
         if self._flight is None:
             origin, self._origin = self._origin, None
             assert origin is not None
-            value = origin.start().result() if isinstance(origin, Again) else origin
+            value = origin if isinstance(origin, Tensor) else origin.result()
             self._flight = Flight(self._path(value))
         return self._flight
 
+    def result(self) -> Tensor:
+        """Wait for it."""
+        return self.start().result()
+
+
+Later = Again | Remade
+
 
 class _Dropped(NamedTuple):
-    again: Again
+    again: Later
     view: tuple[Sequence[int], Sequence[int], int]
 
 
 @contextmanager
-def dropping(copies: Sequence[tuple[Tensor, Again]]) -> Iterator[None]:
-    """Whatever autograd saves of these copies is replaced by the way to make them again."""
-    by_storage = {id(x.untyped_storage()): (x.storage_offset(), again) for x, again in copies}
+def dropping(
+    copies: Sequence[tuple[Tensor, Later]], others: Callable[[int], Remade] | None
+) -> Iterator[None]:
+    """Whatever autograd saves of these copies is replaced by the way to make them again.
 
-    def pack(saved: Tensor) -> Tensor | _Dropped:
+    `others` replaces the rest too, each by its number among all that is saved.
+    """
+    by_storage = {id(x.untyped_storage()): (x.storage_offset(), again) for x, again in copies}
+    numbers = itertools.count()
+
+    def pack(saved: Tensor) -> Tensor | Remade | _Dropped:
+        number = next(numbers)
         if (found := by_storage.get(id(saved.untyped_storage()))) is None:
-            return saved.detach()
+            return others(number) if others else saved.detach()
         offset = int(saved.storage_offset() - found[0])
         return _Dropped(found[1], (saved.shape, saved.stride(), offset))
 
-    def unpack(saved: Tensor | _Dropped) -> Tensor:
+    def unpack(saved: Tensor | Remade | _Dropped) -> Tensor:
         if not isinstance(saved, _Dropped):
-            return saved
-        copy, (shape, strides, offset) = saved.again.start().result(), saved.view
+            return saved.result() if isinstance(saved, Remade) else saved
+        copy, (shape, strides, offset) = saved.again.result(), saved.view
         return copy.as_strided(shape, strides, copy.storage_offset() + offset)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
@@ -98,12 +127,12 @@ def dropping(copies: Sequence[tuple[Tensor, Again]]) -> Iterator[None]:
     by_storage.clear()  # autograd keeps `pack`
 
 
-def before_backward(results: Sequence[Tensor], copies: list[Again]) -> None:
-    """Start these when an operator's backward pass does, whatever its kernel saved on this rank."""
+def before_backward(results: Sequence[Tensor], starts: list[Callable[[], object]]) -> None:
+    """Call these when an operator's backward pass does, whatever its kernel saved on this rank."""
 
     def start(_: object) -> None:
-        while copies:
-            copies.pop(0).start()
+        while starts:
+            starts.pop(0)()
 
     for result in results:
         if result.grad_fn is not None:

@@ -4,14 +4,14 @@ A device computes only the positions that it needs, by asking each operator's in
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from shardplan.exporters.torch.kernels import KERNELS
 from shardplan.exporters.torch.local import Local
@@ -65,6 +65,18 @@ def _as_written(original: Original, known: Mapping[Value, Tensor], context: Any)
     return original.function(*arguments, **keywords)
 
 
+class Paused(NamedTuple):
+    """What `Given` knew at one point of a call."""
+
+    sources: dict[Value, Tensor]
+    seed: Callable[[], int]
+    passing: dict[Hashable, Any]
+
+
+def _without_history(x: Tensor) -> Tensor:
+    return x if x.grad_fn is None else x.detach().requires_grad_()
+
+
 class Given:
     """It lasts as long as a traced program. `shared` are the values that several others read."""
 
@@ -78,6 +90,25 @@ class Given:
         """Forget the last call of the module. Sources are whole tensors, or DTensors."""
         self.sources, self._seed = sources, seed
         self._passing: dict[Hashable, Any] = {}
+
+    def paused(self, buffers: Iterable[Value]) -> Paused:
+        """For operators that run again, and then change only copies of these buffers.
+
+        Autograd's graph will hold it, so it must not hold that graph.
+        """
+        sources = {value: _without_history(x) for value, x in self.sources.items()}
+        sources |= {value: sources[value].clone() for value in buffers if value in sources}
+        return Paused(sources, self._seed, tree_map_only(Tensor, _without_history, self._passing))
+
+    @contextmanager
+    def resumed(self, paused: Paused) -> Iterator[None]:
+        """Masks and random numbers are those of that call."""
+        before = self.sources, self._seed, self._passing
+        self.sources, self._seed, self._passing = paused
+        try:
+            yield
+        finally:
+            self.sources, self._seed, self._passing = before
 
     def once(self, key: Hashable, make: Callable[[], Any], *, lasting: bool = False) -> Any:
         known = self._lasting if lasting else self._passing

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardplan.exporters.torch.binding import Binding, strategy_for
-from shardplan.exporters.torch.copies import Again, anchor_of, before_backward, dropping, linked
-from shardplan.exporters.torch.given import Given, run
-from shardplan.exporters.torch.local import Local
+from shardplan.exporters.torch.binding import Binding
+from shardplan.exporters.torch.copies import Later, anchor_of, before_backward, dropping, linked
 from shardplan.exporters.torch.moves import moved, unpriced
+from shardplan.exporters.torch.operators import Operators
 from shardplan.exporters.torch.ranks import Ranks, taken
+from shardplan.exporters.torch.replay import Layer, Replay
 from shardplan.exporters.torch.routes import ParameterRoute, Route
 from shardplan.exporters.torch.weights import Weight, typed
 from shardplan.graph.usage import neighbouring_products
-from shardplan.importers.tracing.values import Call, Value
+from shardplan.importers.tracing.values import Value
 from shardplan.importers.tracing.views import uncast
 from shardplan.layout.layout import Layout, Shape
 from shardplan.layout.moves import StepKind
@@ -39,8 +39,8 @@ class Program:
             ranks,
             weights,
         )
-        self._graph, self._given = binding.graph, Given(ranks, binding.shared)
-        self._locals = {each.node.name: self._local(each) for each in binding.operators}
+        self._operators = Operators(binding, ranks)
+        self._graph, self._given = binding.graph, self._operators.given
         self._readings = Counter(read.tensor for read in binding.outputs.values())
         numbers = {node.name: number for number, node in enumerate(self._graph.nodes)}
         names, (before, after) = list(numbers), neighbouring_products(self._graph)
@@ -52,35 +52,30 @@ class Program:
                 if read.tensor in weights and read.tensor not in self._readings:
                     self._fetches[names[before[numbers[operator.node.name]]]].append(read)
                 self._readings[read.tensor] += 1
+        windows = {name: (number, before[number]) for name, number in numbers.items()}
+        reruns = defaultdict(list)
+        for operator in binding.operators:
+            reruns[operator.reruns_in].append(operator)
+        self._layers = {
+            name: Layer(own, self._operators, itinerary.tensors, weights, windows)
+            for name, own in reruns.items()
+            if name is not None
+        }
+        self._entering: dict[str, list[str]] = defaultdict(list)  # the layers that start from each
+        for name, layer in self._layers.items():
+            for entry in layer.entries - weights.keys():
+                self._entering[entry].append(name)
         self._routes: dict[str, Route | ParameterRoute] = {}
         self._left: Counter[str] = Counter()
-        self._coming: dict[str, list[Again]] = {}
-
-    def _local(self, operator: PlannedOperator) -> Local | None:
-        if (call := self.binding.found.calls.get(operator.node.name)) is None:
-            return None
-        paired = enumerate(self.binding.found.operands[operator.node.name])
-        layouts = [(at, operator.reads[own].layout) for at, own in paired if own is not None]
-        layouts += enumerate(operator.outputs, len(call.inputs))
-        return self._on_shards(call, strategy_for(call, layouts, operator.strategy))
-
-    def _on_shards(self, call: Call, strategy: Layout) -> Local:
-        rule, share = call.info.rule, self._ranks.share
-        return Local(
-            call,
-            strategy,
-            [share(x, *rule.input_layouts(i, [strategy])) for i, x in enumerate(call.info.inputs)],
-            [
-                share(x, *rule.output_layouts(i, [strategy]))
-                for i, x in enumerate(call.info.outputs)
-            ],
-            self._given,
-        )
+        self._coming: dict[str, list[Callable[[], object]]] = {}
+        self._replays: dict[str | None, Replay] = {}
 
     def __call__(self, sources: dict[Value, Tensor], seed: Callable[[], int]) -> Any:
         """`sources` has the module's parameters and buffers, and the caller's tensors."""
         traced, self._left = self.binding.traced, self._readings.copy()
         self._coming = defaultdict(list)
+        if torch.is_grad_enabled():
+            self._replays = {name: Replay(layer) for name, layer in self._layers.items()}
         self._given.begin(sources | {x: sources[x].clone() for x in traced.written}, seed)
         try:
             for operator in self.binding.operators:
@@ -94,49 +89,53 @@ class Program:
                     sources[old].copy_(whole)
             return traced.returned(map(outputs.__getitem__, traced.outputs))
         finally:
-            self._routes, self._coming = {}, {}
+            self._routes, self._coming, self._replays = {}, {}, {}
             self._given.begin({}, seed)
 
     def _run(self, operator: PlannedOperator) -> None:
-        name, node, local = operator.node.name, operator.node, self._locals[operator.node.name]
+        name, replay = operator.node.name, self._replays.get(operator.reruns_in)
         for read in self._fetches[name]:
             self._start(read)
-        operands, dropped = self._operands(operator, local)
-        with dropping(dropped) if dropped else nullcontext():
-            results = run(local, operands) if local else operands
-        results = list(map(typed, results, node.info.output_dtypes))
+        dropped: list[tuple[Tensor, Later]] = []
+        operands = self._operators.operands(operator, partial(self._operand, operator, dropped))
+        others = partial(replay.remade, name) if replay else None
+        with dropping(dropped, others) if dropped or replay else nullcontext():
+            results = self._operators.results(operator, operands)
+        if replay:
+            replay.note(operator, operands)
+            self._coming[name].insert(0, replay.start)
         before_backward(results, self._coming.pop(name, []))
         del operands, dropped
-        for result, layout, x in zip(node.results, operator.outputs, results, strict=False):
-            for call in self.binding.found.dropouts.get(result, ()):
-                (x,) = run(self._on_shards(call, strategy_for(call, [(0, layout)], layout)), [x])
+        for result, layout, x in zip(
+            operator.node.results, operator.outputs, results, strict=False
+        ):
             if result in self.binding.exposed:
                 self._given.sources[self.binding.exposed[result]] = self._exposed(result, x, layout)
             if self._left[result]:
-                planned = self._itinerary.tensors[result]
-                self._routes[result] = Route.of(self._ranks, self._shape(result), planned, x)
+                self._hold(result, x, replay)
 
-    def _operands(
-        self, operator: PlannedOperator, local: Local | None
-    ) -> tuple[list[Tensor], list[tuple[Tensor, Again]]]:
-        """The operands, and those of them that are dropped until the backward pass."""
-        name, operands, dropped = operator.node.name, [], []
-        for at, position in enumerate(self.binding.found.operands.get(name, [0])):
-            if position is None:
-                assert local
-                x = self._given.part(local.call.inputs[at], local.inputs[at])
-                types = operator.node.info.dtypes
-                operands.append(typed(x, types[at] if types[at:] else operator.node.info.dtypes[0]))
-                continue
-            read = operator.reads[position]
-            x, again = self._read(read)
-            operands.append(x)
-            if again and position in operator.usage.kept.inputs and torch.is_grad_enabled():
-                dropped.append((x, again))
-                self._coming[name].append(again)
-                if read.tensor in self._weights and self._fetched_again[name] != name:
-                    self._coming[self._fetched_again[name]].append(again)
-        return operands, dropped
+    def _operand(
+        self, operator: PlannedOperator, dropped: list[tuple[Tensor, Later]], position: int
+    ) -> Tensor:
+        """It joins `dropped` if it is dropped until the backward pass."""
+        name, read = operator.node.name, operator.reads[position]
+        x, again = self._read(read)
+        if again and position in operator.usage.kept.inputs and torch.is_grad_enabled():
+            dropped.append((x, again))
+            self._coming[name].append(again.start)
+            if read.tensor in self._weights and self._fetched_again[name] != name:
+                self._coming[self._fetched_again[name]].append(again.start)
+        if read.tensor in self._weights and (replay := self._replays.get(operator.reruns_in)):
+            replay.held[read.tensor] = self._weights[read.tensor].working
+        return x
+
+    def _hold(self, name: str, x: Tensor, replay: Replay | None = None) -> None:
+        """`replay` is that of the operator that made it."""
+        planned = self._itinerary.tensors[name]
+        remade = replay.remade(name) if replay and planned.dropped else None
+        self._routes[name] = route = Route.of(self._ranks, self._shape(name), planned, x, remade)
+        for layer in self._entering[name] if self._replays else ():
+            self._replays[layer].held[name] = route.value
 
     def _shape(self, name: str) -> Shape:
         return self._graph.tensors[name].shape
@@ -144,16 +143,14 @@ class Program:
     def _start(self, read: Read) -> None:
         name, planned = read.tensor, self._itinerary.tensors[read.tensor]
         if name not in self._weights:
-            self._routes[name] = Route.of(
-                self._ranks, self._shape(name), planned, self._input(name)
-            )
+            self._hold(name, self._input(name))
         elif "shared" in planned.stops:
             first = planned.to_shared, planned.stops["shared"]
             self._routes[name] = ParameterRoute(self._weights[name], *first)
         else:
             self._routes[name] = ParameterRoute(self._weights[name], read.trips, read.layout)
 
-    def _read(self, read: Read) -> tuple[Tensor, Again | None]:
+    def _read(self, read: Read) -> tuple[Tensor, Later | None]:
         if read.tensor not in self._routes:
             self._start(read)
         self._left[read.tensor] -= 1

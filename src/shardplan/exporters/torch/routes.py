@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from shardplan.exporters.torch.copies import Again, anchor_of, hollow, linked
+from shardplan.exporters.torch.copies import Again, Later, Remade, anchor_of, hollow, linked
 from shardplan.exporters.torch.moves import Flight, moved, travel
 from shardplan.exporters.torch.ranks import Ranks, lengths
 from shardplan.exporters.torch.weights import Weight
@@ -18,9 +18,9 @@ class _Copy(NamedTuple):
 
     value: Tensor
     anchor: Tensor | None
-    again: Again | None = None
+    again: Later | None = None
 
-    def arrived(self) -> tuple[Tensor, Again | None]:
+    def arrived(self) -> tuple[Tensor, Later | None]:
         return linked(self.anchor, self.value, lambda gradient: gradient), self.again
 
 
@@ -34,10 +34,17 @@ class Route:
         self._ranks, self._shape, self._last, self._planned = ranks, shape, last, planned
 
     @classmethod
-    def of(cls, ranks: Ranks, shape: Shape, planned: PlannedTensor, x: Tensor) -> "Route":
-        """It goes at once to where it waits."""
-        held = _Copy(moved(ranks, shape, planned.to_held, x.detach()), anchor_of(x))
+    def of(
+        cls, ranks: Ranks, shape: Shape, planned: PlannedTensor, x: Tensor, remade: Remade | None
+    ) -> "Route":
+        """It goes at once to where it waits, if it isn't `remade` there."""
+        held = _Copy(moved(ranks, shape, planned.to_held, x.detach()), anchor_of(x), remade)
         return cls(ranks, shape, held, planned if "shared" in planned.stops else None)
+
+    @property
+    def value(self) -> Tensor:
+        """At the last stop that it has reached before its readers."""
+        return self._last.value
 
     def _onward(self, trips: Trips, layout: Layout, gradient: bool) -> _Copy:
         """The next stop after the last."""
@@ -53,7 +60,7 @@ class Route:
             anchor = linked(anchor, hollow(anchor, shard, anchor.dtype), back)
         return _Copy(moved(*whole, trips.forward, value), anchor, again)
 
-    def read(self, read: Read) -> tuple[Tensor, Again | None]:
+    def read(self, read: Read) -> tuple[Tensor, Later | None]:
         """An operand, and how it comes again if the plan drops it."""
         if planned := self._planned:
             self._last = self._onward(planned.to_shared, planned.stops["shared"], True)
@@ -83,7 +90,7 @@ class ParameterRoute:
         stand_in = hollow(local, self._shard, weight.compute_dtype)
         return linked(local, stand_in, lambda _: weight.landed(returning.pop().result()))
 
-    def read(self, read: Read) -> tuple[Tensor, Again | None]:
+    def read(self, read: Read) -> tuple[Tensor, Later | None]:
         """As a `Route` does."""
         weight = self._weight
         if "shared" not in weight.planned.stops:

@@ -22,7 +22,6 @@ class Jax(Target):
     """It runs every step of a path, so the limits are those of JAX's arrays and equations."""
 
     title = "JAX"
-    recomputes = False
     schedules = False
 
     def runs(self, operator: Operator, own: "OperatorOptions", mesh: Mesh) -> Sequence[bool]:

@@ -17,7 +17,6 @@ class Torch(Target):
 
     title = "PyTorch"
     eager = True
-    recomputes = False
     schedules = False
 
     def runs(self, operator: Operator, own: "OperatorOptions", mesh: Mesh) -> Sequence[bool]:

@@ -1,0 +1,46 @@
+"""Layers that run again in the backward pass: the same numbers, in less memory."""
+
+import pytest
+
+from tests.exporters.jax.test_collectives import assert_as_listed, listed, total
+
+pytestmark = pytest.mark.engine
+
+LLAMA = {"width": 1024, "heads": 8, "kv_heads": 4, "hidden": 4096, "vocabulary": 1024}
+LLAMA |= {"batch": 16, "length": 1024, "layers": 4, "scanned": False}
+RECIPE = {"dp": 2, "tp": 4, "zero": 3}
+
+
+@pytest.mark.parametrize(
+    ("model", "mode"),
+    [*(("llama", mode) for mode in ("selective", "full", "mixed")), ("gpt2", "full")],
+)
+def test_it_trains_as_one_device_does(on_8_devices, model, mode):
+    on_8_devices("training.follows_one_device", model, mode, mesh=(2, 4))
+
+
+@pytest.mark.parametrize(
+    ("how", "asked"),
+    [
+        ("solved", RECIPE | {"recompute": "selective"}),
+        ("solved", RECIPE | {"recompute": "full"}),
+        ("partly", RECIPE),
+        ("selective", {"mesh": (2, 4)}),
+        ("full", {"mesh": (2, 4)}),
+    ],
+)
+def test_xla_issues_the_plans_collectives(on_8_devices, how, asked):
+    sizes = LLAMA | {"layers": 4 if how == "partly" else 1}
+    issued, plan = on_8_devices("compiled.in_a_training_step", "llama", sizes, how, **asked)
+    assert plan.recomputed
+    assert_as_listed(issued, plan)
+    assert total(issued) == pytest.approx(total(listed(plan)), rel=0.05)
+
+
+def test_xla_keeps_less(on_8_devices):
+    none, selective, full = (
+        on_8_devices("compiled.temporary_bytes", "llama", LLAMA, "solved", **RECIPE, recompute=mode)
+        for mode in ("none", "selective", "full")
+    )
+    print([(a, b.memory_bytes_by_kind) for a, b in (none, selective, full)])
+    assert none[0] > selective[0] > full[0]
