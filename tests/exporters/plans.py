@@ -9,6 +9,7 @@ from msgspec import structs
 import shardplan as sp
 from shardplan.planner import entry
 from shardplan.planner.pricing import Cost, Pricing
+from shardplan.planner.targets.target import Target
 
 
 def solved(graph, cluster, **request):
@@ -18,14 +19,18 @@ def solved(graph, cluster, **request):
 
 
 def random_plan(graph, cluster, seed, **request):
-    """The solver's answer when every option that is allowed has a random price."""
+    """The solver's answer when every option that is allowed has a random price.
+
+    Even with no target it has no stages, rings or chunks, since no engine runs those.
+    """
     rng, priced = np.random.default_rng(seed), Pricing._cost
 
     def random_cost(pricing, key):
         table = priced(pricing, key).each
         return Cost(np.where(np.isinf(table), np.inf, rng.integers(1, 10**6, table.shape)))
 
-    with mock.patch.object(Pricing, "_cost", random_cost):
+    unscheduled = mock.patch.object(Target, "schedules", False)
+    with mock.patch.object(Pricing, "_cost", random_cost), unscheduled:
         return solved(graph, cluster, gap="50%", **request)
 
 

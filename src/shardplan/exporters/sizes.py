@@ -1,7 +1,9 @@
 """A plan's graph at the sizes of one call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
+from shardplan.errors import ShardplanError
 from shardplan.exporters.matching import MismatchError
 from shardplan.graph.dimensions import show_range
 from shardplan.graph.document import from_document, to_document
@@ -31,6 +33,17 @@ def at_sizes(graph: Graph, by_name: Mapping[str, Shape], in_order: Sequence[Shap
                 f"{name} has shape {shape}, but {graph.tensors[name].shape} in the plan"
             )
     return graph
+
+
+@contextmanager
+def naming_micro_batches(count: int) -> Iterator[None]:
+    """The likely cause of a mismatch is then a call with the whole batch."""
+    try:
+        yield
+    except MismatchError as error:
+        if count == 1:
+            raise
+        raise ShardplanError(f"a call takes one of {count} micro-batches, and {error}") from None
 
 
 def _fixed(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:

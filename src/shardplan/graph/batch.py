@@ -1,5 +1,6 @@
 """A graph over a part of its batch."""
 
+import copy
 from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
@@ -26,7 +27,8 @@ def divided_shape(shape: Shape, dimensions: Set[int], count: int) -> Shape:
 
 def divided(graph: Graph, batch_dimensions: Mapping[str, Set[int]], count: int) -> Graph:
     """One of `count` micro-batches. An operator that can't follow is named in the error."""
-    smaller = Graph(graph.name)
+    smaller = copy.copy(graph)
+    smaller.tensors = {}
     for name, tensor in graph.tensors.items():
         dimensions = batch_dimensions.get(name, set())
         if tensor.parameter and dimensions:

@@ -46,7 +46,7 @@ class Space:
 
     def __init__(self, step: Step, cluster: Cluster) -> None:
         self._request, self._devices = step.request, cluster.devices
-        self._per_node = cluster.per_node
+        self._per_node, self._target = cluster.per_node, step.target
         roles = {role for operator in step.operators for role in operator.roles}
         first = first_input(step.graph)
         shape = (*(first.shape if first else ()), 1, 1)
@@ -131,9 +131,11 @@ class Space:
             return [] if isinstance(knobs.micro_batch, int) else [1]
         share = self.batch // dp
         if knobs.micro_batch != "auto":
-            return [] if share % knobs.micro_batch else [share // knobs.micro_batch]
-        small = divisors(share, math.isqrt(share))
-        return sorted({*small, *(share // count for count in small)})
+            counts = [] if share % knobs.micro_batch else [share // knobs.micro_batch]
+        else:
+            small = divisors(share, math.isqrt(share))
+            counts = sorted({*small, *(share // count for count in small)})
+        return [n for n in counts if n == 1 or self.batch // n >= self._target.least_micro_batch]
 
     def _meshes(self, stages: int) -> Iterator[Candidate]:
         if mesh := self._request.mesh:
@@ -227,6 +229,8 @@ class Space:
         if own.micro_batch and self.batch and self.batch % (own.dp * own.micro_batch):
             flags = f"--dp {own.dp} x " * has_dp + f"--micro-batch {own.micro_batch}"
             return f"{flags} doesn't divide the batch of {self.batch}"
+        if own.micro_batch and own.dp * own.micro_batch < (least := self._target.least_micro_batch):
+            return f"{self._target.title} needs a micro-batch of {least} or more over all replicas"
         if (chunks := own.pp * own.virtual_stages) > 1 and not self._has_even_chunks(chunks):
             return f"the model has {self.layers} layers to cut between, too few for {chunks} stages"
         if own.virtual_stages > 1:

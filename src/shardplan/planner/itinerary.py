@@ -9,6 +9,7 @@ from shardplan.graph.graph import Node
 from shardplan.layout.layout import Layout
 from shardplan.layout.resharding import Move
 from shardplan.operators.work import Usage
+from shardplan.planner.micro_batches import graph_of
 from shardplan.planner.parameters import trained
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import Storage
@@ -72,7 +73,8 @@ class Itinerary:
         found, stages = restored(plan, engine)
         self.found, self._readout = found, StageReadout(found, stages, 0)
         self._step, self._options = found.pricing.step, found.pricing.options
-        self.graph, self.mesh, self.fabric = self._step.graph, found.mesh, self._options.fabric
+        self.graph, self.mesh, self.fabric = graph_of(self._step), found.mesh, self._options.fabric
+        self.micro_batches = plan.micro_batches  # `graph` is one of them
         self.trained = trained(self.graph, self._step.request)  # parameters and inputs
         self._choices = self._readout.choices
         self._reads: dict[int, dict[int, Read]] = defaultdict(dict)
@@ -149,9 +151,11 @@ def _check_followed(plan: Plan, engine: str | None) -> None:
             f"one mesh can't describe a plan with {plan.stages} pipeline stages; plan again with"
             " --pp 1, or export it to megatron or torchtitan"
         )
+    is_by_call = target.accumulates and plan.target is not None
+    how = " whose gradients are reduced once a step" * target.accumulates
     scheduled = {
         f"{plan.stages} pipeline stages": plan.stages > 1,
-        f"{plan.micro_batches} micro-batches": plan.micro_batches > 1,
+        f"{plan.micro_batches} micro-batches{how}": plan.micro_batches > 1 and not is_by_call,
         f"ring attention in {first_few(ringed(plan))}": ringed(plan),
         "a loss in chunks": plan.loss_chunks > 1,
     }

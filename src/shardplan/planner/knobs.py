@@ -14,6 +14,7 @@ Auto = Literal["auto"]
 Count = int | str | None
 
 DEGREES = ("dp", "tp", "cp", "ep")
+_STAGING = ("pp", "virtual_stages")
 
 
 @dataclass(frozen=True)
@@ -79,17 +80,13 @@ def checked_knobs(
 ) -> Knobs:
     """A config's training step has every knob open. Any other keeps its caller's loop."""
     given = {flag: _count(flag, value) for flag, value in counts.items() if value is not None}
-    is_open = graph._from_config and training and target.schedules
-    stages = given.setdefault("pp", "auto" if is_open or "virtual_stages" in given else 1)
-    if is_open or stages != 1:
-        given.setdefault("micro_batch", "auto")
-    if not target.schedules:
-        if stages not in (1, "auto") or given.get("micro_batch", "auto") != "auto":
-            raise ShardplanError(
-                f"a plan for {target.title} is one stage over one batch; leave out --pp and"
-                " --micro-batch, and plan for the micro-batch's size, or leave out --target"
-            )
-        given = {flag: value for flag, value in given.items() if flag in DEGREES}
+    if target.schedules:
+        is_open = graph._from_config and training
+        stages = given.setdefault("pp", "auto" if is_open or "virtual_stages" in given else 1)
+        if is_open or stages != 1:
+            given.setdefault("micro_batch", "auto")
+    else:
+        given = _in_one_stage(target, given)
     mode = "auto" if recompute is None else str(recompute).strip().lower()
     if mode not in (*MODES, "auto"):
         raise unknown("recompute", recompute, [*MODES, "auto"])
@@ -98,6 +95,21 @@ def checked_knobs(
         raise ShardplanError(f"{reason} recompute; leave out --recompute {mode}")
     mode = mode if training and target.recomputes else "none"
     return Knobs(**given, recompute=mode)  # type: ignore[arg-type]
+
+
+def _in_one_stage(target: Target, given: dict[str, int | Auto]) -> dict[str, int | Auto]:
+    """`auto` searches only what the engine has."""
+    if staged := [flag for flag in _STAGING if given.get(flag, 1) not in (1, "auto")]:
+        raise ShardplanError(
+            f"a plan for {target.title} is one stage; leave out {spelled(staged[0])}, or --target"
+        )
+    if not target.accumulates and given.get("micro_batch", "auto") != "auto":
+        raise ShardplanError(
+            f"a plan for {target.title} is over one batch; leave out --micro-batch and plan for"
+            " the micro-batch's size, or leave out --target"
+        )
+    taken = (*DEGREES, "micro_batch") if target.accumulates else DEGREES
+    return {flag: value for flag, value in given.items() if flag in taken}
 
 
 def _count(flag: str, value: Count) -> int | Auto:

@@ -67,3 +67,10 @@ class MicroBatches:
             shape = divided_shape(shape, dimensions.get(name, set()), count)
             step.operators[kind] = caller_of(whole.operators[kind], shape, uneven)
         return step
+
+
+def graph_of(step: Step) -> Graph:
+    """The whole graph, at the size of one of the step's micro-batches."""
+    if step.micro_batches == 1:
+        return step.graph
+    return divided(step.graph, step.slot_map.dimensions_with("batch"), step.micro_batches)

@@ -73,7 +73,7 @@ class RouteOptions:
             step.target.steps(route, maker, fabric.mesh),
             step.target.mirrors,
         )
-        self._accumulates = step.micro_batches > 1
+        self._accumulates = step.micro_batches > 1 and "reduce" in step.target.once_a_step
         self.stops: dict[Stop, StopOptions] = {}
         self._numbers: dict[tuple[Stop, bool], Indices] = {}
         self._waits: dict[Stop, Indices] = {}

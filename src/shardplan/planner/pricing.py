@@ -18,7 +18,7 @@ from shardplan.planner.operator_prices import OperatorPrices, exposed, kernel_ti
 from shardplan.planner.operator_work import kept_bytes
 from shardplan.planner.options import Options, RouteOptions
 from shardplan.planner.precision import Storage
-from shardplan.planner.routes import ONCE_A_STEP, Leg, Port, Stop
+from shardplan.planner.routes import Leg, Port, Stop
 from shardplan.solver.problem import Table
 
 
@@ -132,8 +132,9 @@ class Pricing:
             is_same = own.numbers(leg.earlier)[:, None] == own.numbers(leg.later)
             return Cost(np.where(is_same, 0.0, np.inf))
         ticks = {trip: own.trip(trip, *leg[:2]).ticks() for trip in own.trips(leg)}
-        each = sum((t for trip, t in ticks.items() if trip not in ONCE_A_STEP), start=np.zeros(()))
-        once = sum((t for trip, t in ticks.items() if trip in ONCE_A_STEP), start=np.zeros((1, 1)))
+        once_a_step = self.step.target.once_a_step
+        each = sum((t for trip, t in ticks.items() if trip not in once_a_step), start=np.zeros(()))
+        once = sum((t for trip, t in ticks.items() if trip in once_a_step), start=np.zeros((1, 1)))
         if (allowed := self.step.target.travels(own, leg, self._fabric.mesh)) is not None:
             each = np.where(allowed, each, np.inf)
         if leg.reruns:

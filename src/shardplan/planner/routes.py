@@ -53,7 +53,6 @@ class Port(NamedTuple):
 
 Stop = Literal["source", "held", "shared"] | Port
 Trip = Literal["forward", "again", "gradient", "reduce", "update"]
-ONCE_A_STEP: tuple[Trip, ...] = ("reduce", "update")
 
 
 class Leg(NamedTuple):

@@ -16,7 +16,7 @@ from shardplan.planner.lifetimes import MemoryKind
 from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import OperatorLayouts, Phase, StageLayouts
 from shardplan.planner.pricing import transfer_ticks
-from shardplan.planner.routes import ONCE_A_STEP, Leg, Trip
+from shardplan.planner.routes import Leg, Trip
 from shardplan.planner.stages import Stages
 from shardplan.solver.problem import Table
 
@@ -171,7 +171,7 @@ class StageReadout:
             if isinstance(leg.later, str) or self._owns(later):
                 trips = self.steps(placed.route, leg, self.choices[earlier], self.choices[later])
                 for trip, moves in trips.items():
-                    count = 1 if trip in ONCE_A_STEP else self._micro_batches
+                    count = 1 if trip in step.target.once_a_step else self._micro_batches
                     yield from ((run, count) for run in _runs(_PHASES[trip], name, moves))
                 block = step.recomputed_with(placed, leg.later, later) if leg.reruns else 0
                 if self.is_in(leg.reruns, block):

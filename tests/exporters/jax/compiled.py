@@ -63,6 +63,7 @@ def _training_step(model, sizes, how, **request):
 
     plan = planned(sp.from_jax(loss, params, *inputs), how, jax.device_count(), **request)
     sharded, state = sp.to_jax(plan, loss), jax.eval_shape(initial_state, params)
+    inputs = [x.update(shape=(len(x) // plan.micro_batches, *x.shape[1:])) for x in inputs]
     lies = sharded.shardings(params, *inputs, state=state)
 
     def step(params, state, *inputs):
@@ -81,6 +82,10 @@ def in_a_training_step(*arguments, **request):
 
 
 def temporary_bytes(*arguments, **request):
-    """What XLA allots on one device, beside a step's arguments and results, and the plan."""
-    lowered, plan = _training_step(*arguments, **request)
-    return lowered.compile().memory_analysis().temp_size_in_bytes, plan
+    """What XLA allots on one device, beside a step's arguments and results.
+
+    For a CPU it drops barriers before it schedules, unless that pass is off.
+    """
+    lowered, _ = _training_step(*arguments, **request)
+    compiled = lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"})
+    return compiled.memory_analysis().temp_size_in_bytes

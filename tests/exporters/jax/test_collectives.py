@@ -4,6 +4,8 @@ from collections import Counter
 
 import pytest
 
+from shardplan.planner.itinerary import Itinerary
+
 pytestmark = pytest.mark.engine
 
 LLAMA_8B = {"width": 4096, "heads": 32, "kv_heads": 8, "hidden": 14336, "vocabulary": 128256}
@@ -39,7 +41,21 @@ def total(collectives, *kinds):
     return sum(size * count for (kind, _, size), count in own if kind in kinds or not kinds)
 
 
-def assert_as_listed(issued, plan):
+def statistics_repeated(plan):
+    """The forward bytes of the operators whose operand travels again in the backward pass."""
+    itinerary = Itinerary(plan)
+
+    def is_repeated(each):
+        own = itinerary.operators.get(each["tensor"])
+        if not (own and own.node.info.type in WITH_STATISTICS and each["phase"] == "forward"):
+            return False
+        again = (*itinerary.tensors[own.reads[0].tensor].to_shared.again, *own.reads[0].trips.again)
+        return any(move.ticks for move in again)
+
+    return total(listed(plan, is_repeated), "all_reduce")
+
+
+def assert_as_listed(issued, plan, repeated=0):
     """One for one, in kind, axes and bytes, but for the differences in docs/jax.md."""
 
     def may_be_statistics(each):
@@ -48,8 +64,8 @@ def assert_as_listed(issued, plan):
 
     extra, missing = issued - listed(plan), listed(plan) - issued
     statistics = missing & listed(plan, may_be_statistics)
-    scalars = 4 * len(statistics)
-    assert total(extra, "all_reduce") <= total(statistics) + scalars, (extra, missing)
+    scalars = 4 * len(statistics) * plan.micro_batches
+    assert total(extra, "all_reduce") <= total(statistics) + scalars + repeated, (extra, missing)
     missing -= statistics
     unequal = Counter({key: count for key, count in missing.items() if key[0] == "all_to_all"})
     merged = Counter({key: count for key, count in missing.items() if issued[key]})
@@ -76,6 +92,13 @@ def test_a_training_step_on_64_devices(on_64_devices, model, sizes, how, asked):
     assert_as_listed(issued, plan)
     assert total(issued) == pytest.approx(total(listed(plan)), rel=0.05)
     assert total(issued) > 2**27
+
+
+def test_each_micro_batch_issues_an_equal_part_of_the_list(on_8_devices):
+    sizes, asked = LLAMA_8B | ONE_LAYER, {"dp": 8, "micro_batch": 2, "zero": 1}
+    issued, plan = on_8_devices("compiled.in_a_training_step", "llama", sizes, "solved", **asked)
+    assert plan.micro_batches == 4
+    assert_as_listed(Counter({key: 4 * count for key, count in issued.items()}), plan)
 
 
 @pytest.mark.parametrize(("seed", "name"), [*enumerate(FORMS)], ids=FORMS)

@@ -2,12 +2,17 @@
 
 import pytest
 
-from tests.exporters.jax.test_collectives import assert_as_listed, listed, total
+from tests.exporters.jax.test_collectives import (
+    assert_as_listed,
+    listed,
+    statistics_repeated,
+    total,
+)
 
 pytestmark = pytest.mark.engine
 
 LLAMA = {"width": 1024, "heads": 8, "kv_heads": 4, "hidden": 4096, "vocabulary": 1024}
-LLAMA |= {"batch": 16, "length": 1024, "layers": 4, "scanned": False}
+LLAMA |= {"batch": 16, "length": 1024, "layers": 3, "scanned": False}
 RECIPE = {"dp": 2, "tp": 4, "zero": 3}
 
 
@@ -30,10 +35,10 @@ def test_it_trains_as_one_device_does(on_8_devices, model, mode):
     ],
 )
 def test_xla_issues_the_plans_collectives(on_8_devices, how, asked):
-    sizes = LLAMA | {"layers": 4 if how == "partly" else 1}
+    sizes = LLAMA if how == "partly" else LLAMA | {"layers": 1}
     issued, plan = on_8_devices("compiled.in_a_training_step", "llama", sizes, how, **asked)
     assert plan.recomputed
-    assert_as_listed(issued, plan)
+    assert_as_listed(issued, plan, statistics_repeated(plan))
     assert total(issued) == pytest.approx(total(listed(plan)), rel=0.05)
 
 
@@ -42,5 +47,4 @@ def test_xla_keeps_less(on_8_devices):
         on_8_devices("compiled.temporary_bytes", "llama", LLAMA, "solved", **RECIPE, recompute=mode)
         for mode in ("none", "selective", "full")
     )
-    print([(a, b.memory_bytes_by_kind) for a, b in (none, selective, full)])
-    assert none[0] > selective[0] > full[0]
+    assert selective < 0.8 * none and full < 0.8 * selective

@@ -31,3 +31,11 @@ def test_every_step_between_two_layouts_leaves_each_device_its_share(on_8_device
         *("slice", "all_gather", "reduce_scatter", "all_reduce", "permute", "zero_fill"),
         *("all_to_all", "unequal all_to_all", "uneven"),
     }
+
+
+@pytest.mark.parametrize(
+    ("model", "asked"),
+    [("mlp", {"dp": 8, "zero": 1}), ("llama", {"dp": 2, "tp": 4})],
+)
+def test_micro_batches_add_up_to_the_whole_batchs_gradient(on_8_devices, model, asked):
+    on_8_devices("training.accumulates_as_one_device_does", model, **asked)

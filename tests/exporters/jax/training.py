@@ -5,6 +5,7 @@ from functools import cache, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import shardplan as sp
 from tests.exporters.jax import models
@@ -84,3 +85,18 @@ def follows_one_device(model, how, **request):
     found = _three_steps(sharded, *placed, out_shardings=(lies.params, lies.state, None))
     assert_close(found, expected)
     return plan
+
+
+def accumulates_as_one_device_does(model, **request):
+    """The gradient of the micro-batches' mean loss is that of the whole batch's."""
+    fn, params, inputs, (((loss, _), gradients), _) = _on_one_device(model)
+    plan = planned(sp.from_jax(fn, params, *inputs), 0, micro_batch=1, **request)
+    sharded, count = sp.to_jax(plan, fn), plan.micro_batches
+
+    def mean_loss(params):
+        parts = [each.reshape(count, -1, *each.shape[1:]) for each in inputs]
+        return jax.lax.map(lambda own: sharded(params, *own)[0], parts).mean()
+
+    assert_close(jax.jit(jax.value_and_grad(mean_loss))(params), (loss, gradients))
+    with pytest.raises(sp.ShardplanError, match=f"takes one of {count} micro-batches"):
+        sharded(params, *inputs)

@@ -77,8 +77,10 @@ def inputs_for(plan, sharded):
     return inputs
 
 
-def step(module, inputs, optimizer):
-    (tensors(module(**inputs))[0].to_local() * 2).sum().backward()  # a gradient with memory
+def step(module, inputs, optimizer, micro_batches=1, after_each=lambda: None):
+    for _ in range(micro_batches):
+        (tensors(module(**inputs))[0].to_local() * 2).sum().backward()  # a gradient with memory
+        after_each()
     optimizer.step()
     optimizer.zero_grad()
 
@@ -89,8 +91,8 @@ def measured(plan, module):
         sharded, tracker = sp.to_torch(plan, module), MemTracker()
         inputs = inputs_for(plan, sharded)
         optimizer = torch.optim.AdamW(sharded.parameters(), fused=True)
-        step(sharded, inputs, optimizer)
+        step(sharded, inputs, optimizer, plan.micro_batches)
         tracker.track_external(sharded, optimizer, *inputs.values())
-        with tracker, Collectives() as seen:
-            step(sharded, inputs, optimizer)
+        with tracker, Collectives() as seen:  # it takes another call only after a reset
+            step(sharded, inputs, optimizer, plan.micro_batches, tracker.reset_mod_stats)
     return seen.counts, max(each["Total"] for each in tracker.get_tracker_snapshot("peak").values())

@@ -42,7 +42,8 @@ def slow_devices():
 @pytest.mark.parametrize("name", TOLERANCES)
 def test_a_plan_under_tight_memory(job, name):
     recompute = "none" if name == "resnet" else None  # whose search would take minutes
-    plan = tight_plan(traced(name), h100(4), mesh=(2, 2), target="torch", recompute=recompute)
+    request = {"mesh": (2, 2), "gap": "50%", "recompute": recompute, "target": "torch"}
+    plan = tight_plan(traced(name), h100(4), **request)
     job.run("training.compare", name, plan, TOLERANCES[name])
 
 

@@ -1,5 +1,6 @@
 """What each rank runs to compare a sharded module with the plain one."""
 
+import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
@@ -34,17 +35,24 @@ def assert_close(ours, theirs, tolerance, what):
     )
 
 
-def assert_trains_alike(sharded, module, inputs, tolerance, steps=3):
+def parts_of(inputs, count):
+    if count == 1:
+        return [inputs]
+    return [{name: x.chunk(count)[at] for name, x in inputs.items()} for at in range(count)]
+
+
+def assert_trains_alike(sharded, module, inputs, tolerance, steps=3, micro_batches=1):
     pair = (sharded, module)
     assert list(sharded.state_dict()) == list(module.state_dict())
     optimizers = [torch.optim.AdamW(each.parameters(), lr=1e-2, eps=1e-3) for each in pair]
     for step in range(steps):
-        outputs = [each(**inputs) for each in pair]
-        for ours, theirs in zip(*map(tensors, outputs), strict=True):
-            assert isinstance(ours, DTensor)
-            assert_close(ours, theirs, tolerance, f"an output of step {step}")
-        for output in outputs:
-            loss_of(output).backward()
+        for part in parts_of(inputs, micro_batches):
+            outputs = [each(**part) for each in pair]
+            for ours, theirs in zip(*map(tensors, outputs), strict=True):
+                assert isinstance(ours, DTensor)
+                assert_close(ours, theirs, tolerance, f"an output of step {step}")
+            for output in outputs:
+                loss_of(output).backward()
         for (name, ours), theirs in zip(
             sharded.named_parameters(), module.parameters(), strict=True
         ):
@@ -59,6 +67,14 @@ def assert_trains_alike(sharded, module, inputs, tolerance, steps=3):
 def compare(name, plan, tolerance):
     module, inputs = models.build(name)
     assert_trains_alike(sp.to_torch(plan, module), module, inputs, tolerance)
+
+
+def compare_in_micro_batches(name, plan, tolerance):
+    module, inputs = models.build(name)
+    sharded = sp.to_torch(plan, module)
+    assert_trains_alike(sharded, module, inputs, tolerance, micro_batches=plan.micro_batches)
+    with pytest.raises(sp.ShardplanError, match=f"takes one of {plan.micro_batches} micro-batches"):
+        sharded(**inputs)
 
 
 def line_with_gradients(expression):

@@ -13,6 +13,7 @@ from shardplan.exporters.jax.launch import Launcher
 from shardplan.exporters.jax.partition import outside_any_mesh
 from shardplan.exporters.jax.program import Program
 from shardplan.exporters.matching import MismatchError
+from shardplan.exporters.sizes import naming_micro_batches
 from shardplan.extras import require
 from shardplan.importers.jax.function import Traced, is_array, path_name, trace
 from shardplan.planner.itinerary import Itinerary
@@ -91,7 +92,7 @@ class ShardedFunction:
         key = (structure, *((type(each), each) for each in shapes))
         is_cached = all(isinstance(each, Hashable) for each in shapes)
         if not (prepared := self._prepared.get(key) if is_cached else None):
-            with outside_any_mesh():
+            with outside_any_mesh(), naming_micro_batches(self._itinerary.micro_batches):
                 traced, program = self._matched(fn, structure.unflatten(shapes))
             launcher = Launcher(program, self.mesh)
             prepared = _Prepared(traced, launcher.specs, jax.jit(launcher))

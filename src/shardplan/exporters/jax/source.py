@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from shardplan.errors import ShardplanError, first_few
 from shardplan.exporters.jax.specs import entries
+from shardplan.exporters.knobs import left_to_the_caller
 from shardplan.exporters.literals import by_name, quoted
 from shardplan.layout.layout import Layout
 from shardplan.planner.itinerary import Itinerary
@@ -26,7 +27,7 @@ AXIS_NAMES = {names}
 # Optimiser state lies as its parameter does, but for these, which are split further.
 {state}
 
-{inputs}
+{inputs}{knobs}
 
 
 def mesh(devices=None):
@@ -83,6 +84,7 @@ def written(plan: Plan) -> str:
         parameters=table("PARAMETERS", {n: x for n, x in sources.items() if given[n].parameter}),
         state=table("STATE", states),
         inputs=table("INPUTS", {n: x for n, x in sources.items() if not given[n].parameter}),
+        knobs=left_to_the_caller(plan),
     )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from shardplan.errors import ShardplanError
-from shardplan.exporters.sizes import at_sizes, input_names
+from shardplan.exporters.sizes import at_sizes, input_names, naming_micro_batches
 from shardplan.exporters.torch.binding import Binding, bind
 from shardplan.exporters.torch.twin import Twin, is_from_transformers, settings_of, unobserved
 from shardplan.exporters.torch.weights import torch_dtype
@@ -48,7 +48,8 @@ class Calls:
         if (binding := self.known.pop(key, None)) is None:
             named = {**call.arguments, **call.kwargs}.items()
             by_name = {name: tuple(x.shape) for name, x in named if isinstance(x, Tensor)}
-            graph = at_sizes(self.itinerary.graph, by_name, [tuple(x.shape) for x in tensors])
+            with naming_micro_batches(self.itinerary.micro_batches):
+                graph = at_sizes(self.itinerary.graph, by_name, [tuple(x.shape) for x in tensors])
             binding = bind(self.itinerary, graph, self._twin.traced(module, call.args, call.kwargs))
         self.known = dict([*self.known.items(), (key, binding)][-_KEPT:])
         return binding, tensors

@@ -1,5 +1,6 @@
 """`shardplan export --to torch`: a module of DTensor placements that needs no shardplan."""
 
+from shardplan.exporters.knobs import left_to_the_caller
 from shardplan.exporters.literals import by_name, quoted
 from shardplan.exporters.sizes import input_names
 from shardplan.exporters.torch.placements import spelled
@@ -28,7 +29,7 @@ MESH_AXES = ({axes},)
 {outputs}
 
 # How each operator that reads a parameter takes its inputs, and leaves its results.
-{operators}
+{operators}{knobs}
 
 
 def device_mesh(device_type="cuda"):
@@ -75,5 +76,6 @@ def written(plan: Plan) -> str:
         ),
         outputs=table("OUTPUTS", {name: read.layout for name, read in itinerary.outputs.items()}),
         operators=by_name("OPERATORS", operators),
+        knobs=left_to_the_caller(plan),
         classes=", ".join(sorted(classes)),
     )

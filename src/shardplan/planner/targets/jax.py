@@ -23,6 +23,8 @@ class Jax(Target):
 
     title = "JAX"
     schedules = False
+    least_micro_batch = 2  # `jnp.matmul` squeezes a batch of one, so its equations differ
+    once_a_step = ()
 
     def runs(self, operator: Operator, own: "OperatorOptions", mesh: Mesh) -> Sequence[bool]:
         """Every device runs one program, on shards of one shape."""

@@ -43,6 +43,7 @@ class MindSpore(Target):
     mirrors = True
     recomputes = False
     schedules = False
+    accumulates = False
 
     def check(self, graph: Graph, devices: int) -> None:
         if devices not in (1, 2, 4) and devices % 8:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from shardplan.graph.graph import Graph
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout.resharding import StepFilter
-from shardplan.planner.routes import Leg, Operator, Route, Stop
+from shardplan.planner.routes import Leg, Operator, Route, Stop, Trip
 
 if TYPE_CHECKING:
     from shardplan.planner.options import OperatorOptions, RouteOptions
@@ -24,8 +24,13 @@ class Target:
     # Its backward pass retraces the forward steps, so only parameters' gradients are finished.
     mirrors: ClassVar[bool] = False
     recomputes: ClassVar[bool] = True
-    # It runs micro-batches, pipeline stages, ring attention and a loss in chunks.
+    # It runs a step's whole loop: pipeline stages, ring attention and a loss in chunks.
     schedules: ClassVar[bool] = True
+    # It takes micro-batches. If it doesn't schedule, the caller gives it one at a time.
+    accumulates: ClassVar[bool] = True
+    least_micro_batch: ClassVar[int] = 1  # over all the replicas
+    # A parameter's trips that it makes once, however many micro-batches there are.
+    once_a_step: ClassVar[tuple[Trip, ...]] = ("reduce", "update")
 
     def check(self, graph: Graph, devices: int) -> None:
         """Refuse a request that the engine can't run on any mesh."""

@@ -18,6 +18,7 @@ class Torch(Target):
     title = "PyTorch"
     eager = True
     schedules = False
+    once_a_step = ("update",)
 
     def runs(self, operator: Operator, own: "OperatorOptions", mesh: Mesh) -> Sequence[bool]:
         """Many kernels refuse an empty tensor. A shard of experts has no fixed number of rows."""
