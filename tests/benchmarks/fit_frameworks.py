@@ -17,7 +17,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from shardplan.hardware.units import GIB, TICKS_PER_SECOND
-from shardplan.planner.frameworks import FRAMEWORKS
+from shardplan.planner.frameworks import FRAMEWORKS, PLAIN
 from shardplan.planner.masks import unmasked
 from shardplan.planner.options import Options
 from shardplan.planner.outcome import make_estimate
@@ -35,6 +35,7 @@ FITTED = {
     "nanotron": ["logit_copies"],
 }
 MOST_FITTED_ROWS = 200  # of one set, so that the largest neither decides alone nor takes long
+PLAIN_ROWS = 20
 NUDGE = 0.05
 SMOOTHING = 0.02  # errors under this count by their square, and larger ones by their size
 ERROR_LIMITS = {
@@ -205,6 +206,13 @@ def report(runs, predicted):
     return all(kept)
 
 
+def report_plain_prices(runs):
+    print("\n| Set | With no framework: median of predicted over measured |\n|---|---|")
+    for name, own in grouped(sample(runs, PLAIN_ROWS), lambda run: run.set).items():
+        ratios = [run.predict(PLAIN) / run.measured for run in own]
+        print(f"| {name} | {np.median(ratios):.2f} |")
+
+
 def panels(runs, predicted):
     for name, own in grouped(runs, lambda run: run.set).items():
         error = relative_errors(own, predicted)
@@ -221,6 +229,7 @@ if __name__ == "__main__":
     runs = read_runs(folder)
     predicted = held_out_predictions(runs)
     within_limits = report(runs, predicted)
+    report_plain_prices(runs)
     for path in sys.argv[1:]:
         Path(path).write_text(plot(list(panels(runs, predicted))))
     sys.exit(0 if within_limits else "An error is past its limit.")

@@ -51,8 +51,10 @@ def read_rows(path):
         reader = csv.DictReader(file, restval="")
         reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or ()]
         if missing := [name for name in REQUIRED if name not in reader.fieldnames]:
-            raise sp.ShardplanError(f"{path} lacks the columns {', '.join(missing)}; add them")
-        return [described(row) for row in reader if any(row.values())]
+            raise sp.ShardplanError(
+                f"{path} lacks the columns {', '.join(missing)}; put them in its header"
+            )
+        return [row for row in map(described, reader) if any(row.values())]
 
 
 def described(row):
@@ -128,7 +130,6 @@ def profile_of(row):
 
 def recipe_of(row):
     tp, pp, cp = (count(row, name, 1) for name in ("tp", "pp", "cp"))
-    recompute = next((each for each in ("full", "selective") if each in row["recompute"]), "none")
     # Megatron splits the sequence only when asked; the later frameworks do whenever they use tp.
     splits_sequence = count(row, "seq_parallel", "megatron" not in row["framework"], least=0)
     return {
@@ -139,7 +140,7 @@ def recipe_of(row):
         "zero": count(row, "zero", 0, least=0),
         "micro_batch": count(row, "micro_batch"),
         "virtual_stages": count(row, "virtual_stages", 1) if pp > 1 else 1,
-        "recompute": recompute,
+        "recompute": row["recompute"].partition("-")[0] or "none",  # as in selective-attention
         "sequence_parallel": bool(splits_sequence),
         "precision": next((each for each in ("fp16", "fp32") if each in row["precision"]), None),
         "framework": profile_of(row),

@@ -71,23 +71,23 @@ FRAMEWORKS = {
         _MEGATRON,
         title="Megatron-DeepSpeed",
         exposed_share=0.5,  # assumed: the measured runs hardly tell it from any other share
-        score_passes=5.2,
-        host_seconds=1.09e-4,
-        handover_seconds=6e-4,
+        score_passes=4.76,
+        host_seconds=1.08e-4,
+        handover_seconds=7.04e-4,
     ),
     "llm-foundry": replace(
         _BUCKETED,
         title="LLM Foundry",
-        elementwise_traffic=1.87,
-        attention_efficiency=0.61,
-        most_attention_flops_per_second=3.1e14,
-        attention_backward_time=2.39,
-        loop_seconds=0.059,
-        exposed_share=0.72,
+        elementwise_traffic=1.65,
+        attention_efficiency=0.587,
+        most_attention_flops_per_second=2.98e14,
+        attention_backward_time=2.29,
+        loop_seconds=0.0603,
+        exposed_share=0.864,
     ),
     # The measured memory is that of `tp_recompute_allgather` off, which is not its default.
     "nanotron": replace(
-        _BUCKETED, title="Nanotron", accumulator_bytes=4, keeps_gathered=True, logit_copies=2.8
+        _BUCKETED, title="Nanotron", accumulator_bytes=4, keeps_gathered=True, logit_copies=3.09
     ),
     "torchtitan": replace(_BUCKETED, title="torchtitan"),
 }
