@@ -14,9 +14,11 @@ from shardplan.planner.plan import Plan
 
 # Each module's `written` gives the text of a plan. None needs its framework.
 _WRITERS = {"torch": "torch.source", "jax": "jax.source", "mindspore": "mindspore.strategy_file"}
+_WRITERS |= {"html": "html"}
 # Each module's `FRAMEWORK` has the rules and the form of its launch settings.
 _LAUNCHED = ("megatron", "torchtitan")
 _TO = (
+    "html: a report in one file, which works offline. "
     "torch or jax: a Python module of placements or partition specs. mindspore: its operator"
     " strategy file. megatron or torchtitan: the settings of the best recipe that it can express."
 )
@@ -29,7 +31,7 @@ def export(
         Path | None, typer.Option(metavar="FILE", help="Default: standard output.")
     ] = None,
 ) -> None:
-    """Write a plan in a form that an engine reads."""
+    """Write a plan as a report, or in a form that an engine reads."""
     if (name := to.strip().lower().removeprefix("py")) not in (known := [*_WRITERS, *_LAUNCHED]):
         raise unknown("format", to, known)
     if output is not None:

@@ -102,6 +102,11 @@ class Graph:
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {len(self.nodes):,} operators, {len(self.tensors):,} tensors)"
 
+    def _repr_html_(self) -> str:
+        from shardplan.report import display
+
+        return display.graph(self)
+
     def input(
         self,
         name: str,

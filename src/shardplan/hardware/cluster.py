@@ -57,6 +57,11 @@ class Cluster:
         rate = parse_bytes_per_second(network, "network")
         return replace(cluster, network=replace(cluster.network, bytes_per_second=rate))
 
+    def _repr_html_(self) -> str:
+        from shardplan.report import display
+
+        return display.cluster(self)
+
     def __repr__(self) -> str:
         nodes = -(-self.devices // self.per_node)
         text = f"{self.devices:,} x {self.device.name}"

@@ -50,6 +50,11 @@ class Layout(tuple[Placement, ...]):
 
         return " ".join(word(*placement) for placement in self)
 
+    def _repr_html_(self) -> str:
+        from shardplan.report import display
+
+        return display.layout(self)
+
     def axes_with(self, placement: Placement) -> tuple[int, ...]:
         """The axes that are replicated, or that have a pending sum."""
         return tuple(axis for axis, own in enumerate(self) if own == placement)

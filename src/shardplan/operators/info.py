@@ -193,6 +193,11 @@ class OperatorInfo(ABC):
         attributes = "".join(f", {name}={value}" for name, value in self.attributes.items())
         return f"{self.type}({inputs} -> {outputs}, {self.output_dtypes[0]}{attributes})"
 
+    def _repr_html_(self) -> str | None:
+        from shardplan.report import display
+
+        return display.operator(self)
+
     def shard(
         self, strategies: Sequence[Layout], mesh_sizes: Sequence[int], *, least: bool = False
     ) -> Shard:
@@ -217,19 +222,20 @@ class OperatorInfo(ABC):
 
     def strategies(
         self, cluster: Cluster, mesh: MeshLike | None = None, *, allow_uneven: bool = False
-    ) -> list[Strategy]:
+    ) -> "Strategies":
         """Every valid set of splits, each on its own device matrix or on `mesh`, cheapest first."""
         check_cluster(cluster)
         rule = self.rule.uneven if allow_uneven else self.rule
         if mesh is not None:
             fabric = Fabric(cluster, parse_mesh(mesh, cluster.devices))
             layouts = arrangements(rule.sizes, rule.slots, fabric.mesh.sizes)
-            return sorted((self._priced(fabric, each) for each in layouts), key=_cheapest_first)
+            priced = (self._priced(fabric, each) for each in layouts)
+            return Strategies(sorted(priced, key=_cheapest_first))._of(self, cluster)
         found = (self._alone(cluster, s) for s in every_factor_split(rule, cluster.devices))
         by_splits: dict[Splits, Strategy] = {}
         for strategy in sorted(found, key=_cheapest_first):
             by_splits.setdefault(strategy.splits, strategy)
-        return list(by_splits.values())
+        return Strategies(by_splits.values())._of(self, cluster)
 
     def strategy(
         self, cluster: Cluster, splits: Sequence[Sequence[int]], *, allow_uneven: bool = False
@@ -264,6 +270,25 @@ class OperatorInfo(ABC):
             for kind in ("all_reduce", "reduce_scatter")
         )
         return float(compute), all_reduce, reduce_scatter
+
+
+class Strategies(list[Strategy]):
+    """A list that a notebook shows as a table."""
+
+    def _of(self, info: OperatorInfo, cluster: Cluster) -> "Strategies":
+        self._info, self._cluster = info, cluster
+        return self
+
+    def _repr_html_(self) -> str:
+        from shardplan.report.strategies import strategies_page
+
+        return strategies_page(self)._repr_html_()
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a row for each."""
+        from shardplan.report.strategies import strategies_table
+
+        return strategies_table(self).to_pandas()
 
 
 def _cheapest_first(strategy: Strategy) -> tuple[float, list[int]]:

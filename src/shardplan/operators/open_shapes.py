@@ -9,7 +9,7 @@ from typing import Any
 
 from shardplan.errors import ShardplanError
 from shardplan.layout.layout import Shape
-from shardplan.operators.info import OperatorInfo
+from shardplan.operators.info import OperatorInfo, Strategies
 from shardplan.operators.rule import Rule
 from shardplan.operators.strategy import Strategy
 from shardplan.sizes import Dynamic, Range, dynamic
@@ -59,7 +59,11 @@ class OpenInfo(OperatorInfo):
     def attributes(self) -> dict[str, Any]:
         return self.inner.attributes if self.inner else {}
 
-    def strategies(self, *arguments: Any, **options: Any) -> list[Strategy]:
+    def _repr_html_(self) -> str | None:
+        """With no bounds there is no rule to show, and a notebook falls back on `repr`."""
+        return self.inner._repr_html_() if self.inner and self.bounded else None
+
+    def strategies(self, *arguments: Any, **options: Any) -> Strategies:
         return self._with_bounds.strategies(*arguments, **options)
 
     def strategy(self, *arguments: Any, **options: Any) -> Strategy:

@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from shardplan.hardware.units import show_seconds
 from shardplan.layout.layout import REPLICATED, Layout, Shape
 from shardplan.operators.rule import Rule
 from shardplan.operators.splits import Splits
+
+if TYPE_CHECKING:
+    from shardplan.report.pictures import Picture
 
 # For each dimension, the device-matrix axis that splits it, counted from the right as MindSpore
 # does: -1 for none, and a tuple, outermost first, for several.
@@ -30,12 +34,25 @@ class Strategy:
     compute_seconds: float
     reduction_seconds: float  # to finish the result by all-reduce
     reduce_scatter_seconds: float  # to finish it by reduce-scatter instead
+    _rule: Rule = field(compare=False)
+    _layout: Layout = field(compare=False)  # of the rule's factors
     smallest_seconds: float | None = None  # `seconds`, with any dynamic sizes at their minimum
 
     @property
     def seconds(self) -> float:
         """Forward compute, plus finishing any pending sum."""
         return self.compute_seconds + self.reduction_seconds
+
+    def picture(self) -> "Picture":
+        """Its operands, cut into shards and labelled by device."""
+        from shardplan.report.pictures.shards import strategy_shards
+
+        return strategy_shards(self)
+
+    def _repr_html_(self) -> str:
+        from shardplan.report import display
+
+        return display.strategy(self)
 
     def __repr__(self) -> str:
         text = f"{self.splits} on device matrix {self.device_matrix}"
@@ -98,4 +115,6 @@ def strategy_on(
         reduction_seconds=reduction_seconds,
         reduce_scatter_seconds=reduce_scatter_seconds,
         smallest_seconds=smallest_seconds,
+        _rule=rule,
+        _layout=layout,
     )

@@ -2,7 +2,7 @@
 
 import math
 from numbers import Integral
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
 import msgspec
 import numpy as np
@@ -18,6 +18,10 @@ from shardplan.layout.shares import as_slice, share
 from shardplan.planner.precision import Storage
 from shardplan.planner.request import Request
 from shardplan.planner.rings import Method
+
+if TYPE_CHECKING:
+    from shardplan.report.pictures import Picture
+    from shardplan.report.tables import Table
 
 FORMAT = 1
 # A plan this close to its bound is called optimal.
@@ -182,6 +186,23 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, rename={"_context": "priva
         from shardplan.report.summary import summary  # a plan shows itself; report sits above it
 
         return summary(self)
+
+    def _repr_html_(self) -> str:
+        from shardplan.report.summary import summary_html
+
+        return summary_html(self)
+
+    def table(self, name: str) -> "Table":
+        """Its `operators`, `collectives`, `baselines` or `stages`."""
+        from shardplan.report.plan_tables import plan_table
+
+        return plan_table(self, name)
+
+    def picture(self, kind: str, name: str | None = None) -> "Picture":
+        """Its `time`, `baselines` or `memory`, an operator's `shards`, or a `layer`."""
+        from shardplan.report.pictures.of_plan import Pictures
+
+        return Pictures(self).drawn(kind, name)
 
     @property
     def gap(self) -> float:

@@ -246,15 +246,28 @@ class StageReadout:
             ticks["communication"] += each + once - work
         return ticks
 
+    def memory_profile(self) -> dict[str, Table]:
+        """The bytes of each kind, at every moment."""
+        stage = self._stage
+        tables = stage.with_waiting(list(map(self._pricing.use, stage.use_keys)), self.in_flight)
+        held = [
+            (memory_kind(key), sites.entries(table, self._point.choices))
+            for key, sites, table in zip(stage.use_keys, stage.structure.uses, tables, strict=True)
+        ]
+        return {
+            kind: stage.structure.profile([amounts * (own == kind) for own, amounts in held])
+            for kind in get_args(MemoryKind)
+        }
+
+    @property
+    def turn(self) -> int | None:
+        """The moment of the profile between the two passes, if there is a backward one."""
+        return self._stage.turn if self._step.clock.training else None
+
     def memory_bytes_by_kind(self) -> dict[str, int]:
         """At the worst moment."""
-        totals: dict[str, int] = dict.fromkeys(get_args(MemoryKind), 0)
-        stage, moment = self._stage, int(self._point.profile.argmax())
-        tables = stage.with_waiting(list(map(self._pricing.use, stage.use_keys)), self.in_flight)
-        for key, sites, table in zip(stage.use_keys, stage.structure.uses, tables, strict=True):
-            held = sites.entries(table, self._point.choices)[sites.covers(moment)]
-            totals[memory_kind(key)] += int(held.sum())
-        return totals
+        moment = self._point.profile.argmax()
+        return {kind: int(own[moment]) for kind, own in self.memory_profile().items()}
 
 
 def _runs(phase: Phase, name: str, moves: tuple[Move, ...] | list[Move]) -> list[Run]:

@@ -29,6 +29,7 @@ class Stage:
     cost_keys: list[CostKey]
     use_keys: list[UseKey]
     waiting: int = 0
+    turn: int = 0  # the structure's moment at which the outputs are taken
 
     @cached_property
     def sites(self) -> dict[CostKey, Sites]:
@@ -248,4 +249,5 @@ class Stages:
             len(times) - 1,
             self._narrow,
         )
-        return Stage(kept, structure, list(costs), [key for key, _ in uses], waiting)
+        turn = int(times.searchsorted(self._step.clock.turn, "right")) - 1
+        return Stage(kept, structure, list(costs), [key for key, _ in uses], waiting, turn)

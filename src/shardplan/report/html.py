@@ -23,3 +23,8 @@ def _environment() -> "Environment":
 def rendered(template: str, **values: object) -> str:
     """A file of `templates/`, filled in."""
     return _environment().get_template(template).render(values)
+
+
+def stacked(*parts: object) -> str:
+    """Paragraphs, and things that show themselves, one below another. Empty ones are left out."""
+    return rendered("parts.html", parts=parts)

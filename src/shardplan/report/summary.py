@@ -1,5 +1,6 @@
 """A plan on one screen: the answer, what was asked, the baselines, then the layout."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -12,44 +13,70 @@ from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.frameworks import find_framework
 from shardplan.planner.knobs import Recipe
 from shardplan.planner.pins import show_pins
-from shardplan.planner.plan import OPTIMAL_GAP, BaselineRecord, Plan, spelled
+from shardplan.planner.plan import OPTIMAL_GAP, Plan, spelled
 from shardplan.planner.targets.find import find_target
 from shardplan.planner.tuning import BEST_RECIPE
 from shardplan.report.folding import fold
-from shardplan.report.text import compact, counted, labelled, listed, table
+from shardplan.report.html import stacked
+from shardplan.report.plan_tables import PRODUCTS, axis_names, baselines, role_columns
+from shardplan.report.tables import Column, Page, Table, seconds_column
+from shardplan.report.text import compact, counted, listed
 from shardplan.report.words import in_words
 from shardplan.sizes import Range
 
-_PRODUCTS = ("MatMul", "BatchMatMul", "Linear", "Addmm", "Einsum", "Attention", "Conv")
 _MAX_PRODUCT_ROWS = 16
+_MORE = (
+    'explain() says why. picture() draws "time", "baselines", "memory", "shards" or "layer", and'
+    ' table() lists "operators", "collectives", "baselines" or "stages".'
+)
 
 
 def summary(plan: Plan) -> str:
     """What `shardplan plan` and `print(plan)` show."""
+    blocks = [repr(each) for each in facts(plan)]
+    blocks += [f"{table!r}\n{note}".rstrip() for table, note in tables(plan) if table]
+    return "\n\n".join(blocks)
+
+
+def summary_html(plan: Plan) -> str:
+    """The same in a notebook."""
+    answer, request = facts(plan)
+    page = Page([*answer.facts, *request.facts], {})
+    return stacked(page, *itertools.chain(*tables(plan)), _MORE)
+
+
+def facts(plan: Plan) -> tuple[Page, Page]:
+    """The answer, and what was asked."""
     answer = [
-        labelled("Step time", *_time(plan)),
-        labelled("Speed", _speed(plan)),
-        labelled("Memory", *_memory(plan)),
-        labelled("Mesh", _mesh(plan)),
-        labelled("Plan", *in_words(plan)),
+        ("Step time", [*_time(plan)]),
+        ("Speed", [_speed(plan)]),
+        ("Memory", [*_memory(plan)]),
+        ("Mesh", [_mesh(plan)]),
+        ("Plan", [*in_words(plan)]),
     ]
     if plan.target:
-        answer.append(labelled("Target", _target(plan)))
+        answer.append(("Target", [_target(plan)]))
     if plan.fallbacks:
-        answer.append(labelled("Unsplit", describe_fallbacks(plan)))
+        answer.append(("Unsplit", [describe_fallbacks(plan)]))
     request = [
-        labelled("Model", *_model(plan)),
-        labelled("Cluster", repr(plan._context.cluster)),
-        labelled("Precision", _precision(plan)),
+        ("Model", [*_model(plan)]),
+        ("Cluster", [repr(plan._context.cluster)]),
+        ("Precision", [_precision(plan)]),
     ]
     if name := plan._context.request.framework:
-        request.append(labelled("Framework", f"priced as {find_framework(name).title} runs it"))
+        request.append(("Framework", [f"priced as {find_framework(name).title} runs it"]))
     if plan.recipe:
-        request.append(labelled("Recipe", str(Recipe(**plan.recipe)) or "one device"))
+        request.append(("Recipe", [str(Recipe(**plan.recipe)) or "one device"]))
     else:
-        request.append(labelled("Searched", _searched(plan)))
-    blocks = ["\n".join(answer), "\n".join(request), _baselines(plan), _products(plan)]
-    return "\n\n".join(filter(None, blocks))
+        request.append(("Searched", [_searched(plan)]))
+    return Page(answer, {}), Page(request, {})
+
+
+def tables(plan: Plan) -> list[tuple[Table, str]]:
+    """The baselines and the products, each with any sentence that follows it."""
+    best = plan.baselines[BEST_RECIPE].get("recipe") if BEST_RECIPE in plan.baselines else None
+    flags = str(Recipe(**best)) if best else ""
+    return [(baselines(plan), flags and f"The best recipe is {flags}"), _products(plan)]
 
 
 def _mesh(plan: Plan) -> str:
@@ -183,62 +210,30 @@ def _knobs(plan: Plan) -> str:
     return "; ".join(parts)
 
 
-def _baselines(plan: Plan) -> str:
-    def row(name: str, baseline: BaselineRecord) -> list[str]:
-        seconds, peak_bytes = baseline["step_seconds"], baseline["peak_memory_bytes"]
-        if seconds is None or peak_bytes is None:
-            return [name, "-", "-", "-", "not tried" if plan.stopped_early else "can't apply", ""]
-        degree, recipe = baseline["tensor_parallel"] or 1, baseline.get("recipe")
-        return [
-            name + f", {degree} ways" * (degree > 1 and name != BEST_RECIPE),
-            show_seconds(seconds),
-            f"{seconds / plan.step_seconds - 1:+.2%}" if plan.step_seconds else "-",
-            show_bytes(peak_bytes),
-            "yes" if baseline["fits"] else "no",
-            _tuned(Recipe(**recipe)) if recipe and name != BEST_RECIPE else "",
-        ]
-
-    numbers = ("Step time", "Against plan", "Memory")
-    rows = [row(*each) for each in plan.baselines.items()]
-    tuned = "Tuned" * any(row[-1] for row in rows)
-    text = table(["Baseline", *numbers, "Fits", tuned], rows, numbers) if rows else ""
-    if BEST_RECIPE in plan.baselines and (best := plan.baselines[BEST_RECIPE].get("recipe")):
-        text += f"\nThe best recipe is {Recipe(**best)}" * bool(str(Recipe(**best)))
-    return text
-
-
-def _tuned(recipe: Recipe) -> str:
-    parts = [f"micro-batch {recipe.micro_batch}"] * bool(recipe.micro_batch)
-    return ", ".join(parts + [f"recompute {recipe.recompute}"] * (recipe.recompute != "none"))
-
-
-def _products(plan: Plan) -> str:
+def _products(plan: Plan) -> tuple[Table, str]:
     """The matrix products, with repeated layers folded. Of too many rows, the slowest are shown."""
     graph = plan._context.graph
-    axes = [axis for axis, size in enumerate(plan.mesh) if size > 1]
+    axes = role_columns(plan)
 
     def describe(name: str, inputs: list[str]) -> tuple[str, ...]:
         weights = (each for each in inputs if graph["tensors"].get(each, {}).get("parameter"))
         stored = [
-            compact(
-                ["+".join(plan.mesh_axes[a] for a in own) or 1 for own in plan.tensors[w]["axes"]]
-            )
+            compact([axis_names(plan, own) or 1 for own in plan.tensors[w]["axes"]])
             for w in weights
         ]
         operator = plan.operators[name]
         roles = [operator["roles"][axis] or "-" for axis in axes]
         return compact(operator["splits"]), *roles, " ".join(stored) or "-"
 
-    nodes = (node for node in graph["nodes"] if node["op"].startswith(_PRODUCTS))
+    nodes = (node for node in graph["nodes"] if node["op"].startswith(PRODUCTS))
     groups = fold({node["name"]: describe(node["name"], node["inputs"]) for node in nodes})
     seconds = [
         sum(plan.operators[name]["seconds"] for name in names) * plan.micro_batches / plan.stages
         for _, names, _ in groups
     ]
     shown = sorted(sorted(range(len(groups)), key=lambda i: -seconds[i])[:_MAX_PRODUCT_ROWS])
-    rows = [[groups[i][0], *groups[i][2], show_seconds(seconds[i])] for i in shown]
-    headers = ["Product", "Splits", *(plan.mesh_axes[axis] for axis in axes), "Stored", "Compute"]
-    text = table(headers, rows, ["Compute"]) if rows else ""
-    if left := sum(len(names) for _, names, _ in groups) - sum(len(groups[i][1]) for i in shown):
-        text += f"\n... and {left:,} more, which the plan's JSON lists"
-    return text
+    rows = [[groups[i][0], *groups[i][2], seconds[i]] for i in shown]
+    columns = [Column("name", "Product"), Column("splits", "Splits"), *axes.values()]
+    columns += [Column("stored", "Stored"), seconds_column("seconds", "Compute")]
+    left = sum(len(names) for _, names, _ in groups) - sum(len(groups[i][1]) for i in shown)
+    return Table(columns, rows), f"... and {left:,} more, which the plan's JSON lists" * bool(left)

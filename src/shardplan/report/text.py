@@ -53,6 +53,11 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def by(sizes: Iterable[object]) -> str:
+    """A shape, with multiplication signs: an axis may be named x."""
+    return " \N{MULTIPLICATION SIGN} ".join(map(str, sizes)) or "scalar"
+
+
 def compact(counts: Sequence[object]) -> str:
     """`[[2,4],[4,1]]`, as a pin is typed."""
     parts = (compact(each) if isinstance(each, list | tuple) else str(each) for each in counts)

@@ -1,5 +1,6 @@
 """A picture, and the sheet that it is drawn on from the top down."""
 
+import re
 import unicodedata
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -70,9 +71,9 @@ def shortened(words: str, room: float, bold: bool = False) -> str:
 
 
 def wrapped(words: str, room: float, bold: bool = False) -> list[str]:
-    """As lines."""
+    """As lines. A number stays with its unit."""
     lines: list[str] = []
-    for word in words.split(" "):
+    for word in re.split(r"(?<!\d) | (?![A-Za-z])", words):
         if lines and text_width(longer := f"{lines[-1]} {word}", bold) <= room:
             lines[-1] = longer
         else:

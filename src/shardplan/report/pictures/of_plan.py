@@ -1,0 +1,86 @@
+"""The pictures of a plan, by name."""
+
+from functools import cached_property
+
+from shardplan.errors import ShardplanError, unknown
+from shardplan.layout.layout import Layout
+from shardplan.planner.pipeline import Found
+from shardplan.planner.plan import Plan
+from shardplan.planner.restore import restored
+from shardplan.planner.stage_readout import StageReadout
+from shardplan.planner.stages import Stages
+from shardplan.report.folding import fold
+from shardplan.report.pictures import bars, layer, memory, shards
+from shardplan.report.pictures.canvas import Picture
+from shardplan.report.plan_tables import PRODUCTS
+from shardplan.report.text import compact
+
+KINDS = ("time", "baselines", "memory", "shards", "layer")
+
+
+class Pictures:
+    """They share one reading of the plan's choices."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def drawn(self, kind: str, name: str | None = None) -> Picture:
+        """What `Plan.picture` gives."""
+        plan = self._plan
+        if kind not in KINDS:
+            raise unknown("picture", kind, KINDS)
+        if kind == "shards":
+            return self._shards(name)
+        if kind == "layer":
+            step = self._restored[0].pricing.step
+            return layer.layer(plan, step.graph, step.blocks, name)
+        if name is not None:
+            raise ShardplanError(f"the {kind} picture is of the whole plan; leave out {name!r}")
+        if kind == "memory":
+            peaks = [point.peak for point in self._restored[0].points]
+            fullest = peaks.index(max(peaks))
+            return memory.memory(plan, StageReadout(*self._restored, fullest), fullest)
+        return bars.time(plan) if kind == "time" else bars.baselines(plan)
+
+    @cached_property
+    def _restored(self) -> tuple[Found, Stages]:
+        return restored(self._plan)
+
+    def _shards(self, name: str | None) -> Picture:
+        plan = self._plan
+        nodes = {node["name"]: node for node in plan._context.graph["nodes"]}
+
+        name = self._slowest_product() if name is None else name
+        if name not in nodes:
+            raise unknown("operator", name, nodes)
+        stage, own = next(
+            (number, each["operators"][name])
+            for number, each in enumerate(plan._context.stages)
+            if name in each["operators"]
+        )
+        results = [name, *(f"{name}:{at}" for at in range(1, len(own["outputs"])))]
+        labels = [*map(self._label, nodes[name]["inputs"]), *["Result"] * len(results)]
+        tensors, layouts = [*nodes[name]["inputs"], *results], [*own["inputs"], *own["outputs"]]
+        operands = [
+            shards.Operand(label, tuple(plan.tensors[tensor]["shape"]), Layout.parse(layout))
+            for label, tensor, layout in zip(labels, tensors, layouts, strict=True)
+        ]
+        operator = plan.operators[name]
+        title = f"{name}: {operator['type']}, split {compact(operator['splits'])}"
+        first = stage * (plan._context.cluster.devices // plan.stages)
+        return shards.shards(title, operands, plan.mesh, first)
+
+    def _slowest_product(self) -> str:
+        """Over all the layers that repeat it. A graph with none has its slowest operator."""
+        operators = self._plan.operators
+
+        def rank(group: tuple[str, list[str], str]) -> tuple[bool, float]:
+            _, names, type = group
+            is_product = type.startswith(PRODUCTS) and type != "Attention"
+            return is_product, sum(operators[name]["seconds"] for name in names)
+
+        return max(fold({name: own["type"] for name, own in operators.items()}), key=rank)[1][0]
+
+    def _label(self, tensor: str) -> str:
+        is_weight = self._plan._context.graph["tensors"].get(tensor, {}).get("parameter")
+        return "Weight" if is_weight else "Input"
