@@ -24,6 +24,18 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     assert names["plan"].operators["up"]["splits"] == [[2, 1], [4, 1]]
 
 
+def test_the_what_ifs_run(capsys):
+    exec("\n".join(blocks("docs/exploring.md", "python")), {})
+    assert "doesn't fit" in capsys.readouterr().out
+
+
+def test_the_readmes_picture_is_of_the_saved_plan(tmp_path):
+    """After a change to either, save the picture again."""
+    plan = sp.Plan.load(ROOT / "strategies/llama3-8b/plan.json")
+    plan.picture("baselines").save(tmp_path / "drawn.svg")
+    assert (tmp_path / "drawn.svg").read_bytes() == (ROOT / "docs/baselines.svg").read_bytes()
+
+
 def test_the_example_files_load(tmp_path):
     (tmp_path / "graph.json").write_text(blocks("docs/formats.md", "json")[0])
     (tmp_path / "cluster.toml").write_text(blocks("docs/formats.md", "toml")[0])

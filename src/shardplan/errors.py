@@ -20,6 +20,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """The end of a message about a mistyped name: the near names, or else some that exist."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     near = difflib.get_close_matches(name.lower(), by_lower_case, n=4, cutoff=0.6)
+    near = near or [each for each in by_lower_case if len(name) > 2 and name.lower() in each][:4]
     if near:
         return f"did you mean {either(by_lower_case[match] for match in near)}?"
     names = list(by_lower_case.values())

@@ -103,18 +103,22 @@ def write(path: PathLike, content: bytes) -> None:
 
 def outlined(content: Any, opened: dict[str, Any]) -> str:
     """JSON with a line for each entry of the parts named in `opened`, so that files diff well."""
-    return _outline(content, opened, "") + "\n"
+    page = bytearray()
+    _outline(content, opened, b"\n", page)
+    page += b"\n"
+    return page.decode()
 
 
-def _outline(value: Any, opened: dict[str, Any] | None, indent: str) -> str:
+def _outline(value: Any, opened: dict[str, Any] | None, newline: bytes, page: bytearray) -> None:
     if opened is None or not value:
-        return msgspec.json.encode(value).decode()
-    inner = indent + " "
-    if isinstance(value, dict):
-        pairs = (
-            (_outline(k, None, ""), _outline(v, opened.get(k), inner)) for k, v in value.items()
-        )
-        lines, brackets = [f"{key}: {text}" for key, text in pairs], "{}"
-    else:
-        lines, brackets = [_outline(each, opened.get("*"), inner) for each in value], "[]"
-    return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{brackets[1]}"
+        page += msgspec.json.encode(value)
+        return
+    if isinstance(value, msgspec.Struct):
+        value = {f.encode_name: getattr(value, f.name) for f in msgspec.structs.fields(value)}
+    is_object, inner = isinstance(value, dict), newline + b" "
+    page += b"{" if is_object else b"["
+    for key, each in value.items() if is_object else (("*", each) for each in value):
+        page += inner + (msgspec.json.encode(key) + b": ") * is_object
+        _outline(each, opened.get(key), inner, page)
+        page += b","
+    page[-1:] = newline + (b"}" if is_object else b"]")

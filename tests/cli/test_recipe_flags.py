@@ -83,7 +83,7 @@ def test_a_recipe_that_does_not_divide_gets_the_nearest_that_do(run, verb, flags
         ("estimate", "--seq 127 --tp 2", "--tp 2 .* add --no-sequence-parallel"),
         ("estimate", "--recompute auto", "only plan searches"),
         ("estimate", "--recompute full --inference", "inference has nothing to recompute"),
-        ("estimate", "--pp 2 --target jax", "one stage over one batch"),
+        ("estimate", "--pp 2 --target jax", "a plan for JAX is one stage"),
         ("plan", "--pp -2", "--pp is '?-2'?; use a whole number"),
         ("plan", "--recompute ful", "did you mean full"),
         ("plan", "--mesh 2", "add --pp 2"),

@@ -49,6 +49,7 @@ def test_it_holds_the_summary_the_pictures_and_every_operator(exported, plans):
     page = exported(plan).read_text(encoding="utf-8")
     assert str(plan).splitlines()[0].removeprefix("Step time").strip() in page
     assert page.count("<svg") == 5 and "Micro-batches held" in page
+    assert "Costliest collectives" in page and "Next best" in page
     assert all(f"<tr><td>{name}</td>" in page for name in plan.operators)
 
 

@@ -72,7 +72,7 @@ def _graph(row: Row, folder: Path) -> Graph:
         raise ShardplanError("model is empty; write a name such as llama3-8b, or a file's")
     sizes: dict[str, Any] = {key: row.count(key) for key in ("batch", "seq") if key in row.cells}
     graph = load(folder / model if os.access(folder / model, os.F_OK) else model, **sizes)
-    if graph._from_config and len(sizes) < 2:
+    if graph._config and len(sizes) < 2:
         raise ShardplanError(f"{model} needs its batch and its seq; fill in both columns")
     return graph
 

@@ -11,6 +11,7 @@ import typer
 import shardplan
 from shardplan.cli.calibrate import calibrate
 from shardplan.cli.estimate import estimate
+from shardplan.cli.explore import diff, explain, sweep
 from shardplan.cli.export import export
 from shardplan.cli.plan import plan
 from shardplan.cli.strategies import strategies
@@ -32,6 +33,9 @@ app = typer.Typer(
 )
 app.command()(plan)
 app.command()(estimate)
+app.command()(explain)
+app.command()(diff)
+app.command()(sweep)
 app.command()(strategies)
 app.command()(export)
 app.command()(calibrate)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Set
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 from shardplan.errors import ShardplanError
@@ -20,30 +21,31 @@ def first_input(graph: Graph) -> Tensor | None:
     return next((tensor for tensor in inputs if tensor.shape and tensor.name in read), None)
 
 
-def divided_shape(shape: Shape, dimensions: Set[int], count: int) -> Shape:
+def divided_shape(shape: Shape, dimensions: Set[int], count: int | Fraction) -> Shape:
     """With the dimensions that hold the batch `count` times shorter."""
     return tuple(size // count if at in dimensions else size for at, size in enumerate(shape))
 
 
-def divided(graph: Graph, batch_dimensions: Mapping[str, Set[int]], count: int) -> Graph:
-    """One of `count` micro-batches. An operator that can't follow is named in the error."""
+def divided(
+    graph: Graph, batch_dimensions: Mapping[str, Set[int]], count: int | Fraction, remedy: str
+) -> Graph:
+    """With the batch `count` times smaller. An error names what can't follow, then `remedy`."""
     smaller = copy.copy(graph)
     smaller.tensors = {}
     for name, tensor in graph.tensors.items():
         dimensions = batch_dimensions.get(name, set())
         if tensor.parameter and dimensions:
-            raise ShardplanError(
-                f"parameter {name} has a dimension of the batch's size, so the batch can't be cut"
-                " into micro-batches; leave out --micro-batch and --pp"
-            )
+            raise ShardplanError(f"parameter {name} has a dimension of the batch's size, {remedy}")
         smaller.tensors[name] = replace(
             tensor, shape=divided_shape(tensor.shape, dimensions, count)
         )
-    smaller.nodes = [replace(node, info=_divided(node, graph, smaller)) for node in graph.nodes]
+    smaller.nodes = [
+        replace(node, info=_divided(node, graph, smaller, remedy)) for node in graph.nodes
+    ]
     return smaller
 
 
-def _divided(node: Node, graph: Graph, smaller: Graph) -> OperatorInfo:
+def _divided(node: Node, graph: Graph, smaller: Graph, remedy: str) -> OperatorInfo:
     info, names = node.info, (*node.results, *node.inputs)
     shapes = [(graph.tensors[name].shape, smaller.tensors[name].shape) for name in names]
 
@@ -66,7 +68,4 @@ def _divided(node: Node, graph: Graph, smaller: Graph) -> OperatorInfo:
                 return found
         except ShardplanError:
             continue
-    raise ShardplanError(
-        f"{node.name} ({info!r}) depends on the size of the batch, so the batch can't be cut into"
-        " micro-batches; leave out --micro-batch and --pp, or trace the model at a smaller batch"
-    )
+    raise ShardplanError(f"{node.name} ({info!r}) depends on the size of the batch, {remedy}")

@@ -97,7 +97,7 @@ class Graph:
         self.dimensions = Dimensions()
         self._outputs: list[str] = []
         self._primitives: list[Primitive] = []  # the last one stands for the caller
-        self._from_config = False  # so no caller's loop is written for it yet
+        self._config: dict[str, Any] | None = None  # with one, no caller's loop is written yet
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {len(self.nodes):,} operators, {len(self.tensors):,} tensors)"

@@ -35,6 +35,7 @@ class SlotMap:
         self._roles: dict[_Place, str] = {}
         self._role_visits: set[tuple[str, int, int]] = set()
         self._spread_roles()
+        self._role_visits.clear()
 
     def slots(self, number: int) -> tuple[Slot, ...]:
         """An operator's own slots, and the cuts that have reached it."""

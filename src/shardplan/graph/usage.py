@@ -57,6 +57,7 @@ def usages(graph: Graph, gradients: Collection[str], fused: Collection[str]) -> 
     made_again: set[str] = set()
     launched: set[str] = set()
     found = []
+    distinct: dict[Usage, Usage] = {}  # one object for all layers
     for node in reversed(graph.nodes):
         backward = any(name in gradients for name in node.results)
         numbered = list(enumerate(node.inputs))
@@ -70,7 +71,8 @@ def usages(graph: Graph, gradients: Collection[str], fused: Collection[str]) -> 
         if node.name in launched or (needs and not node.info.passes_gradients_on(needs)):
             launched.update(node.inputs[index] for index in inside)
         kept = replace(kept, inputs=kept.inputs - inside)
-        found.append(Usage(needs, kept, inside, node.name in fused, node.name in launched))
+        usage = Usage(needs, kept, inside, node.name in fused, node.name in launched)
+        found.append(distinct.setdefault(usage, usage))
     return found[::-1]
 
 

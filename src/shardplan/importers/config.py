@@ -27,6 +27,12 @@ MODEL_TYPES: dict[str, type[DecoderConfig]] = {
 
 def from_config(content: dict[str, Any], name: str, batch: int, seq: int | None) -> Graph:
     """The causal language model of a config, in bfloat16, ending in a mean cross-entropy loss."""
+    graph = _built(content, name, batch, seq)
+    graph._config = content
+    return graph
+
+
+def _built(content: dict[str, Any], name: str, batch: int, seq: int | None) -> Graph:
     for what, count in (("batch", batch), ("seq", 1 if seq is None else seq)):
         if not isinstance(count, Integral) or count < 1:
             raise ShardplanError(f"{what} is {count!r}; use a whole number, 1 or more")

@@ -64,9 +64,7 @@ def load_with_default(
     with files.naming(path):
         if "model_type" in content:
             _refuse(given - {"batch", "seq"}, "a config takes batch and seq")
-            graph = from_config(content, name, default_batch if batch is None else batch, seq)
-            graph._from_config = True
-            return graph
+            return from_config(content, name, default_batch if batch is None else batch, seq)
         if not {"tensors", "nodes"} & {key.lower() for key in content} or "format" in content:
             raise ShardplanError(
                 "neither a config, with model_type, nor a graph, with tensors and nodes"

@@ -1,26 +1,15 @@
-"""`shardplan.plan`: search for a request, and hand back the plan."""
+"""`shardplan.plan`: check its arguments, and solve the request that they make."""
 
-import math
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from msgspec import structs
-
 from shardplan import files
-from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph, Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import MeshLike
-from shardplan.hardware.units import TICKS_PER_SECOND
-from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.knobs import Count, checked_knobs
-from shardplan.planner.masks import Mask
-from shardplan.planner.outcome import make_plan
-from shardplan.planner.pipeline import Effort
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import DEFAULT_OPTIMIZER, Precision
 from shardplan.planner.preparation import (
@@ -30,12 +19,9 @@ from shardplan.planner.preparation import (
     with_mesh,
     written,
 )
-from shardplan.planner.request import checked_time_limit, checked_zero, parse_gap
-from shardplan.planner.search import CandidateSearch
-from shardplan.planner.tables import Tables
+from shardplan.planner.request import checked_progress, checked_time_limit, checked_zero, parse_gap
+from shardplan.planner.solving import solved
 from shardplan.planner.targets.find import find_target
-from shardplan.planner.tuning import Tuner
-from shardplan.sizes import Dynamic, multiple
 
 
 def plan(
@@ -76,8 +62,7 @@ def plan(
     there is a plan, Ctrl-C or `time_limit` returns the best so far.
     """
     started = time.monotonic()
-    if not (progress is None or callable(progress)):
-        raise ShardplanError(f"progress is {progress!r}; give a function of (done, total), or None")
+    report = checked_progress(progress)
     types = Precision(weights, compute, gradients, optimizer_state)
     request = plain_request(
         graph, cluster, memory, inference, optimizer, precision, types, freeze, allow_uneven, target
@@ -96,52 +81,7 @@ def plan(
         time_limit_seconds=checked_time_limit(time_limit),
         zero=checked_zero(zero),
         knobs=knobs,
+        knobs_without_target=free_knobs if request.target else None,
     )
     request = with_mesh(request, mesh, cluster, stages_given=pp is not None)
-    seconds = request.time_limit_seconds
-    deadline = math.inf if seconds is None else started + seconds
-    tables = tables_for(graph, cluster, request)
-    search, tuner = free_search(tables, deadline), Tuner(tables, deadline)
-    try:
-        tuner.tune_baselines(search.offer)
-        search.run(progress or (lambda done, total: None))
-    except KeyboardInterrupt:
-        if search.best is None:
-            raise
-    _warn_of_an_unsplit_batch(tables)
-    found = make_plan(search, tables, tuner.found)
-    if found.fallbacks:
-        warnings.warn(describe_fallbacks(found), stacklevel=2)
-    if request.target and search.finished:
-        free = tables_for(graph, cluster, replace(request, target=None, knobs=free_knobs))
-        return structs.replace(found, unrestricted_step_seconds=_quickest(free, deadline))
-    return found
-
-
-def free_search(tables: Tables, deadline: float = math.inf) -> CandidateSearch:
-    """Over all that a request leaves open."""
-    request = tables.step.request
-    mode = request.knobs.recompute
-    mask = Mask(zero=request.zero, recompute=None if mode == "auto" else mode)
-    effort = Effort(request.memory_limit_bytes, request.gap, deadline)
-    return CandidateSearch(tables, tables.space.free(), request.knobs, mask, effort)
-
-
-def _quickest(tables: Tables, deadline: float) -> float | None:
-    """The step time of another request's plan; None if the search for it was cut short."""
-    search = free_search(tables, deadline)
-    with suppress(KeyboardInterrupt):
-        search.run()
-    return search.ticks / TICKS_PER_SECOND if search.finished and search.best else None
-
-
-def _warn_of_an_unsplit_batch(tables: Tables) -> None:
-    graph, devices = tables.step.graph, tables.cluster.devices
-    first = next((t for t in graph.tensors.values() if t.shape and not t.parameter), None)
-    batch = first.shape[0] if first and devices > 1 else 1
-    if isinstance(batch, Dynamic) and multiple(batch) == 1 and not tables.step.request.allow_uneven:
-        warnings.warn(
-            f"dimension {batch} may be any number, so it is never split; declare what it is a"
-            f" multiple of, such as {devices}, or allow uneven splits",
-            stacklevel=3,
-        )
+    return solved(tables_for(graph, cluster, request), started, report)

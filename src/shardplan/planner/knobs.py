@@ -81,7 +81,7 @@ def checked_knobs(
     """A config's training step has every knob open. Any other keeps its caller's loop."""
     given = {flag: _count(flag, value) for flag, value in counts.items() if value is not None}
     if target.schedules:
-        is_open = graph._from_config and training
+        is_open = bool(graph._config) and training
         stages = given.setdefault("pp", "auto" if is_open or "virtual_stages" in given else 1)
         if is_open or stages != 1:
             given.setdefault("micro_batch", "auto")
@@ -113,12 +113,15 @@ def _in_one_stage(target: Target, given: dict[str, int | Auto]) -> dict[str, int
 
 
 def _count(flag: str, value: Count) -> int | Auto:
-    text = str(value).strip().lower()
-    if text == "auto":
+    if str(value).strip().lower() == "auto":
         return "auto"
+    return checked_count(spelled(flag), value, "or auto to search it")
+
+
+def checked_count(what: str, value: object, otherwise: str) -> int:
+    """A whole number, or its digits. `otherwise` ends the error."""
+    text = str(value).strip()
     is_whole = isinstance(value, Integral | str) and text.isdecimal() and len(text) < 19
     if not is_whole or int(text) < 1:
-        raise ShardplanError(
-            f"{spelled(flag)} is {value!r}; use a whole number, 1 or more, or auto to search it"
-        )
+        raise ShardplanError(f"{what} is {value!r}; use a whole number, 1 or more, {otherwise}")
     return int(text)

@@ -17,6 +17,7 @@ from shardplan.planner.options import Options
 from shardplan.planner.pins import holds
 from shardplan.planner.pricing import Cost, Pricing
 from shardplan.planner.recipes import Purpose, Splitting
+from shardplan.planner.request import Request
 from shardplan.planner.routes import Leg, Port, Stop
 from shardplan.planner.stages import Stage
 from shardplan.planner.step import Placed
@@ -73,6 +74,12 @@ class Mask:
             yield self
         for each in itertools.chain.from_iterable(finer):
             yield from each.completions(mesh)
+
+
+def mask_of(request: Request) -> Mask:
+    """What a request's ZeRO stage and mode of recomputation take away."""
+    mode = request.knobs.recompute
+    return Mask(zero=request.zero, recompute=None if mode == "auto" else mode)
 
 
 class Masks:
@@ -184,10 +191,11 @@ def unmasked(pricing: Pricing) -> Masked:
 
 def _kept_options(options: Options, recipe: Splitting | None) -> list[Indices] | None:
     """The options of each kind of node that pins, target and recipe allow; None if one has none."""
-    strategies = []
-    for kind in range(len(options.operators)):
-        strategies.append(_strategies(options, kind, recipe))
-        if not strategies[-1]:
+    operators = options.step.operators
+    strategies: list[list[int]] = [[] for _ in operators]
+    for kind in sorted(range(len(operators)), key=lambda kind: operators[kind].pin is None):
+        strategies[kind] = _strategies(options, kind, recipe)
+        if not strategies[kind]:
             return None
     ends = strategies if recipe and not recipe.products_only else None
     kept = []
@@ -200,7 +208,7 @@ def _kept_options(options: Options, recipe: Splitting | None) -> list[Indices] |
 
 
 def _strategies(options: Options, kind: int, recipe: Splitting | None) -> list[int]:
-    operator, own, mesh = options.step.operators[kind], options.operators[kind], options.fabric.mesh
+    operator, own, mesh = options.step.operators[kind], options.operator(kind), options.fabric.mesh
     kept = own.runnable
     pins = (*(operator.pin or [None] * len(own.inputs)), *operator.result_pins)
     for pin, layouts in zip(pins, (*own.inputs, *own.outputs), strict=True):

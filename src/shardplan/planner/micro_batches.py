@@ -12,6 +12,11 @@ from shardplan.planner.kinds import caller_of
 from shardplan.planner.stages import Stages
 from shardplan.planner.step import Step
 
+_UNCUT = (
+    "so the batch can't be cut into micro-batches; leave out --micro-batch and --pp, or trace the"
+    " model at a smaller batch"
+)
+
 
 class MicroBatches:
     """Gives the step for each number of micro-batches."""
@@ -51,7 +56,7 @@ class MicroBatches:
 
     def _divided(self, count: int) -> Step:
         whole, (folded, kinds), dimensions = self._step, self._folded, self._batch_dimensions
-        graph, uneven = divided(folded, dimensions, count), whole.request.allow_uneven
+        graph, uneven = divided(folded, dimensions, count, _UNCUT), whole.request.allow_uneven
         slot_map, step = SlotMap(graph, uneven), copy.copy(whole)
         step.micro_batches, step.operators, step.routes = count, [*whole.operators], [*whole.routes]
         for index, (node, kind) in enumerate(zip(graph.nodes, kinds, strict=True)):
@@ -73,4 +78,4 @@ def graph_of(step: Step) -> Graph:
     """The whole graph, at the size of one of the step's micro-batches."""
     if step.micro_batches == 1:
         return step.graph
-    return divided(step.graph, step.slot_map.dimensions_with("batch"), step.micro_batches)
+    return divided(step.graph, step.slot_map.dimensions_with("batch"), step.micro_batches, _UNCUT)

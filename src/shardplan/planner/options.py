@@ -246,7 +246,19 @@ class Options:
         self.step, self.fabric = step, fabric
         for route in step.routes:  # refuse before listing anything
             check_layout_count(route.shape, len(plain_slots(route.shape)), fabric)
-        self.operators = [OperatorOptions(each, fabric, step.target) for each in step.operators]
+        self._operators: dict[int, OperatorOptions] = {}
+
+    def operator(self, kind: int) -> OperatorOptions:
+        """One alone, which may show that a pin rules the mesh out."""
+        if kind not in self._operators:
+            own = self.step.operators[kind]
+            self._operators[kind] = OperatorOptions(own, self.fabric, self.step.target)
+        return self._operators[kind]
+
+    @cached_property
+    def operators(self) -> list[OperatorOptions]:
+        """By kind."""
+        return list(map(self.operator, range(len(self.step.operators))))
 
     @cached_property
     def routes(self) -> list[RouteOptions]:

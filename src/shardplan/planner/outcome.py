@@ -78,7 +78,7 @@ def _plan(found: Found, search: CandidateSearch, tables: Tables) -> Plan:
             size for name, size in parameters.items() if name in step.gradients
         ),
         tokens_per_second=int(graph.tokens) / seconds if graph.tokens and seconds else None,
-        utilization=_ideal_seconds(tables) / seconds if seconds else 0.0,
+        utilization=ideal_seconds(tables) / seconds if seconds else 0.0,
         seconds_by_kind=readout.seconds_by_kind(),
         memory_bytes_by_kind=readout.memory_bytes_by_kind(),
         mesh=list(found.mesh.sizes),
@@ -102,6 +102,7 @@ def _plan(found: Found, search: CandidateSearch, tables: Tables) -> Plan:
             _searched(search, tables),
             [each.layouts() for each in readout.stages],
             fallback_seconds(found, readout.stages),
+            graph._config,
         ),
     )
 
@@ -133,7 +134,7 @@ def _smallest_seconds(found: Found, tables: Tables) -> float | None:
     return schedule.step_ticks(costs) / TICKS_PER_SECOND
 
 
-def _ideal_seconds(tables: Tables) -> float:
+def ideal_seconds(tables: Tables) -> float:
     """The matrix products at every device's nominal rate."""
     step, cluster = tables.step, tables.cluster
     by_kind = [

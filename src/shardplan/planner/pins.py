@@ -112,6 +112,11 @@ class Pins:
                     pins.tensors[name] = tuple(pin)
         return pins
 
+    def includes(self, other: "Pins") -> bool:
+        """Whether these take away all that the others do."""
+        operators, tensors = self.operators.items(), self.tensors.items()
+        return operators >= other.operators.items() and tensors >= other.tensors.items()
+
     def on_results(self, graph: Graph) -> dict[str, TensorPin]:
         """What the pins say of each result, to tell which chains can't be one kernel."""
         found = dict(self.tensors)

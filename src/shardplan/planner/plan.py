@@ -1,6 +1,7 @@
 """A plan, and its file."""
 
 import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
 
@@ -9,19 +10,23 @@ import numpy as np
 
 from shardplan import files
 from shardplan.errors import ShardplanError, unknown
+from shardplan.graph.graph import Tensor
 from shardplan.graph.recomputation import Mode
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.collectives import CollectiveKind
+from shardplan.hardware.mesh import MeshLike
 from shardplan.hardware.units import show_bytes, show_seconds
 from shardplan.layout.layout import Layout
 from shardplan.layout.shares import as_slice, share
+from shardplan.planner.integrity import check_parts
 from shardplan.planner.precision import Storage
 from shardplan.planner.request import Request
 from shardplan.planner.rings import Method
 
 if TYPE_CHECKING:
+    from shardplan.exploring.sweep import Sweep
     from shardplan.report.pictures import Picture
-    from shardplan.report.tables import Table
+    from shardplan.report.tables import Page, Table
 
 FORMAT = 1
 # A plan this close to its bound is called optimal.
@@ -137,9 +142,10 @@ class Context(msgspec.Struct, frozen=True):
     searched: Searched
     stages: list[StageLayouts]
     fallback_seconds: float  # what running the operators with no rule unsplit costs
+    config: dict[str, Any] | None = None
 
 
-class Plan(msgspec.Struct, frozen=True, kw_only=True, rename={"_context": "private"}):
+class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True, rename={"_context": "private"}):
     """A layout for every operator and tensor. The attributes are the keys of the plan's JSON."""
 
     format: int
@@ -234,9 +240,62 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, rename={"_context": "priva
         own = share(tuple(shape), layout, self.mesh, tuple(device))
         return tuple(as_slice(each) or each.tolist() for each in own)
 
+    def explain(self, name: str | Tensor | None = None) -> "Page":
+        """What limits the plan; or what an operator or a tensor chose, and what else it could."""
+        from shardplan.report.explanation import explanation
+
+        return explanation(self, name)
+
+    def diff(self, other: "Plan") -> "Page":
+        """What changes from this plan to another, and what that costs."""
+        from shardplan.report.difference import difference
+
+        return difference(self, other)
+
+    def replan(
+        self,
+        *,
+        pins: Mapping[Any, Sequence[Any] | None] | None = None,
+        memory: str | float | None = None,
+        batch: int | None = None,
+        cluster: Cluster | None = None,
+        mesh: MeshLike | None = None,
+        gap: str | float | None = None,
+        time_limit: float | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> "Plan":
+        """The plan of the same request with these changes. It reuses the work that still holds.
+
+        `pins` join the plan's own, and a pin of None removes one. `mesh="auto"` searches the mesh.
+        """
+        from shardplan.exploring.replan import Changes, replan
+
+        changes = Changes(pins, memory, batch, cluster, mesh, gap, time_limit)
+        return replan(self, changes, progress)
+
+    def sweep(
+        self,
+        *,
+        memory: Iterable[str | float] | str | float | None = None,
+        device: Iterable[str] | str | None = None,
+        devices: Iterable[int] | int | str | None = None,
+        batch: Iterable[int] | int | str | None = None,
+        scale_batch: bool = False,
+        tokens: float | str | None = None,
+        price: float | Mapping[str, float] | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> "Sweep":
+        """A row for each combination of these values. The arguments are `shardplan sweep`'s.
+
+        `devices="fewest"` and `batch="largest"` look for the edge of what fits.
+        """
+        from shardplan.exploring.sweep import sweep
+
+        return sweep(self, memory, device, devices, batch, scale_batch, tokens, price, progress)
+
     def to_json(self) -> str:
         """The text that `save` writes: a line for each operator, tensor and collective."""
-        return files.outlined(msgspec.to_builtins(self), _OPENED)
+        return files.outlined(self, _OPENED)
 
     def save(self, path: files.PathLike) -> None:
         """Write the plan as JSON. If that fails, a file already at `path` stays as it was."""
@@ -256,9 +315,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, rename={"_context": "priva
                     " upgrade shardplan"
                 )
             try:
-                return msgspec.convert(content, cls)
-            except msgspec.ValidationError as error:
+                check_parts(plan := msgspec.convert(content, cls))
+            except (msgspec.ValidationError, ValueError) as error:
                 raise ShardplanError(f"the plan is damaged: {error}; plan it again") from None
+        return plan
 
 
 # The objects and lists that get a line for each entry, so that two plans diff well.

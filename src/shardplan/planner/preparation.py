@@ -104,7 +104,8 @@ def written(pins: Mapping[Any, Any] | files.PathLike | None, graph: Graph) -> Wr
 
 def tables_for(graph: Graph, cluster: Cluster, request: Request) -> Tables:
     """The last of the checks, then the step."""
-    graph = with_sparse_tables(_as_run(graph, request), request)
+    config, graph = graph._config, with_sparse_tables(_as_run(graph, request), request)
+    graph._config = config
     devices = request.mesh.devices if request.mesh else cluster.devices
     pins = Pins.on(graph, request.pins, devices, request.mesh, request.allow_uneven)
     find_target(request.target).check(graph, cluster.devices)

@@ -83,7 +83,8 @@ class Readout:
         """By phase, and within one by stage and in the order of the tensors."""
         runs: Counter[Run] = Counter()
         for each in self.stages:
-            runs.update(each.runs)
+            for run, count in each.runs.items():
+                runs[run._replace(ends=())] += count
         return [
             CollectiveRecord(
                 kind=run.kind,

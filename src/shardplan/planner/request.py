@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from numbers import Real
 
@@ -37,6 +37,7 @@ class Request:
     allow_uneven: bool
     target: str | None = None
     knobs: Knobs = field(default_factory=Knobs)
+    knobs_without_target: Knobs | None = None
     framework: str | None = None
 
 
@@ -72,6 +73,13 @@ def checked_time_limit(seconds: float | None) -> float | None:
     if seconds is not None and not (isinstance(seconds, Real) and float(seconds) >= 0):
         raise ShardplanError(f"time limit {seconds!r} is not a number of seconds, 0 or more")
     return None if seconds is None or seconds == math.inf else float(seconds)
+
+
+def checked_progress(progress: Callable[[int, int], None] | None) -> Callable[[int, int], None]:
+    """With none, one that does nothing."""
+    if not (progress is None or callable(progress)):
+        raise ShardplanError(f"progress is {progress!r}; give a function of (done, total), or None")
+    return progress or (lambda done, total: None)
 
 
 def checked_globs(globs: object) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,17 @@ _NEVER = 1e30
 # Memory has three columns: what lasts the whole step, and these.
 _RESIDENT, _TEMPORARIES, _ACTIVATIONS = range(3)
 _COLUMNS = {"temporaries": _TEMPORARIES, "activations": _ACTIVATIONS}
+
+
+class Line(NamedTuple):
+    """A bound on a step's ticks that falls as the memory limit rises."""
+
+    ticks: float
+    price: float
+
+    def at(self, limit: float) -> float:
+        """The bound under one limit."""
+        return math.floor(self.ticks - self.price * limit) if limit < math.inf else 0
 
 
 @dataclass
@@ -143,6 +155,15 @@ class Screen:
     def unlimited(self, counts: Indices, passes: float) -> float:
         """A bound that holds whatever the memory. Past its own passes, it counts no more work."""
         return float(counts @ self._quickest.values) * min(1, passes / self._passes)
+
+    def lines(self, stages: int, passes: float) -> list[Line]:
+        """For the whole model in some stages, under any limit: the mean of the stages' bounds."""
+        counts, scale = self._stages.running_counts[-1], min(1, passes / self._passes)
+        planes = (each for each in self._planes if each.price and each.in_flight == 1)
+        return [
+            Line(float(counts @ each.values) / stages * scale, (each.price or 0) * scale)
+            for each in planes
+        ]
 
     def resident_bytes(self, counts: Indices) -> float:
         """The least that weights and state take."""

@@ -3,18 +3,20 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from shardplan.hardware.mesh import Mesh
 from shardplan.planner.candidates import Candidate
 from shardplan.planner.knobs import Knobs
+from shardplan.planner.leanest import lean_candidates, leanest
+from shardplan.planner.lessons import Lesson
 from shardplan.planner.masks import Mask, Masked
 from shardplan.planner.pipeline import Effort, Found, Pipeline
 from shardplan.planner.promise import Promise
 from shardplan.planner.schedule import Schedule
-from shardplan.planner.screen import Hint, Screen
+from shardplan.planner.screen import Hint, Line, Screen
 from shardplan.planner.tables import Tables
 
 # A more complex plan must be quicker by this share to replace a simpler one.
@@ -25,8 +27,8 @@ _EFFORTS = (1, 4, 16, 64, 256)
 # up to this many, since a better plan may yet rule them out.
 _PROMISING, _MAX_WAITING = 0.93, 16
 # Where stages or micro-batches are searched: how many candidates with three axes are tried, with
-# how many entries in their tables, and on how many the least memory is looked for if nothing fits.
-_FINE_CANDIDATES, _FINE_ENTRIES, _LEAN_CANDIDATES = 24, 20_000_000, 6
+# how many entries in their tables.
+_FINE_CANDIDATES, _FINE_ENTRIES = 24, 20_000_000
 
 
 @dataclass
@@ -68,11 +70,13 @@ class CandidateSearch:
         self.best: Found | None = None
         self.leanest: Found | None = None  # while nothing fits
         self.least_memory_bound = math.inf
-        self.tried: list[Candidate] = []
+        self.tried: dict[Candidate, int] = {}  # with the entries in each one's tables
         self.left_out: list[Candidate] = []
         self.finished = False
         self._hint = Hint()
-        self._entries = 0  # in the tables of the candidates tried
+        self._lesson = Lesson(math.inf, {}, {}, None, {})
+        self._lines: dict[Candidate, list[Line]] = {}
+        self._settled: dict[Candidate, float] = {}  # the least bound of each one's settled attempts
         self._waiting: list[_Attempt] = []
         self._open: list[_Attempt] = []
 
@@ -84,12 +88,32 @@ class CandidateSearch:
     @property
     def bound(self) -> float:
         """What no plan on any candidate can beat, those left out aside."""
-        attempts = [*self._waiting, *self._open]
-        bounds = self.bounds | {each.candidate: math.inf for each in attempts}
-        for each in attempts:
-            own = max(self.bounds[each.candidate], each.bound)
-            bounds[each.candidate] = min(bounds[each.candidate], own)
-        return min([self.ticks, *bounds.values()])
+        return min([self.ticks, *self._proven().values()])
+
+    def _proven(self) -> dict[Candidate, float]:
+        least = dict(self._settled)
+        for each in (*self._waiting, *self._open):
+            least[each.candidate] = min(least.get(each.candidate, math.inf), each.bound)
+        return {each: max(bound, least.get(each, 0)) for each, bound in self.bounds.items()}
+
+    @property
+    def lesson(self) -> Lesson:
+        """For a later search to `learn`."""
+        best = _candidate_of(self.best) if self.best else None
+        if best and best not in self.bounds:  # a recipe's plan, in the free search
+            best = best._replace(purposes=None)
+        entries = self._lesson.entries | self.tried
+        return Lesson(self._effort.limit, self._proven(), entries, best, self._lines)
+
+    def learn(self, lesson: Lesson | None) -> None:
+        """From a search that had all of this one's options."""
+        if lesson is None:
+            return
+        self._lesson, self._lines, limit = lesson, dict(lesson.lines), self._effort.limit
+        for each, own in self.bounds.items():
+            known = lesson.bounds.get(each, 0) if lesson.limit >= limit else 0
+            lines = (line.at(limit) for line in lesson.lines.get(each, ()))
+            self.bounds[each] = max(own, known, *lines)
 
     def offer(self, found: Found | None) -> None:
         """Start from a plan that is known from elsewhere."""
@@ -104,26 +128,33 @@ class CandidateSearch:
         most = min(len(fine), _FINE_CANDIDATES) if is_capped else len(fine)
         total = len(coarse) + most
         coarse.sort(key=lambda each: (each.stages, len(each.mesh.sizes), each.mesh.sizes[::-1]))
+        if (first := self._lesson.best) and first in self.bounds and not self._out_of_time():
+            self._try(first)
+            self._solve_waiting(0)
         for done, candidate in enumerate(coarse):
             if self._out_of_time():
                 return
             progress(done, total)
             self._try(candidate)
         self._solve_waiting(0)
-        before, self._entries, promise = len(self.tried), 0, Promise(fine)
-        for candidate in self.tried if fine else ():
-            promise.learn(candidate, self.bounds[candidate])
+        spent: list[int] = []
+        promise, known = Promise(fine), self._lesson.entries
+        for candidate, bound in self._proven().items() if fine else ():
+            if candidate in self.tried or candidate in known:
+                promise.learn(candidate, bound)
         self._favour_the_best(promise)
         for candidate in promise:
             if self._out_of_time():
                 return
-            is_spent = len(self.tried) - before >= most or self._entries > _FINE_ENTRIES
+            is_spent = len(spent) >= most or sum(spent) > _FINE_ENTRIES
             if is_capped and (is_spent or self._mirrors_one_tried(candidate)):
                 self._leave_out(candidate)
             else:
-                progress(min(total - 1, len(coarse) + len(self.tried) - before), total)
+                progress(min(total - 1, len(coarse) + len(spent)), total)
                 self._try(candidate)
                 self._favour_the_best(promise)
+                if entries := self.tried.get(candidate) or known.get(candidate):
+                    spent.append(entries)
         self._solve_waiting(0)
         self._finish()
 
@@ -133,7 +164,7 @@ class CandidateSearch:
             promise.learn(_candidate_of(self.best), self.ticks * (1 - 2 * self._effort.gap))
 
     def _leave_out(self, candidate: Candidate) -> None:
-        if not self._is_ruled_out(self.bounds[candidate]):
+        if not (self._is_ruled_out(self.bounds[candidate]) or candidate in self.tried):
             self.left_out.append(candidate)
             del self.bounds[candidate]
 
@@ -142,7 +173,8 @@ class CandidateSearch:
         *outer, middle, inner = candidate.mesh.sizes
         mirrored = candidate._replace(mesh=Mesh.unnamed([*outer, inner, middle]))
         is_alike = not candidate.purposes and middle * inner <= self._tables.cluster.per_node
-        return is_alike and not self._tables.step.request.pins and mirrored in self.tried
+        is_tried = mirrored in self.tried or mirrored in self._lesson.entries
+        return is_alike and not self._tables.step.request.pins and is_tried
 
     def _finish(self) -> None:
         for pipeline in self._in_doubt():
@@ -172,16 +204,16 @@ class CandidateSearch:
         return self.best is not None and time.monotonic() >= self._effort.deadline
 
     def _try(self, candidate: Candidate) -> None:
-        if self._is_ruled_out(self.bounds[candidate]):
+        if self._is_ruled_out(self.bounds[candidate]) or candidate in self.tried:
             return
         attempt = self._attempt(candidate, self._mask.on(candidate.purposes))
         if attempt is None:
             self.bounds[candidate] = math.inf
             return
-        self.tried.append(candidate)
         self._bound_more_micro_batches(attempt)
         self._screen(attempt)
-        self._entries += attempt.masked.pricing.entries
+        self._keep_lines(attempt)
+        self.tried[candidate] = attempt.masked.pricing.entries
         attempt.masked.forget()
         self.bounds[candidate] = max(self.bounds[candidate], attempt.bound)
         if not self._is_ruled_out(attempt.bound):
@@ -189,6 +221,12 @@ class CandidateSearch:
             if attempt.screen is None or attempt.bound < _PROMISING * self.ticks:
                 self._solve(attempt)
             self._solve_waiting(_MAX_WAITING)
+
+    def _keep_lines(self, attempt: _Attempt) -> None:
+        if attempt.screen:
+            candidate = attempt.candidate
+            own = attempt.screen.lines(candidate.stages, self._least_passes(*candidate[1:3]))
+            self._lines[candidate] = [*self._lines.get(candidate, ()), *own]
 
     def _attempt(self, candidate: Candidate, mask: Mask) -> _Attempt | None:
         tables, effort = self._tables, self._effort
@@ -258,14 +296,19 @@ class CandidateSearch:
     def _refine(self, attempt: _Attempt, row: list[Mask]) -> None:
         for mask in row:
             if self._is_ruled_out(attempt.bound):
-                return
+                return self._settle(attempt.candidate, attempt.bound)
             if not (own := self._attempt(attempt.candidate, mask)) or own.bound == math.inf:
                 continue
             self._waiting.append(own)
             if own.bound <= attempt.bound * (1 + self._effort.gap):
                 self._solve(own)
-            if own.screen and self._is_ruled_out(self._with_free_memory(own.screen, own.candidate)):
-                return
+            slower = self._with_free_memory(own.screen, own.candidate) if own.screen else 0
+            if mask != row[-1] and self._is_ruled_out(slower):
+                return self._settle(attempt.candidate, slower)
+        return self._settle(attempt.candidate, math.inf)
+
+    def _settle(self, candidate: Candidate, bound: float) -> None:
+        self._settled[candidate] = min(self._settled.get(candidate, math.inf), bound)
 
     def _in_doubt(self) -> Iterator[Pipeline]:
         """Those that are not settled, lowest bound first."""
@@ -290,8 +333,7 @@ class CandidateSearch:
                     each.forget()
                 if len(settled) == len(attempt.pipelines):
                     attempts[:] = [each for each in attempts if each is not attempt]
-                    candidate = attempt.candidate
-                    self.bounds[candidate] = max(self.bounds[candidate], attempt.bound)
+                    self._settle(attempt.candidate, attempt.bound)
 
     def _improves(self, found: Found, bound: float) -> bool:
         if self.best is None or found.ticks >= self.ticks:
@@ -301,40 +343,20 @@ class CandidateSearch:
         return not (simpler and near_tie and self._is_ruled_out(bound))
 
     def _find_least_memory(self) -> None:
-        """Leanest first by their quick bounds. What it finds may fit after all."""
-        tables, floors = self._tables, {}
-        counts = tables.stages.running_counts[-1]
-        candidates = [each for each in self.bounds if self._varies or each in self.tried]
-        if self._varies:  # the finest cut of the batch on each mesh, and the whole batch
-            finest = {each._replace(micro_batches=0): each for each in candidates}
-            candidates = [*dict.fromkeys([*finest.values(), *self.tried])]
-            candidates = [each for each in candidates if len(each.mesh.sizes) <= 2] or candidates
-            candidates = [c for c in candidates if c.stages == min(e.stages for e in candidates)]
-        effort = replace(self._effort, limit=math.inf)
-        for each in candidates:
-            if masked := tables.masked(each, self._mask.on(each.purposes)):
-                screen = Screen(masked, tables.stages, 1, math.inf)
-                floors[each] = screen.least_bytes(counts, 1) / each.stages
-        for rank, each in enumerate(sorted(floors, key=floors.__getitem__)):
-            peak = self.leanest.peak if self.leanest else math.inf
-            if floors[each] < peak and not (self._varies and rank >= _LEAN_CANDIDATES):
-                masked = tables.masked(each, self._mask.on(each.purposes))
-                assert masked
-                schedule = tables.space.schedules(self._knobs, each.stages, each.micro_batches)[0]
-                screen = Screen(masked, tables.stages, schedule.passes, math.inf)
-                pipeline = Pipeline(masked, tables.stages, schedule, screen, effort)
-                found, bound = pipeline.leanest(peak, branch=True)
-                floors[each] = max(floors[each], bound * (each.stages == 1))
-                self.leanest = found if found and found.peak < peak else self.leanest
-        if self.leanest:
-            everywhere = [tables.least_bytes] * self._varies
-            self.least_memory_bound = min([self.leanest.peak, *floors.values(), *everywhere])
-            if self.leanest.peak <= self._effort.limit:
-                self.best = self.leanest
+        """What it finds may fit after all."""
+        every, tried = list(self.bounds), [*self._lesson.entries, *self.tried]
+        candidates = lean_candidates(every, tried) if self._varies else list(dict.fromkeys(tried))
+        self.leanest, bound = leanest(
+            self._tables, candidates, self._knobs, self._mask, self._effort, self._varies
+        )
+        self.least_memory_bound = min(bound, self._tables.least_bytes) if self._varies else bound
+        if self.leanest and self.leanest.peak <= self._effort.limit:
+            self.best = self.leanest
 
 
 def _candidate_of(found: Found) -> Candidate:
-    return Candidate(found.mesh, found.schedule.stages, found.schedule.micro_batches)
+    purposes = found.mask.splitting.purposes if found.mask.splitting else None
+    return Candidate(found.mesh, found.schedule.stages, found.schedule.micro_batches, purposes)
 
 
 def _complexity(found: Found) -> tuple[int, ...]:

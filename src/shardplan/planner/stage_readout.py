@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Literal, NamedTuple, cast, get_args
 
 import numpy as np
@@ -41,6 +41,7 @@ class Run(NamedTuple):
     axes: tuple[int, ...]
     buffer_bytes: int
     ticks: int
+    ends: tuple[Layout, ...] = ()  # the two layouts, if it is a step between them
 
 
 class StageReadout:
@@ -99,15 +100,16 @@ class StageReadout:
 
     def layouts(self) -> StageLayouts:
         """Every choice, as a plan file keeps it."""
+        text = cache(Layout.__str__)
         operators = {
             name: OperatorLayouts(
-                inputs=[str(each[choice]) for each in self._options.operators[kind].inputs],
-                outputs=[str(each[choice]) for each in self._options.operators[kind].outputs],
+                inputs=[text(each[choice]) for each in self._options.operators[kind].inputs],
+                outputs=[text(each[choice]) for each in self._options.operators[kind].outputs],
             )
             for _, name, kind, choice in self.operators()
         }
         tensors = {
-            name: {stop: str(each) for stop, each in self.stops(name).items()}
+            name: {stop: text(each) for stop, each in self.stops(name).items()}
             for name in self.tensors
         }
         blocks = [(chunk.start, chunk.stop) for chunk in self.chunks]
@@ -272,7 +274,15 @@ class StageReadout:
 
 def _runs(phase: Phase, name: str, moves: tuple[Move, ...] | list[Move]) -> list[Run]:
     return [
-        Run(phase, name, cast(CollectiveKind, move.kind), move.axes, move.buffer_bytes, move.ticks)
+        Run(
+            phase,
+            name,
+            cast(CollectiveKind, move.kind),
+            move.axes,
+            move.buffer_bytes,
+            move.ticks,
+            (move.source, move.target),
+        )
         for move in moves
         if move.kind in _COLLECTIVES
     ]

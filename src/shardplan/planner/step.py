@@ -50,7 +50,7 @@ class Step:
     """
 
     def __init__(self, graph: Graph, request: Request, pins: Pins) -> None:
-        self.graph, self.request, self._pins = graph, request, pins
+        self.graph, self.request, self.pins = graph, request, pins
         self.micro_batches = 1
         self.target, self.framework = find_target(request.target), find_framework(request.framework)
         self.gradients = with_gradients(graph, trained(graph, request))
@@ -58,9 +58,9 @@ class Step:
         self._looked_up: dict[str, int] = defaultdict(int)
         for table, ids in (node.inputs for node in graph.nodes if is_sparse_lookup(node)):
             self._looked_up[table] += math.prod(graph.tensors[ids].shape)
-        self._fused = set() if self.target.eager else fused_tensors(graph, pins.on_results(graph))
+        self.fused = set() if self.target.eager else fused_tensors(graph, pins.on_results(graph))
         self.clock = Clock(len(graph.nodes), bool(self.gradients), self.target.eager)
-        self.blocks = blocks(graph, self._fused)
+        self.blocks = blocks(graph, self.fused)
         self.operator_nodes: list[int] = []
         self.tensors: dict[str, Placed] = {}
         self.switches: dict[int, int] = {}  # the node of each block that can be recomputed
@@ -80,13 +80,13 @@ class Step:
         self.routes = list(self._route_numbers)
         self._add_tables()
         self.node_keys, self.owners = list(self._node_numbers), list(self._owners)
-        self.costs = {key: np.array(rows) for key, rows in self._costs.items()}
-        self.uses = {key: np.array(rows) for key, rows in self._uses.items()}
+        self.costs = {key: np.array(self._costs.pop(key)) for key in list(self._costs)}
+        self.uses = {key: np.array(self._uses.pop(key)) for key in list(self._uses)}
 
     def _classify_operators(self) -> None:
         """Give a kind to each operator, and to the caller's read of each output after them."""
         graph, recompute = self.graph, self.request.knobs.recompute
-        used = usages(graph, self.gradients, self._fused)
+        used = usages(graph, self.gradients, self.fused)
         used = [replace(usage, eager=True) for usage in used] if self.target.eager else used
         self.slot_map = SlotMap(graph, self.request.allow_uneven)
         layers = [block for block in self.blocks if block.name and recompute != "none"]
@@ -101,7 +101,7 @@ class Step:
         self._logits = logits(graph) if may_chunk and not self.framework.logit_copies else []
         if any(self._again.dropped.get(name) for name in self._logits):
             self._logits = []
-        operators = classified(graph, used, self.slot_map, self._pins)
+        operators = classified(graph, used, self.slot_map, self.pins)
         for index, (node, reruns) in enumerate(zip(graph.nodes, self._again.reruns, strict=True)):
             if reruns or node.name in self._logits[:1]:
                 operators[index] = operators[index]._replace(reruns=reruns, makes_logits=not reruns)
@@ -169,8 +169,8 @@ class Step:
             producer,
             Storage.of(tensor.dtype, precision, optimizer) if tensor.parameter else None,
             tuple([reading.port for reading in readings]),
-            name in self._fused,
-            None if producer or tensor.constant else self._pins.tensors.get(name),
+            name in self.fused,
+            None if producer or tensor.constant else self.pins.tensors.get(name),
             tensor.constant,
             self._looked_up.get(name, 0),
             self._again.dropped.get(name, 0),
@@ -208,7 +208,7 @@ class Step:
                 birth = Birth(moment, usage.kept.output, viewed, passes)
             owner = _number(self._owners, self.blocks_of(placed))
             self._add_legs(placed, owner)
-            if name not in self._fused:
+            if name not in self.fused:
                 covered[name] = self._add_holdings(placed, birth, owner)
 
     def _add_operator(self, kind: int, node: int, keeps_from: int | None) -> None:

@@ -1,5 +1,6 @@
 """One request's step on a cluster, priced for each candidate when that is first needed."""
 
+import copy
 import math
 from functools import cached_property
 
@@ -13,11 +14,15 @@ from shardplan.planner.micro_batches import MicroBatches
 from shardplan.planner.operator_prices import least_ticks
 from shardplan.planner.options import Options
 from shardplan.planner.pricing import Pricing
-from shardplan.planner.stages import Stages
+from shardplan.planner.request import Request
+from shardplan.planner.stages import Stage, Stages
 from shardplan.planner.step import Step
+from shardplan.solver.relaxation import Prices
 
 # How many tables' entries are kept for later searches. Lists of options count as some more.
 _KEPT_ENTRIES, _ENTRIES_IN_OPTIONS = 25_000_000, 250_000
+# The same for a run of searches that come back to the same candidates.
+_ENTRIES_FOR_MANY_SEARCHES = 120_000_000
 
 
 class Tables:
@@ -29,6 +34,27 @@ class Tables:
         self.too_large: set[Mesh] = set()
         self._steps = MicroBatches(step, self.stages)
         self._kept: dict[tuple[Mesh, int], Masks] = {}
+        self._room = _KEPT_ENTRIES
+        self.hints: dict[Stage, Prices] = {}  # each structure's last prices in a free search
+        self._borrowed: dict[Mesh, Fabric] = {}
+
+    def under(self, request: Request) -> "Tables":
+        """The same tables, for a request that differs only in its limits."""
+        other = copy.copy(self)
+        other.step = copy.copy(self.step)
+        other.step.request = request
+        return other
+
+    def for_many_searches(self) -> "Tables":
+        """A copy that keeps more, and frees it when it goes."""
+        other = copy.copy(self)
+        other._kept, other._room = dict(self._kept), _ENTRIES_FOR_MANY_SEARCHES
+        return other
+
+    def borrow_paths(self, other: "Tables") -> None:
+        """Paths between layouts depend only on the cluster and on a tensor's shape."""
+        fabrics = (each.pricing.options.fabric for each in other._kept.values())
+        self._borrowed = {each.mesh: each for each in fabrics if each.cluster == self.cluster}
 
     @cached_property
     def least_ticks(self) -> int:
@@ -65,7 +91,7 @@ class Tables:
                 raise
             self.too_large.add(mesh)
             return None
-        while len(self._kept) > 1 and self._kept_entries() > _KEPT_ENTRIES:
+        while len(self._kept) > 1 and self._kept_entries() > self._room:
             del self._kept[next(iter(self._kept))]
         return masked
 
@@ -78,5 +104,5 @@ class Tables:
     def _priced(self, mesh: Mesh, micro_batches: int) -> Masks:
         """Parameters' paths are the same for any number of micro-batches."""
         known = (own.pricing.options.fabric for (m, _), own in self._kept.items() if m == mesh)
-        fabric = next(known, None) or Fabric(self.cluster, mesh)
+        fabric = next(known, None) or self._borrowed.pop(mesh, None) or Fabric(self.cluster, mesh)
         return Masks(Pricing(Options(self._steps[micro_batches], fabric)))

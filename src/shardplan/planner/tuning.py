@@ -1,12 +1,13 @@
 """The best recipes that an expert could reach by tuning the flags."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from shardplan.graph.recomputation import MODES
 from shardplan.planner.candidates import Candidate, Space
 from shardplan.planner.knobs import Knobs, Recipe
+from shardplan.planner.lessons import Lesson
 from shardplan.planner.masks import Mask
 from shardplan.planner.pipeline import Effort, Found
 from shardplan.planner.schedule import Schedule
@@ -64,9 +65,15 @@ def recipe_found(space: Space, found: Found) -> Recipe | None:
 
 
 class Tuner:
-    """Tunes the flags that a request leaves open."""
+    """Tunes the flags that a request leaves open. It reads `lessons`, and leaves its own there."""
 
-    def __init__(self, tables: Tables, deadline: float = math.inf) -> None:
+    def __init__(
+        self,
+        tables: Tables,
+        deadline: float = math.inf,
+        lessons: dict[Hashable, Lesson] | None = None,
+    ) -> None:
+        self._lessons = {} if lessons is None else lessons
         self._tables, self._request = tables, tables.step.request
         limit, gap = self._request.memory_limit_bytes, self._request.gap
         self._effort = Effort(limit, gap * _SHARE_OF_GAP, deadline)
@@ -87,11 +94,13 @@ class Tuner:
 
     def tuned(self, baseline: Baseline, known: Sequence[Found] = ()) -> CandidateSearch:
         """A family's quickest recipe that fits, or else its quickest."""
-        search = self.search(baseline, known)
-        search.run()
-        if search.best is None:
-            search = self.search(baseline, known, limit=math.inf)
+        for limit in (None, math.inf):
+            search = self.search(baseline, known, limit)
+            search.learn(self._lessons.get((baseline, limit)))
             search.run()
+            self._lessons[baseline, limit] = search.lesson
+            if search.best:
+                break
         return search
 
     def search(

@@ -68,7 +68,8 @@ def row_weights(sites: UseSites, row: Row) -> Table:
 
 
 def _axes(sites: Sites) -> list[Axes]:
-    return [tuple(row) for row in sites.nodes.argsort(axis=1).argsort(axis=1).tolist()]
+    distinct, places = _numbered(map(tuple, sites.nodes.argsort(axis=1).argsort(axis=1).tolist()))
+    return [distinct[place] for place in places]
 
 
 def _numbered(items: Iterable[T]) -> tuple[list[T], list[int]]:

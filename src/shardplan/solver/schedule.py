@@ -3,7 +3,9 @@
 import heapq
 from dataclasses import dataclass
 
-from shardplan.solver.problem import Structure
+import numpy as np
+
+from shardplan.solver.problem import Sites, Structure
 
 Scope = tuple[int, ...]
 
@@ -11,7 +13,7 @@ Scope = tuple[int, ...]
 _MAX_NARROW = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Bucket:
     """One node's elimination. Each part turns some factors into one new factor without the node.
 
@@ -44,14 +46,15 @@ def schedule(structure: Structure, width: int) -> Schedule:
 
 
 def _schedule(structure: Structure, width: int) -> Schedule:
-    factors: dict[Scope, int] = {(node,): node for node in range(len(structure.kinds))}
-    cost_factors, use_factors = (
-        [
-            [factors.setdefault(tuple(sorted(row)), len(factors)) for row in sites.nodes.tolist()]
-            for sites in terms
-        ]
-        for terms in (structure.costs, structure.uses)
-    )
+    nodes = np.arange(len(structure.kinds)).astype(object)  # so that scopes share their integers
+    factors: dict[Scope, int] = {(node,): node for node in nodes}
+
+    def factors_of(sites: Sites) -> list[int]:
+        rows = nodes[np.sort(sites.nodes, axis=1)].tolist()
+        return [factors.setdefault(tuple(row), len(factors)) for row in rows]
+
+    cost_factors = list(map(factors_of, structure.costs))
+    use_factors = list(map(factors_of, structure.uses))
     scopes = list(factors)
     narrow = {n for n, kind in enumerate(structure.kinds.tolist()) if kind in structure.narrow}
     buckets = _eliminate(len(structure.kinds), scopes, width, narrow)

@@ -1,0 +1,1 @@
+"""What-ifs: plan again with something changed, once or over a range."""

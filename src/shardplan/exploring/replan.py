@@ -1,0 +1,134 @@
+"""Plan a request again with something changed, reusing the work that still holds."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from numbers import Integral
+from typing import Any
+
+from shardplan.errors import ShardplanError, unknown
+from shardplan.graph.batch import divided, first_input
+from shardplan.graph.document import from_document
+from shardplan.graph.graph import Graph
+from shardplan.graph.slots import SlotMap
+from shardplan.hardware.cluster import Cluster, check_cluster
+from shardplan.hardware.mesh import MeshLike
+from shardplan.importers.config import from_config
+from shardplan.planner.lessons import Lessons, without_limits
+from shardplan.planner.pins import WrittenPins, name_of, written_pins
+from shardplan.planner.plan import Plan
+from shardplan.planner.preparation import tables_for, with_mesh
+from shardplan.planner.request import (
+    Request,
+    checked_progress,
+    checked_time_limit,
+    memory_limit,
+    parse_gap,
+)
+from shardplan.planner.solving import lessons_of, solved
+from shardplan.planner.tables import Tables
+from shardplan.sizes import Dynamic
+
+
+@dataclass(frozen=True)
+class Changes:
+    """None leaves a thing as it is."""
+
+    pins: Mapping[Any, Sequence[Any] | None] | None = None
+    memory: str | float | None = None
+    batch: int | None = None
+    cluster: Cluster | None = None
+    mesh: MeshLike | None = None
+    gap: str | float | None = None
+    time_limit: float | None = None
+
+
+def replan(plan: Plan, changes: Changes, progress: Callable[[int, int], None] | None) -> Plan:
+    """`Plan.replan`."""
+    started, report = time.monotonic(), checked_progress(progress)
+    tables, earlier = changed_tables(plan, changes, changed_request(plan, changes))
+    return solved(tables, started, report, earlier)
+
+
+def changed_request(plan: Plan, changes: Changes) -> Request:
+    """A memory limit that was its device's default follows the device."""
+    request, old = plan._context.request, plan._context.cluster
+    check_cluster(cluster := old if changes.cluster is None else changes.cluster)
+    if changes.memory is not None or request.memory_limit_bytes == memory_limit(None, old):
+        request = replace(request, memory_limit_bytes=memory_limit(changes.memory, cluster))
+    if changes.gap is not None:
+        request = replace(request, gap=parse_gap(changes.gap))
+    if changes.time_limit is not None:
+        request = replace(request, time_limit_seconds=checked_time_limit(changes.time_limit))
+    if changes.pins is not None:
+        request = replace(request, pins=_joined(request.pins, changes.pins))
+    if changes.mesh is not None:
+        mesh = None if str(changes.mesh).strip().lower() == "auto" else changes.mesh
+        stages_given = request.knobs.pp != 1
+        return with_mesh(replace(request, mesh=None), mesh, cluster, stages_given=stages_given)
+    if request.mesh and cluster.devices != old.devices:
+        raise ShardplanError(
+            f"the plan was given mesh {request.mesh}, which is not for {cluster.devices} devices;"
+            " give another mesh, or mesh='auto' to search it"
+        )
+    return request
+
+
+def _joined(pins: WrittenPins, changes: Mapping[Any, Sequence[Any] | None]) -> WrittenPins:
+    if not isinstance(changes, Mapping):
+        return written_pins(changes)  # which says what a pin is
+    for name in (name_of(name) for name, pin in changes.items() if pin is None):
+        if name not in pins:
+            raise unknown("pin", name, pins)
+    kept = {name: pin for name, pin in pins.items() if name not in map(name_of, changes)}
+    return kept | written_pins({name: pin for name, pin in changes.items() if pin is not None})
+
+
+def changed_tables(plan: Plan, changes: Changes, request: Request) -> tuple[Tables, Lessons | None]:
+    """With the plan's lessons, if they are about the same graph on the same cluster."""
+    cluster, earlier = changes.cluster or plan._context.cluster, lessons_of(plan)
+    known = earlier.tables if earlier else None
+    graph = known.step.graph if known else graph_of(plan)
+    if changes.batch is not None and changes.batch != batch_of(graph):
+        graph, earlier = _with_batch(graph, changes.batch), None
+    earlier = earlier if cluster == plan._context.cluster else None
+    if earlier and known and without_limits(request) == without_limits(earlier.request):
+        return known.under(request), earlier
+    tables = tables_for(graph, cluster, request)
+    if known:
+        tables.borrow_paths(known)
+    return tables, earlier
+
+
+def graph_of(plan: Plan) -> Graph:
+    """As it was planned."""
+    graph = from_document(plan._context.graph)
+    graph._config = plan._context.config
+    return graph
+
+
+def batch_of(graph: Graph) -> int | None:
+    """The first dimension of its first input."""
+    first = first_input(graph)
+    return first.shape[0] if first else None
+
+
+def _with_batch(graph: Graph, batch: int) -> Graph:
+    """A config is built again. In any other graph, the batch is followed through the operators."""
+    if isinstance(batch, bool) or not isinstance(batch, Integral) or batch < 1:
+        raise ShardplanError(f"batch is {batch!r}; use a whole number, 1 or more")
+    old = batch_of(graph)
+    if graph._config and old and graph.tokens:
+        return from_config(graph._config, graph.name, int(batch), graph.tokens // old)
+    if old in (None, 1) or isinstance(old, Dynamic):
+        raise ShardplanError(
+            f"{graph.name} has no batch of one size above 1, so there is none to change;"
+            " build the graph with the batch that you want"
+        )
+    remedy = "so the batch can't be changed; build the graph with the batch that you want"
+    dimensions = SlotMap(graph).dimensions_with("batch")
+    changed = divided(graph, dimensions, ratio := Fraction(old or 1, int(batch)), remedy)
+    changed.output(*graph.outputs)
+    changed.tokens = graph.tokens and max(1, graph.tokens // ratio)
+    return changed

@@ -1,0 +1,88 @@
+"""From a request's tables to its plan: the baselines, the free search, and the target's cost."""
+
+import math
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from msgspec import structs
+
+from shardplan.hardware.units import TICKS_PER_SECOND
+from shardplan.planner.fallbacks import describe_fallbacks
+from shardplan.planner.lessons import Lessons
+from shardplan.planner.masks import mask_of
+from shardplan.planner.outcome import make_plan
+from shardplan.planner.pipeline import Effort
+from shardplan.planner.plan import Plan
+from shardplan.planner.preparation import tables_for
+from shardplan.planner.search import CandidateSearch
+from shardplan.planner.tables import Tables
+from shardplan.planner.tuning import Tuner
+from shardplan.sizes import Dynamic, multiple
+
+FREE = "free"  # the name of the free search's lesson
+
+
+def solved(
+    tables: Tables,
+    started: float,
+    progress: Callable[[int, int], None],
+    earlier: Lessons | None = None,
+) -> Plan:
+    """`earlier` is from a plan of the same graph on the same cluster."""
+    step, request = tables.step, tables.step.request
+    seconds = request.time_limit_seconds
+    deadline = math.inf if seconds is None else started + seconds
+    known = earlier.holding_for(tables) if earlier else {}
+    search, tuner = free_search(tables, deadline), Tuner(tables, deadline, known)
+    search.learn(known.get(FREE))
+    try:
+        tuner.tune_baselines(search.offer)
+        search.run(progress)
+    except KeyboardInterrupt:
+        if search.best is None:
+            raise
+    _warn_of_an_unsplit_batch(tables)
+    found = make_plan(search, tables, tuner.found)
+    if found.fallbacks:
+        warnings.warn(describe_fallbacks(found), stacklevel=3)
+    if request.target and search.finished:
+        free = replace(request, target=None, knobs=request.knobs_without_target or request.knobs)
+        quickest = _quickest(tables_for(step.graph, tables.cluster, free), deadline)
+        found = structs.replace(found, unrestricted_step_seconds=quickest)
+    known[FREE] = search.lesson
+    vars(found)["lessons"] = Lessons(request, step.pins, step.fused, tables, known)
+    return found
+
+
+def lessons_of(plan: Plan) -> Lessons | None:
+    """None for a plan that was loaded."""
+    return vars(plan).get("lessons")
+
+
+def free_search(tables: Tables, deadline: float = math.inf) -> CandidateSearch:
+    """Over all that a request leaves open."""
+    request = tables.step.request
+    effort = Effort(request.memory_limit_bytes, request.gap, deadline, tables.hints)
+    return CandidateSearch(tables, tables.space.free(), request.knobs, mask_of(request), effort)
+
+
+def _quickest(tables: Tables, deadline: float) -> float | None:
+    """The step time of another request's plan; None if the search for it was cut short."""
+    search = free_search(tables, deadline)
+    with suppress(KeyboardInterrupt):
+        search.run()
+    return search.ticks / TICKS_PER_SECOND if search.finished and search.best else None
+
+
+def _warn_of_an_unsplit_batch(tables: Tables) -> None:
+    graph, devices = tables.step.graph, tables.cluster.devices
+    first = next((t for t in graph.tensors.values() if t.shape and not t.parameter), None)
+    batch = first.shape[0] if first and devices > 1 else 1
+    if isinstance(batch, Dynamic) and multiple(batch) == 1 and not tables.step.request.allow_uneven:
+        warnings.warn(
+            f"dimension {batch} may be any number, so it is never split; declare what it is a"
+            f" multiple of, such as {devices}, or allow uneven splits",
+            stacklevel=4,
+        )

@@ -1,0 +1,162 @@
+"""What changed between two plans, and what it cost."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from shardplan.hardware.units import show_bytes, show_seconds
+from shardplan.layout.layout import Layout
+from shardplan.planner.pins import show_pins
+from shardplan.planner.plan import Plan, spelled
+from shardplan.planner.restore import check_plan
+from shardplan.report.folding import fold
+from shardplan.report.tables import (
+    Column,
+    Page,
+    Table,
+    bytes_column,
+    count_column,
+    seconds_column,
+    signed,
+)
+from shardplan.report.text import compact
+
+_MAX_LAYOUT_ROWS = 20
+
+
+def difference(before: Plan, after: Plan) -> Page:
+    """The answer, then what was asked and chosen differently, then time, memory and layouts."""
+    check_plan(after)
+    times = before.step_seconds, after.step_seconds
+    peaks = before.peak_memory_bytes, after.peak_memory_bytes
+    facts = [
+        ("Step time", [_change(*times, show_seconds)]),
+        ("Memory", [_change(*peaks, show_bytes)]),
+    ]
+    if before.tokens_per_second and after.tokens_per_second:
+        speeds = before.tokens_per_second, after.tokens_per_second
+        facts.insert(1, ("Speed", [_change(*speeds, "{:,.0f} tokens/s".format)]))
+    facts.append(("Asked", [*_changes(_asked(before), _asked(after))] or ["The same."]))
+    facts.append(("Chose", [*_changes(_chosen(before), _chosen(after))] or ["The same mesh."]))
+    seconds = (
+        {kind: own for kind, own in each.seconds_by_kind.items() if not kind.startswith("hidden")}
+        for each in (before, after)
+    )
+    memory = before.memory_bytes_by_kind, after.memory_bytes_by_kind
+    return Page(
+        facts,
+        {
+            "time": _by_kind("Time", seconds_column, *seconds),
+            "memory": _by_kind("Memory", bytes_column, *memory),
+            "layouts": _layouts(before, after),
+        },
+    )
+
+
+def _change(before: float, after: float, show: Callable[[float], str]) -> str:
+    if before == after:
+        return f"{show(before)} in both"
+    share = f", {after / before - 1:+.2%}" if before else ""
+    return f"{show(before)} -> {show(after)} ({signed(show)(after - before)}{share})"
+
+
+def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[str]:
+    for what in dict.fromkeys([*before, *after]):
+        if before.get(what) != after.get(what):
+            yield f"{what}: {before.get(what) or 'none'} -> {after.get(what) or 'none'}"
+
+
+def _asked(plan: Plan) -> dict[str, object]:
+    request, graph = plan._context.request, plan._context.graph
+    inputs = (item for item in graph["tensors"].items() if not item[1].get("parameter"))
+    types = (f"{use} {dtype}" for use, dtype in asdict(request.precision).items() if dtype)
+    return {
+        "model": graph["name"],
+        "parameters": f"{plan.parameter_count:,}",
+        "trained parameters": f"{plan.trained_parameter_count:,}",
+        "input": next((" x ".join(map(str, own["shape"])) for _, own in inputs), None),
+        "cluster": repr(plan._context.cluster),
+        "memory limit": show_bytes(plan.memory_limit_bytes),
+        "given mesh": request.mesh,
+        "pins": show_pins(request.pins),
+        "flags": request.knobs.flags,
+        "ZeRO stage": "any" if request.zero is None else str(request.zero),
+        "recompute": request.knobs.recompute,
+        "target": request.target,
+        "framework": request.framework,
+        "optimiser": request.optimizer,
+        "precision": ", ".join(types),
+        "uneven splits": request.allow_uneven and "allowed",
+        "gap": f"{request.gap:.2%}",
+    }
+
+
+def _chosen(plan: Plan) -> dict[str, object]:
+    modes = list(plan.recomputed.values())
+    return {
+        "mesh": ",".join(f"{a}={n}" for a, n in zip(plan.mesh_axes, plan.mesh, strict=True)),
+        "stages": plan.stages,
+        "virtual stages": plan.virtual_stages,
+        "micro-batches": plan.micro_batches,
+        "layers recomputed in full": modes.count("full"),
+        "layers recomputed selectively": modes.count("selective"),
+        "chunks of the loss": plan.loss_chunks,
+    }
+
+
+def _by_kind(
+    title: str,
+    column: Callable[[str, str], Column],
+    before: Mapping[str, float],
+    after: Mapping[str, float],
+) -> Table:
+    pairs = {kind: (before.get(kind, 0), after.get(kind, 0)) for kind in {**before, **after}}
+    rows = [
+        [spelled(kind), old, new, new - old] for kind, (old, new) in pairs.items() if old or new
+    ]
+    change = column("change", "Change")
+    assert change.show
+    columns = [Column("kind", title), column("before", "Before"), column("after", "After")]
+    return Table([*columns, change._replace(show=signed(change.show))], rows)
+
+
+def _layouts(before: Plan, after: Plan) -> Table:
+    """Repeated layers are folded, and those whose compute and traffic changed most come first."""
+    (old, old_seconds), (new, new_seconds) = _layouts_of(before), _layouts_of(after)
+    pairs = {name: (old.get(name), new.get(name)) for name in {**old, **new}}
+    rows: list[list[Any]] = [
+        [label, len(names), *pair, sum(new_seconds[n] - old_seconds[n] for n in names)]
+        for label, names, pair in fold({n: pair for n, pair in pairs.items() if pair[0] != pair[1]})
+    ]
+    rows.sort(key=lambda row: -abs(row[-1]))
+    if rest := rows[_MAX_LAYOUT_ROWS:]:
+        count, seconds = (sum(row[at] for row in rest) for at in (1, -1))
+        rows[_MAX_LAYOUT_ROWS:] = [["others", count, None, None, seconds]]
+    columns = [Column("name", "Changed"), count_column("count", "Count")]
+    columns += [Column("before", "Before"), Column("after", "After")]
+    work = Column("seconds", "Compute and traffic", signed(show_seconds))
+    return Table([*columns, work], rows)
+
+
+def _layouts_of(plan: Plan) -> tuple[dict[str, str], dict[str, float]]:
+    """Each operator's splits and each parameter's, and the time of its work, hidden or not."""
+    layouts = {name: compact(own["splits"]) for name, own in plan.operators.items()}
+    stops = {name: own for stage in plan._context.stages for name, own in stage["tensors"].items()}
+    for name, tensor in plan._context.graph["tensors"].items():
+        if tensor.get("parameter"):
+            splits = {
+                stop: compact(Layout.parse(text).splits(len(tensor["shape"]), plan.mesh))
+                for stop, text in stops[name].items()
+            }
+            layouts[name] = splits["source"] + "".join(
+                f", {stop} {splits[stop]}"
+                for stop in ("gradient", "state")
+                if splits.get(stop, splits["source"]) != splits["source"]
+            )
+    seconds: dict[str, float] = defaultdict(float)
+    for name, own in plan.operators.items():
+        seconds[name] += own["seconds"] * plan.micro_batches / plan.stages
+    for each in plan.collectives:
+        seconds[each["tensor"]] += each["seconds"] * each["count"] / plan.stages
+    return layouts, seconds

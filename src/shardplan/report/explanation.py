@@ -1,0 +1,274 @@
+"""Why a plan is as it is: what limits it, and what one operator or tensor could have done."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from shardplan.errors import either, first_few, unknown
+from shardplan.graph.graph import Tensor
+from shardplan.hardware.units import GIB, TICKS_PER_SECOND, show_bytes, show_seconds
+from shardplan.layout.layout import PENDING, Layout
+from shardplan.planner.alternatives import Alternatives, Option, Reason
+from shardplan.planner.pins import name_of, show_pins
+from shardplan.planner.plan import Plan, spelled
+from shardplan.planner.recipes import role_of
+from shardplan.planner.stage_readout import Run
+from shardplan.planner.targets.find import find_target
+from shardplan.report.folding import fold
+from shardplan.report.tables import (
+    Column,
+    Page,
+    Table,
+    bytes_column,
+    count_column,
+    seconds_column,
+    signed,
+)
+from shardplan.report.text import compact, counted, listed
+from shardplan.sizes import multiple
+
+_MAX_COLLECTIVES, _MAX_OPTIONS = 8, 6
+_ADVICE = {
+    "compute": "Only more or quicker devices would help much.",
+    "communication": "Quicker links, or more work for each device, would help.",
+    "optimizer": "A larger batch, or more memory bandwidth, would help.",
+    "bubble": "More micro-batches, or fewer stages, would help.",
+    "recomputation": "More memory would help.",
+}
+# Compute is what limits a step only if nothing else takes this share of it.
+_WORTH_NAMING = 0.15
+
+
+def explanation(plan: Plan, name: str | Tensor | None) -> Page:
+    """Of the whole plan, or of one operator or tensor."""
+    if name is None:
+        return _whole(plan, Alternatives(plan))
+    name = _known(name_of(name), plan.tensors)
+    return _one(plan, Alternatives(plan), name)
+
+
+def explanations(plan: Plan, names: Iterable[str]) -> tuple[Page, list[Page]]:
+    """Of the whole plan and of some operators, from one reading of it."""
+    opened = Alternatives(plan)
+    return _whole(plan, opened), [_one(plan, opened, name) for name in names]
+
+
+def _known(name: str, names: Collection[str]) -> str:
+    """Letter case matters only where two names differ in it."""
+    alike = [name] if name in names else [n for n in names if n.lower() == name.strip().lower()]
+    if len(alike) != 1:
+        raise unknown("operator or tensor", name, names)
+    return alike[0]
+
+
+def _whole(plan: Plan, opened: Alternatives) -> Page:
+    facts = [("Limit", [*_limit(plan)]), ("Memory", [*_memory(plan, opened)])]
+    if plan.stages > 1:
+        busy = [each["seconds"] for each in plan.pipeline]
+        facts.append(
+            (
+                "Stages",
+                [
+                    f"Stage {busy.index(max(busy))} sets the pace: it is busy for"
+                    f" {show_seconds(max(busy))} a step, and the quickest for"
+                    f" {show_seconds(min(busy))}."
+                ],
+            )
+        )
+    return Page(facts, {"collectives": _collectives(plan, opened, None, "Costliest collectives")})
+
+
+def _limit(plan: Plan) -> Iterator[str]:
+    parts = {kind: own for kind, own in plan.seconds_by_kind.items() if kind in _ADVICE and own}
+    if not parts:
+        yield "The step does no work."
+        return
+    ranked = sorted(parts, key=lambda kind: -parts[kind])
+    large = [k for k in ranked if k != "compute" and parts[k] >= _WORTH_NAMING * plan.step_seconds]
+    shares = (f"{spelled(kind)} {parts[kind] / plan.step_seconds:.1%}" for kind in ranked)
+    yield f"Of the step's {show_seconds(plan.step_seconds)}: {listed(shares)}."
+    yield _ADVICE[(large or ranked)[0]]
+
+
+def _memory(plan: Plan, opened: Alternatives) -> Iterator[str]:
+    kinds, peaks = plan.memory_bytes_by_kind, [each.peak for each in opened.found.points]
+    largest, stage = max(kinds, key=kinds.__getitem__), peaks.index(max(peaks))
+    yield (
+        f"The peak is {show_bytes(plan.peak_memory_bytes)} of"
+        f" {show_bytes(plan.memory_limit_bytes)}{f', in stage {stage}' * (plan.stages > 1)}. Its"
+        f" largest part is the {spelled(largest)}, at {show_bytes(kinds[largest])}."
+    )
+    price = sum(opened.prices(stage).values()) / TICKS_PER_SECOND
+    if not plan.fits:
+        yield "That doesn't fit."
+    elif price and plan.stages == 1:
+        size = min(GIB, 2 ** int(math.log2(max(1, plan.memory_limit_bytes / 16))))
+        saving = show_seconds(price * size)
+        yield f"Memory binds: another {show_bytes(size)} would save up to about {saving} a step."
+    elif price:
+        yield "Memory binds there: more of it would make that stage quicker."
+    elif plan.micro_batches > 1:
+        yield "Memory doesn't bind these layouts, but more of it may allow larger micro-batches."
+    else:
+        yield "Memory doesn't bind on this mesh: more of it would save nothing here."
+
+
+def _collectives(
+    plan: Plan, opened: Alternatives, tensors: Collection[str] | None, title: str
+) -> Table:
+    """With repeated layers folded. Times are for a device, as a mean over the stages."""
+    by_form: dict[Run, dict[str, int]] = defaultdict(Counter)
+    for stage in opened.readout.stages:
+        for run, count in stage.runs.items():
+            if tensors is None or run.tensor in tensors:
+                by_form[run._replace(tensor="")][run.tensor] += count
+    rows: list[list[Any]] = []
+    for run, counts in by_form.items():
+        for label, names, rank in fold({n: len(plan.tensors[n]["shape"]) for n in counts}):
+            count = sum(counts[name] for name in names)
+            ends: list[str | None] = [_layout(plan, opened, each, rank) for each in run.ends]
+            inside = ["inside the operator", None] if run.axes else ["one stage", "the next"]
+            over = "+".join(plan.mesh_axes[axis] for axis in run.axes) or "stages"
+            seconds = count * run.ticks / TICKS_PER_SECOND / plan.stages
+            hides = opened.step.graph.tensors[names[0]].parameter and bool(run.axes)
+            hides = hides or (run.kind == "permute" and bool(run.axes) and not run.ends)
+            kind, size = run.kind.replace("_", "-"), run.buffer_bytes
+            rows.append(
+                [label, seconds, hides, count, size, kind, run.phase, over, *(ends or inside)]
+            )
+    columns = [
+        Column("tensor", "Tensor"),
+        seconds_column("seconds", "Time"),
+        Column("can_hide", "Can hide"),
+        count_column("count", "Runs"),
+        bytes_column("bytes", "Size"),
+        *(Column(key, key.title()) for key in ("kind", "phase", "over", "from", "to")),
+    ]
+    rows.sort(key=lambda row: -row[1])
+    if len(rows) > _MAX_COLLECTIVES:
+        rest, rows = rows[_MAX_COLLECTIVES:], rows[:_MAX_COLLECTIVES]
+        seconds, count = (sum(row[at] for row in rest) for at in (1, 3))
+        rows.append([f"{len(rest):,} others", seconds, None, count, *[None] * 6])
+    return Table(columns, rows, f"{title}. A layout lists the axes that split each dimension.")
+
+
+def _layout(plan: Plan, opened: Alternatives, layout: Layout, rank: int) -> str:
+    pending = "+".join(plan.mesh_axes[axis] for axis in layout.axes_with(PENDING))
+    return compact(opened.pin(layout, rank)) + f", to sum over {pending}" * bool(pending)
+
+
+def _one(plan: Plan, opened: Alternatives, name: str) -> Page:
+    graph, options = opened.step.graph, opened.options(name)
+    node = next((each for each in graph.nodes if name in each.results), None)
+    (chosen,) = (each for each in options if each.is_chosen)
+    others = [each for each in options if not (each.is_chosen or each.reason)][:_MAX_OPTIONS]
+    exact = [opened.is_exact(name, each) for each in others]
+    shape = " x ".join(map(str, graph.tensors[name].shape)) or "one number"
+    what = "A parameter" if graph.tensors[name].parameter else "An input"
+    facts = [
+        ("Operator" if node else "Tensor", [name, repr(node.info) if node else f"{what}: {shape}"]),
+        ("Chose", [*_choice(plan, opened, name, chosen)]),
+        ("Next best", [*_next_best(plan, node.name if node else name, others, all(exact))]),
+        ("Ruled out", [*_sizes(plan, opened, name), *_reasons(plan, options)] or ["Nothing."]),
+    ]
+    axes = [axis for axis, size in enumerate(plan.mesh) if size > 1 and node]
+    columns = [
+        Column("pin", "Pin"),
+        *(
+            Column(f"role_{plan.mesh_axes[axis]}", f"{plan.mesh_axes[axis]} splits")
+            for axis in axes
+        ),
+        seconds_column("step_seconds", "Step time"),
+        Column("slower_by", "Against plan", signed("{:.2%}".format)),
+        Column("exact", "Exact"),
+    ]
+    rows = [
+        [
+            compact(each.pin),
+            *(each.roles[axis] for axis in axes),
+            each.step_seconds,
+            each.step_seconds / plan.step_seconds - 1 if plan.step_seconds else 0,
+            is_exact,
+        ]
+        for each, is_exact in zip(others, exact, strict=True)
+    ]
+    touched = {name, *(node.inputs if node else ())}
+    traffic = _collectives(
+        plan, opened, touched, "Traffic of its inputs and result" if node else "Its traffic"
+    )
+    return Page(facts, {"options": Table(columns, rows, "Other options"), "collectives": traffic})
+
+
+def _choice(plan: Plan, opened: Alternatives, name: str, chosen: Option) -> Iterator[str]:
+    stage = opened.stage_of(name)
+    where = f", in stage {stage}" * (plan.stages > 1)
+    axes = zip(plan.mesh_axes, plan.mesh, chosen.roles, strict=False)
+    roles = [f"{axis}={size} splits {role or 'nothing'}" for axis, size, role in axes if size > 1]
+    yield f"{compact(chosen.pin)}{where}{f': {listed(roles)}' if roles else ''}."
+    if name in plan.operators:
+        seconds = plan.operators[name]["seconds"] * plan.micro_batches
+        yield f"It computes for {show_seconds(seconds)} a step."
+    stops, rank = opened.readout.stages[stage].stops(name), len(plan.tensors[name]["shape"])
+    if "state" in stops:
+        gradient, state = (compact(opened.pin(stops[stop], rank)) for stop in ("gradient", "state"))
+        yield f"Its gradient lies as {gradient}, and its optimiser state as {state}."
+
+
+def _next_best(plan: Plan, name: str, others: list[Option], are_exact: bool) -> Iterator[str]:
+    if not others:
+        yield "There is no other option."
+        return
+    best = others[0]
+    change = best.step_seconds - plan.step_seconds
+    verdict = f"{show_seconds(abs(change))} {'slower' if change > 0 else 'quicker'}"
+    verdict = verdict + ", which is within the plan's gap" * (change < 0) if change else "no slower"
+    yield f"{compact(best.pin)}. The step would be {verdict}, once the rest of the plan adapts."
+    if not are_exact:
+        yield "Times that are not exact are estimates, at the solver's price of memory."
+    if not plan.recipe:
+        yield f"To try it, plan again with the pin {name}={compact(best.pin)}"
+
+
+def _sizes(plan: Plan, opened: Alternatives, name: str) -> Iterator[str]:
+    graph = opened.step.graph
+    subsets = itertools.product(*((1, size) for size in plan.mesh))
+    counts = sorted(set(map(math.prod, subsets)) - {1})
+    route = opened.step.routes[opened.step.tensors[name].route]
+    sizes = [(f"dimension {at}", size) for at, size in enumerate(route.shape)]
+    if route.producer:
+        operator = opened.step.operators[route.producer.operator]
+        factors = [
+            (at, each) for at, each in enumerate(operator.info.rule.factors) if each.size > 1
+        ]
+        sizes = [
+            ((each.name[-1].isdigit() and role_of(operator, (at, 1))) or each.name, each.size)
+            for at, each in factors
+            if each.kind != "whole"
+        ]
+        if counts and (whole := [each.name for _, each in factors if each.kind == "whole"]):
+            yield f"By its rule: {listed(whole)} can't be split."
+    uneven = plan._context.request.allow_uneven
+    misfits = [
+        f"{what} ({size}) {either(ways)} ways"
+        for what, size in ([] if graph.tensors[name].parameter else sizes)
+        if (ways := [n for n in counts if (n > size if uneven else multiple(size) % n)])
+    ]
+    if misfits:
+        yield f"By size: splitting {'; '.join(misfits)}."
+
+
+def _reasons(plan: Plan, options: list[Option]) -> Iterator[str]:
+    request = plan._context.request
+    flags = f"{request.knobs.flags}{f' --zero {request.zero}' * (request.zero is not None)}"
+    causes: dict[Reason, str] = {
+        "memory": f"memory, since no plan with them fits in {show_bytes(plan.memory_limit_bytes)}",
+        "pin": f"the pins {show_pins(request.pins)}",
+        "target": f"the target, since {find_target(plan.target).title} can't run them",
+        "flags": f"the flags {flags.strip()}",
+        "neighbours": "what its neighbours must do, under their own pins, target or flags",
+    }
+    for reason, cause in causes.items():
+        if pins := [compact(each.pin) for each in options if each.reason == reason]:
+            yield f"By {cause}: {counted(len(pins), 'option')}, {first_few(pins)}."
