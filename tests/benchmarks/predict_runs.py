@@ -115,9 +115,10 @@ def cluster_file_of(row, devices):
         lines.append(f'memory = "{memory[1]} GiB"')
     if family == "h100" and "hbm2e" in row["gpu"]:
         lines.append(f'memory_bandwidth = "{H100_HBM2E_BANDWIDTH}"')
-    if rate := re.search(r"(\d+(?:\.\d+)?) ?(G[bB])(?:/s|ps)", row["network"]):
+    if rate := re.search(r"(\d+(?:\.\d+)?) ?([GT]B|(?i:[GT]b))(?:/s|ps)", row["network"]):
+        unit = rate[2][0].upper() + rate[2][1]
         sharing = PER_NODE if re.search("(/|per )node", row["network"].lower()) else 1
-        lines += ["[network]", f'bandwidth = "{float(rate[1]) / sharing} {rate[2]}/s"']
+        lines += ["[network]", f'bandwidth = "{float(rate[1]) / sharing} {unit}/s"']
     return "\n".join(lines)
 
 
@@ -142,6 +143,7 @@ def recipe_of(row):
         "virtual_stages": count(row, "virtual_stages", 1) if pp > 1 else 1,
         "recompute": row["recompute"].partition("-")[0] or "none",  # as in selective-attention
         "sequence_parallel": bool(splits_sequence),
+        "compute": "fp8" if "fp8" in row["precision"] else None,
         "precision": next((each for each in ("fp16", "fp32") if each in row["precision"]), None),
         "framework": profile_of(row),
     }
@@ -157,7 +159,7 @@ def estimate(row):
     if batch // at_once % recipe["pp"] or chunks > count(row, "layers"):
         recipe["virtual_stages"] = 1
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        config, cluster = Path(folder, "config.json"), Path(folder, "cluster.toml")
+        config, cluster = Path(folder, "model.json"), Path(folder, "cluster.toml")
         config.write_text(json.dumps(config_of(row)))
         cluster.write_text(cluster_file_of(row, devices))
         graph = sp.load(config, batch=batch, seq=count(row, "seq"))
@@ -180,7 +182,8 @@ def main(path):
                 print(*future.result(), sep=",")
             except sp.ShardplanError as error:
                 print(",")
-                print(f"{path}, row {number}: {error}", file=sys.stderr)
+                reason = re.sub(r"^\S+\.(json|toml): ", "", str(error))  # of a temporary file
+                print(f"{path}, row {number}: {reason}", file=sys.stderr)
                 status = 2
     return status
 

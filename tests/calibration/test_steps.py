@@ -46,6 +46,13 @@ def seconds(tmp_path):
     return priced
 
 
+def test_milliseconds_given_as_seconds_are_refused(command, tmp_path):
+    (tmp_path / "steps.csv").write_text("model,batch,seq,dp,step_seconds\ngpt2,64,1024,8,25\n")
+    words = "--steps", tmp_path / "steps.csv", "--cluster=h100:8", "--output", tmp_path / "own.toml"
+    status, _, error = command("calibrate", *words)
+    assert status == 2 and "times slower" in error and not (tmp_path / "own.toml").exists()
+
+
 def test_steps_tell_a_slow_device_from_a_slow_network(calibrate, seconds):
     rows = [(1, 8, 2048), (16, 16, 128)]
     lines = [f"model.json,{n},{b},{s},{seconds(TRUE, n, b, s)}\n" for n, b, s in rows]

@@ -14,6 +14,8 @@ MODELS = {
 }
 COUNTS = ("dp", "tp", "cp", "ep", "pp", "virtual_stages", "micro_batch")
 
+MODELS["top 1"] = MODELS["experts"] | {"num_experts_per_tok": 1}
+
 
 @pytest.fixture
 def run(command, tmp_path):
@@ -59,6 +61,9 @@ def test_the_flags_reach_the_plan(run):
         ("estimate", "--cluster h100:3 --tp 3", "dense", "--tp 3 doesn't divide the 8 heads"),
         ("estimate", "--tp 4", "dense", "--tp 4 doesn't divide the 766 features"),
         ("estimate", "--seq 126 --cp 4", "dense", "--cp 4 doesn't divide the sequence of 126"),
+        ("estimate", "--seq 127 --tp 2", "dense", "under sequence parallelism, --tp 2 doesn't"),
+        ("estimate", "--seq 126 --cp 2", "top 1", "--cp 2 .* multiples of 2 tokens.* of 128"),
+        ("estimate", "--micro-batch 2 --allow-uneven", "dense", "--dp 4 x --micro-batch 2"),
         ("estimate", "--ep 4", "experts", "--ep 4 doesn't divide the 2 experts"),
         ("estimate", "--cluster h100:2 --ep 2", "dense", "--ep 2 has no experts to split"),
         ("estimate", "--cluster h100:2 --virtual-stages 2", "dense", "--virtual-stages needs --pp"),
@@ -70,7 +75,7 @@ def test_a_recipe_that_does_not_divide_gets_the_nearest_that_do(run, verb, flags
     assert (status, out) == (2, "")
     match = re.fullmatch(f"error: {reason}.*; the nearest that work: (.+)\n", errors)
     assert match, errors
-    workload = " ".join(re.findall(r"--(?:cluster|batch|seq) \S+", flags))
+    workload = " ".join(re.findall(r"--(?:cluster|batch|seq) \S+|--allow-uneven", flags))
     for nearest in match[1].split("; "):
         assert nearest and run("estimate", f"{workload} {nearest} --json", model)[::2] == (0, "")
 
@@ -80,7 +85,7 @@ def test_a_recipe_that_does_not_divide_gets_the_nearest_that_do(run, verb, flags
     [
         ("estimate", "--tp 0", "--tp is 0; use a whole number"),
         ("estimate", "--tp 1.5", "--tp.*integer"),
-        ("estimate", "--seq 127 --tp 2", "--tp 2 .* add --no-sequence-parallel"),
+        ("estimate", "--batch 6 --target torch", "the nearest that work: (?!.*--pp)"),
         ("estimate", "--recompute auto", "only plan searches"),
         ("estimate", "--recompute full --inference", "inference has nothing to recompute"),
         ("estimate", "--pp 2 --target jax", "a plan for JAX is one stage"),

@@ -60,6 +60,15 @@ def test_a_tied_embedding_is_stored_twice_and_reduced_once_a_step(tmp_path):
     assert tied.share(EMBEDDING, 0) == tied.share(EMBEDDING, 1) == (slice(0, 512), slice(0, 256))
 
 
+@pytest.mark.parametrize("stages", [2, 4, 8])
+def test_a_slow_reduction_of_a_tied_embedding_counts_whole(tmp_path, stages):
+    cluster = sp.Cluster.preset("h100", stages, per_node=1, network="1Gb/s")
+    sizes = {"seq": 2, "vocab_size": 2**18, "num_hidden_layers": 8, "tie_word_embeddings": True}
+    plan = sp.estimate(llama(tmp_path, **sizes), cluster, pp=stages)
+    (reduction,) = (each for each in plan.collectives if each["kind"] == "all_reduce")
+    assert reduction["seconds"] < plan.step_seconds < 1.05 * reduction["seconds"]
+
+
 def test_a_cut_may_follow_a_pending_sum(tmp_path):
     """A vocabulary-parallel embedding is a chunk of its own here."""
     plan = sp.estimate(llama(tmp_path), h100(4), tp=2, pp=2, virtual_stages=2)

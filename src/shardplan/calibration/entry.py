@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from shardplan.calibration import constants
 from shardplan.calibration.constants import Constant, with_values
 from shardplan.calibration.fitting import Fit
@@ -11,9 +13,14 @@ from shardplan.calibration.gemm_table import read_gemm_table
 from shardplan.calibration.measurements import CollectiveTimes, Series, Vector, ratios
 from shardplan.calibration.nccl_log import read_nccl_log
 from shardplan.calibration.steps import read_step_table, values_from_steps
+from shardplan.errors import ShardplanError
 from shardplan.files import PathLike
 from shardplan.hardware.cluster import Cluster
 
+# Times further from the prediction than this are taken to be in the wrong unit.
+_MOST_RATIO = 100
+# Times this much quicker than predicted would need an efficiency above 1.
+_TOO_QUICK = 1.4
 _NOMINAL = {
     "device.compute_efficiency": "device.flops",
     "device.memory_efficiency": "device.memory_bandwidth",
@@ -61,13 +68,14 @@ def calibrate(
     cluster = given
     fitted: dict[Constant, float] = {}
     for label, measured, candidates in parts:
+        too_quick = _check_scale(label, measured, cluster) > _TOO_QUICK
         if measured is times:
             # Products timed alone say little about the rate that a whole step sustains.
             unsettled = [each for each in candidates[1:] if each not in fitted]
             values = values_from_steps(cluster, times, [candidates[0], *unsettled])
         else:
             values = Fit(cluster, measured).determined_values(candidates)
-        _warn_of_limits(label, values)
+        _warn_of_limits(label, values, too_quick)
         cluster = with_values(cluster, values)
         fitted |= values
     offered = dict.fromkeys(each for *_, candidates in parts for each in candidates)
@@ -89,9 +97,23 @@ def _link_constants(inside: Sequence[CollectiveTimes], cluster: Cluster) -> Sequ
     return constants.LINK
 
 
-def _warn_of_limits(label: str, values: dict[Constant, float]) -> None:
+def _check_scale(label: str, measured: Sequence[Series], cluster: Cluster) -> float:
+    """The median of predicted over measured times."""
+    ratio = float(np.median(ratios(measured, cluster)))
+    if max(ratio, 1 / ratio) > _MOST_RATIO:
+        raise ShardplanError(
+            f"the {label} are {max(ratio, 1 / ratio):,.0f} times"
+            f" {'quicker' if ratio > 1 else 'slower'} than this cluster would run them; check the"
+            " unit of the times, and --cluster"
+        )
+    return ratio
+
+
+def _warn_of_limits(label: str, values: dict[Constant, float], too_quick: bool) -> None:
     if not values:
-        warnings.warn(f"the {label} determine no constant; measure a wider range", stacklevel=3)
+        remedy = "they are quicker than the cluster allows, so check --cluster"
+        remedy = remedy if too_quick else "measure a wider range"
+        warnings.warn(f"the {label} determine no constant; {remedy}", stacklevel=3)
     for constant, value in values.items():
         if str(constant) in _NOMINAL and value == constant.most:
             warnings.warn(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,8 +12,9 @@ from shardplan.graph.slots import INNER_ROLES
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh, divisors, factorisations
 from shardplan.operators.families.attention import Attention
+from shardplan.operators.families.routing import Dispatch
 from shardplan.planner.cuts import even_layer_counts
-from shardplan.planner.knobs import DEGREES, Knobs, Recipe, spelled
+from shardplan.planner.knobs import DEGREES, Auto, Knobs, Recipe, spelled
 from shardplan.planner.recipes import PURPOSES, Purpose, factors_with
 from shardplan.planner.schedule import Schedule
 from shardplan.planner.step import Step
@@ -22,7 +23,8 @@ from shardplan.sizes import Dynamic, multiple
 # Unless a count is given, the search interleaves up to this many virtual stages, and only where
 # at most this many of the chunks are a layer short.
 MAX_VIRTUAL_STAGES, _MAX_SHORT_CHUNKS = 8, 4
-_NEAREST = 3
+# An error lists this many recipes, and tries this many to find them.
+_NEAREST, _MAX_TRIED = 3, 40
 
 
 class Candidate(NamedTuple):
@@ -58,11 +60,14 @@ class Space:
         self.layers = sum(block.name is not None for block in step.blocks)
         self._bare_ends = sum(step.blocks[end].name is None for end in (0, -1))
         self._heads, self._kv_heads, self._experts, self._features = 0, 0, 0, 0
+        self._round = 1  # the tokens that experts are dealt at a time
         for operator in step.operators:
             sizes = {factor.name: factor.size for factor in operator.info.rule.factors}
             if isinstance(operator.info, Attention):
                 self._kv_heads = math.gcd(self._kv_heads, sizes["KV_heads"])
                 self._heads = math.gcd(self._heads, sizes["KV_heads"] * sizes["groups"])
+            if isinstance(operator.info, Dispatch) and "sequence" in operator.roles:
+                self._round = math.lcm(self._round, sizes["tokens"])
             if operator.parameter_elements and {*operator.roles} & {*INNER_ROLES} == {"features"}:
                 own = (operator.info.rule.sizes[f] for f in factors_with(operator, "features"))
                 self._features = math.gcd(self._features, math.prod(map(multiple, own)))
@@ -163,16 +168,26 @@ class Space:
     def _divides(self, dp: int, tp: int, cp: int, ep: int) -> bool:
         return not self._faults(dp, tp, cp, ep)
 
-    def _faults(self, dp: int, tp: int, cp: int, ep: int) -> list[str]:
-        def misfits(size: int, count: int) -> bool:
-            return count > size if self._request.allow_uneven else multiple(size) % count > 0
+    def _misfits(self, size: int, count: int) -> bool:
+        return count > size if self._request.allow_uneven else multiple(size) % count > 0
 
+    def _why_no_pieces(self, count: int) -> str:
+        """Empty if the sequence can be cut so many ways."""
+        length, tokens = self._sequence, self._round
+        if self._misfits(length, count):
+            return f"doesn't divide the sequence of {length}"
+        if tokens > 1 and multiple(length) % (tokens * count):
+            return (
+                f"doesn't cut the sequence of {length} into multiples of {tokens} tokens, as the"
+                f" experts need; a sequence of {length + -length % (tokens * count)} would do"
+            )
+        return ""
+
+    def _faults(self, dp: int, tp: int, cp: int, ep: int) -> list[str]:
         heads, kv_heads, experts = self._heads, self._kv_heads, self._experts or 1
         faults = {
-            f"--dp {dp} doesn't divide the batch of {self._rows}": misfits(self._rows, dp),
-            f"--cp {cp} doesn't divide the sequence of {self._sequence}": (
-                misfits(self._sequence, cp)
-            ),
+            f"--dp {dp} doesn't divide the batch of {self._rows}": self._misfits(self._rows, dp),
+            f"--cp {cp} {self._why_no_pieces(cp)}": self._why_no_pieces(cp),
             f"--tp {tp} has no heads or features to split": tp > 1 and not self._splits_inside,
             f"--tp {tp} doesn't divide the {heads} heads": heads % tp,
             f"--tp {tp} neither divides the {kv_heads} KV heads nor is a multiple of them": (
@@ -187,29 +202,38 @@ class Space:
         }
         return [fault for fault, applies in faults.items() if applies]
 
-    def checked_recipes(self, knobs: Knobs) -> list[Candidate]:
-        """`recipes`, or else an error with the nearest flags that work."""
-        if found := self.recipes(knobs):
+    def checked_recipes(
+        self, knobs: Knobs, usable: Callable[[Knobs], list[Candidate]] | None = None
+    ) -> list[Candidate]:
+        """`recipes`, or those that are `usable`; or else an error with the nearest flags."""
+        usable = usable or self.recipes
+        if found := usable(knobs):
             return found
-        fixed = knobs.fixed
-        looser = Knobs(pp="auto", micro_batch=knobs.micro_batch and "auto")
-        ranked = {}
+        near = (own for own in self._nearest(knobs) if usable(replace(knobs, **own)))  # type: ignore[arg-type]
+        nearest = [
+            " ".join(f"{spelled(f)} {n}" for f, n in own.items() if max(n, knobs.fixed[f]) > 1)
+            for own in itertools.islice(near, _NEAREST)
+        ]
+        remedy = f"the nearest that work: {'; '.join(nearest)}"
+        raise ShardplanError(
+            f"{self._why_not(knobs)}; {remedy if nearest else 'no recipe fits these devices'}"
+        )
+
+    def _nearest(self, knobs: Knobs) -> list[dict[str, int]]:
+        """Other values for the flags that are fixed, nearest first."""
+        fixed, distances = knobs.fixed, {}
+        stages: int | Auto = "auto" if self._target.schedules else 1
+        looser = Knobs(pp=stages, micro_batch=knobs.micro_batch and "auto")
         for each in self.recipes(looser):
             for schedule in self.schedules(looser, each.stages, each.micro_batches):
                 flags = each.degrees() | {"pp": each.stages, "micro_batch": self.micro_batch(each)}
                 flags["virtual_stages"] = schedule.virtual_stages
                 own = {flag: flags[flag] or 1 for flag in fixed}
-                shown = [flag for flag in own if own[flag] > 1 or fixed[flag] > 1]
-                pieces = own.get("tp", 1) * own.get("cp", 1)  # under sequence parallelism
-                ranked[" ".join(f"{spelled(flag)} {own[flag]}" for flag in shown)] = (
-                    multiple(self._sequence) % pieces > 0,
+                distances[tuple(own.items())] = (
+                    bool(self._why_no_pieces(own.get("tp", 1) * own.get("cp", 1))),
                     sum(abs(math.log(own[f] / fixed[f])) + (own[f] != fixed[f]) for f in own),
                 )
-        nearest = sorted(ranked, key=ranked.__getitem__)[:_NEAREST]
-        remedy = f"the nearest that work: {'; '.join(nearest)}"
-        raise ShardplanError(
-            f"{self._why_not(knobs)}; {remedy if nearest else 'no recipe fits these devices'}"
-        )
+        return list(map(dict, sorted(distances, key=distances.__getitem__)[:_MAX_TRIED]))
 
     def _why_not(self, knobs: Knobs) -> str:
         fixed, devices = knobs.fixed, self._devices
@@ -233,10 +257,20 @@ class Space:
             return f"{self._target.title} needs a micro-batch of {least} or more over all replicas"
         if (chunks := own.pp * own.virtual_stages) > 1 and not self._has_even_chunks(chunks):
             return f"the model has {self.layers} layers to cut between, too few for {chunks} stages"
-        if own.virtual_stages > 1:
+        if own.virtual_stages > 1 and not self.recipes(knobs):
             return "--virtual-stages needs --pp, and a number of micro-batches that --pp divides"
+        if self.recipes(knobs):
+            return self._why_unusable(own)
         where = f"mesh {self._request.mesh}" if self._request.mesh else f"{devices} devices"
         return f"no recipe with these flags fits the model's sizes on {where}"
+
+    def _why_unusable(self, own: Recipe) -> str:
+        """Of a recipe that divides the model's main sizes."""
+        if own.tp > 1 and self._sequence > 1 and (why := self._why_no_pieces(own.tp * own.cp)):
+            flags = f"--tp {own.tp}" + f" x --cp {own.cp}" * (own.cp > 1)
+            return f"under sequence parallelism, {flags} {why}; add --no-sequence-parallel"
+        target = f" under target {self._request.target}" * bool(self._request.target)
+        return f"an operator can't be split as {own} asks{target}; let plan choose"
 
 
 def _purposes(mesh: Mesh) -> Iterator[tuple[Purpose, ...]]:

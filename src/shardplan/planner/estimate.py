@@ -7,8 +7,10 @@ from dataclasses import replace
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph, Tensor
 from shardplan.hardware.cluster import Cluster
+from shardplan.planner.candidates import Candidate
 from shardplan.planner.fallbacks import describe_fallbacks
-from shardplan.planner.knobs import Count, Knobs, checked_knobs, spelled
+from shardplan.planner.knobs import Count, Knobs, checked_count, checked_knobs, spelled
+from shardplan.planner.masks import Mask
 from shardplan.planner.outcome import make_estimate
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import DEFAULT_OPTIMIZER, Precision
@@ -63,17 +65,32 @@ def estimate(
     for flag, value in (*counts.items(), ("recompute", recompute)):
         if str(value).strip().lower() == "auto":
             raise ShardplanError(f"{spelled(flag)} is auto, but only plan searches; give a value")
+        if flag != "recompute" and value is not None:
+            checked_count(spelled(flag), value, "or leave it out")
     counts |= {f: 1 for f, n in counts.items() if n is None and f not in ("dp", "micro_batch")}
     engine = find_target(request.target)
     knobs = checked_knobs(graph, engine, not inference, recompute or "none", **counts)
     request = replace(request, gap=_GAP, zero=checked_zero(zero) or 0, knobs=_completed(knobs))
     tables = tables_for(graph, cluster, request)
-    tables.space.checked_recipes(request.knobs)
-    search = Tuner(tables).tuned(Baseline(request.zero, None, bool(sequence_parallel)))
+    splits_sequence = _checked_switch(sequence_parallel)
+    mask = Mask.of_recipe(splits_sequence, None, None)
+
+    def usable(own: Knobs) -> list[Candidate]:
+        found = tables.space.recipes(_completed(own))
+        return [each for each in found if tables.masked(each, mask.on(each.purposes))]
+
+    tables.space.checked_recipes(request.knobs, usable)
+    search = Tuner(tables).tuned(Baseline(request.zero, None, splits_sequence))
     found = make_estimate(search, tables)
     if found.fallbacks:
         warnings.warn(describe_fallbacks(found), stacklevel=2)
     return found
+
+
+def _checked_switch(sequence_parallel: object) -> bool:
+    if sequence_parallel not in (None, True, False):
+        raise ShardplanError(f"sequence_parallel is {sequence_parallel!r}; use True or False")
+    return sequence_parallel is None or bool(sequence_parallel)
 
 
 def _completed(knobs: Knobs) -> Knobs:

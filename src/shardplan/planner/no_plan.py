@@ -18,13 +18,10 @@ def why_no_estimate(tables: Tables) -> ShardplanError:
     """The recipe divides the model's sizes, but some operator can't follow it."""
     request = tables.step.request
     under = f" under target {request.target}" * bool(request.target)
-    remedies = ["use other counts", "--allow-uneven", "let plan choose"]
-    if request.knobs.tp != 1:
-        remedies.insert(1, "add --no-sequence-parallel if --tp x --cp doesn't divide the sequence")
     return ShardplanError(
         f"{tables.step.graph.name} has an operator or a parameter that can't be split as"
         f" {request.knobs.flags or 'data parallelism'} asks at ZeRO stage {request.zero}{under};"
-        f" {', or '.join(remedies)}"
+        " use another stage or other counts, or let plan choose"
     )
 
 

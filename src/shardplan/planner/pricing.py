@@ -88,13 +88,24 @@ class Pricing:
             handover = math.ceil(self.step.framework.handover_seconds * TICKS_PER_SECOND) * receives
             return Cost(transfer_ticks(own, self._fabric, key.part).min(axis=1) + handover)
         if key.part == "tied":
-            size = own.gradients.shard_bytes[own.numbers("source", gradient=True)]
-            return Cost(np.zeros(len(size)), self._fabric.between_stages("all_reduce", size))
+            return self._tied_cost(own)
         if key.part == "shared":  # adding up the readers' gradients
             terms = sum(reader.gradient for reader in own.route.readers)
             size = own.gradients.shard_bytes[own.numbers("shared", gradient=True)]
             return Cost(self._kernel_ticks([Kernel((terms + 1) * size)] * (terms > 1), len(size)))
         return self._update_cost(own)
+
+    def _tied_cost(self, own: RouteOptions) -> Cost:
+        """Only two stages wait for it, and a schedule's formula gives two less than full weight.
+
+        So a part is charged to each pass: as much as makes it count whole under 1F1B.
+        """
+        fabric, count = self._fabric, self.step.micro_batches
+        size = own.gradients.shard_bytes[own.numbers("source", gradient=True)]
+        ticks = fabric.between_stages("all_reduce", size)
+        stages = fabric.cluster.devices // fabric.mesh.devices
+        each = np.floor(ticks * (stages - 2) / ((stages - 1) * (count + 1)))
+        return Cost(each, ticks - count * each)
 
     def _loop_ticks(self, kind: int) -> int:
         """The training loop's own time falls to the caller, who takes the outputs."""

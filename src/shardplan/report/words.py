@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from shardplan.graph.slots import INNER_ROLES
 from shardplan.hardware.units import show_seconds
 from shardplan.layout.layout import Layout
+from shardplan.operators.families.grouped_matmul import IMBALANCE
 from shardplan.planner.plan import OperatorRecord, Plan
 from shardplan.report.text import counted, listed
 
@@ -42,7 +43,7 @@ def in_words(plan: Plan) -> list[str]:
         f" split{'s' * (len(alike) == 1)} {what}."
         for what, alike in axes.items()
     ]
-    sentences += [*_attention(plan), *_schedule(plan), *_recomputation(plan)]
+    sentences += [*_attention(plan), *_experts(plan), *_schedule(plan), *_recomputation(plan)]
     return [*sentences, *_storage(plan), *_sparse_tables(plan), _traffic(plan)]
 
 
@@ -50,6 +51,13 @@ def _attention(plan: Plan) -> Iterator[str]:
     methods = (m for own in plan.operators.values() for m in own.get("context_parallel", ()))
     if used := [_METHOD_WORDS[method] for method in dict.fromkeys(methods)]:
         yield f"Where the sequence is split, attention {listed(used)}."
+
+
+def _experts(plan: Plan) -> Iterator[str]:
+    nodes = plan._context.graph["nodes"]
+    split = (n for n in nodes if "expert" in plan.operators[n["name"]]["roles"])
+    if loads := [n.get("imbalance", IMBALANCE) for n in split if n["op"] == "GroupedMatMul"]:
+        yield f"The fullest shard of experts is assumed to get {max(loads):g} times the mean load."
 
 
 def _schedule(plan: Plan) -> Iterator[str]:

@@ -34,9 +34,9 @@ def _check_estimate(framework: Framework, run: Run, plan: Plan) -> None:
         raise ShardplanError(
             f"{framework.title} takes only splits that divide; estimate without --allow-uneven"
         )
-    degrees = (recipe.dp, recipe.tp, recipe.cp, recipe.pp)
-    is_positive = min(*degrees, recipe.ep, recipe.virtual_stages) > 0 and run.micro_batch > 0
-    if not is_positive or math.prod(degrees) != devices or recipe.zero not in range(4):
+    request = plan._context.request
+    asked = replace(recipe, **request.knobs.fixed, zero=request.zero)  # type: ignore[arg-type]
+    if recipe != asked or recipe.dp * recipe.tp * recipe.cp * recipe.pp != devices:
         raise ShardplanError(
             f"the plan is damaged: {recipe} is no recipe for {devices} devices; estimate it again"
         )
