@@ -7,14 +7,14 @@ import numpy as np
 from msgspec import structs
 
 import shardplan as sp
-from shardplan.planner import entry
+from shardplan.planner import solving
 from shardplan.planner.pricing import Cost, Pricing
 from shardplan.planner.targets.target import Target
 
 
 def solved(graph, cluster, **request):
     """Without the second search, which only says what the target cost."""
-    with mock.patch.object(entry, "_quickest", return_value=None):
+    with mock.patch.object(solving, "_quickest", return_value=None):
         return sp.plan(graph, cluster, **request)
 
 

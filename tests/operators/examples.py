@@ -188,6 +188,12 @@ EXAMPLES = [
     operator("PartialRotary", (2, 3, 12), (3, 4), (3, 4), heads=2, rotated=4, interleaved=True),
     operator("PartialRotary", (1, 4, 15), heads=3, rotated=2),
     operator("ExpandKV", (2, 3, 20), (2, 3, 2), heads=4, value_width=3),
+    operator("CachedAttention", (2, 4, 1, 2), *[(2, 2, 1, 2)] * 2, *[(2, 2, 6, 2)] * 2),
+    operator(
+        "CachedAttention", (3, 1, 8), (3, 1, 4), (3, 1, 6), (3, 2, 4, 2), (3, 2, 4, 3), heads=4
+    ),
+    operator("LatentAttention", (2, 1, 20), (2, 1, 3), (2, 1, 2), (28, 3), (2, 12, 5), heads=4),
+    operator("Experts", (4, 1, 3), (4, 1, 2), (4, 1, 2), (6, 8, 3), (6, 3, 4)),
 ]
 
 
@@ -202,6 +208,8 @@ def _choices(info, position):
         return getattr(info, "depth", 9)
     if info.type == "Dispatch":
         return info.experts
+    if info.type == "Experts":
+        return info.inputs[4][0]
     if info.type == "Combine":
         return math.lcm(info.inputs[0][0], info.k)
     first = getattr(info, "axis", -1 if info.type == "CrossEntropy" else 0)

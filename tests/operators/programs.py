@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.operators import array_programs, expert_references, references
+from tests.operators import array_programs, expert_references, references, serving_references
 from tests.shards import devices, owned, peers
 
 
@@ -96,6 +96,7 @@ def partial_rotary(place, x, *tables):
 PROGRAMS = {
     **array_programs.PROGRAMS,
     **expert_references.PROGRAMS,
+    **serving_references.PROGRAMS,
     "Addmm": addmm,
     "Attention": attention,
     "CrossEntropy": cross_entropy,

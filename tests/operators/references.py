@@ -7,6 +7,7 @@ from tests.operators import (
     elementwise_references,
     expert_references,
     image_references,
+    serving_references,
 )
 
 
@@ -89,6 +90,7 @@ REFERENCES = {
     **array_references.REFERENCES,
     **elementwise_references.REFERENCES,
     **expert_references.REFERENCES,
+    **serving_references.REFERENCES,
     **image_references.REFERENCES,
     "Addmm": lambda bias, a, b: bias + a @ b,
     "Attention": attention,

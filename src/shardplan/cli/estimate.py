@@ -45,6 +45,12 @@ def estimate(
     gradients: shared.Gradients = None,
     optimizer_state: shared.OptimizerState = None,
     freeze: shared.Freeze = None,
+    lora: shared.Lora = None,
+    decode: shared.Decode = False,
+    context: shared.Context = None,
+    kv_cache: shared.KVCache = None,
+    prompt_tokens: shared.PromptTokens = None,
+    output_tokens: shared.OutputTokens = None,
     output: shared.Output = None,
     json: shared.Json = False,
 ) -> None:
@@ -53,7 +59,7 @@ def estimate(
     if output is not None:
         arguments.check_output(output, [model_file(model), Path(cluster)])
     found = shardplan.estimate(
-        shared.loaded(model, batch, seq, dim, parameters, hardware),
+        shared.loaded(model, batch, seq, dim, parameters, hardware, decode),
         hardware,
         dp=dp,
         tp=tp,
@@ -74,6 +80,12 @@ def estimate(
         gradients=gradients,
         optimizer_state=optimizer_state,
         freeze=freeze or (),
+        lora=lora,
+        decode=decode,
+        context=context,
+        kv_cache=kv_cache,
+        prompt_tokens=prompt_tokens,
+        output_tokens=output_tokens,
         target=target,
         framework=framework,
         allow_uneven=allow_uneven,

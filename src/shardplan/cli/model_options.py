@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from shardplan.cli import arguments
+from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
 from shardplan.hardware.cluster import Cluster
 from shardplan.importers.load import load_with_default
@@ -36,6 +37,11 @@ _OPTIMIZER = (
 _TARGET = f"{', '.join(TARGETS)}: only what that engine can run, at its prices."
 _FRAMEWORK = f"{', '.join(FRAMEWORKS)}: price the step as that framework runs it."
 _PRECISION = f"{', '.join(PRECISIONS)}. Default: the model's own types; for a config, bf16-mixed."
+_WEIGHTS = "Override the weights' type; fp8, int8 or int4 narrows those of linear layers."
+_COMPUTE = "Override the activations' type; fp8 applies to linear layers' products."
+_LORA = "Train only low-rank adapters. Default: on every linear layer but the output head."
+_CONTEXT = "Tokens in each sequence's cache. Default: the prompt and half of the output."
+_OUTPUT_TOKENS = "Also give the time per token when new prompts share the steps."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
 Batch = Annotated[int | None, option("N", _BATCH)]
@@ -48,11 +54,17 @@ Framework = Annotated[str | None, option("NAME", _FRAMEWORK)]
 Inference = Annotated[bool, option("", "One forward pass; no KV cache.", "--inference")]
 Optimizer = Annotated[list[str] | None, option("[GLOB=]NAME", _OPTIMIZER)]
 Precision = Annotated[str | None, option("NAME", _PRECISION)]
-Weights = Annotated[str | None, option("TYPE", "Override the weights' type.")]
-Compute = Annotated[str | None, option("TYPE", "Override the activations' type.")]
+Weights = Annotated[str | None, option("TYPE", _WEIGHTS)]
+Compute = Annotated[str | None, option("TYPE", _COMPUTE)]
 Gradients = Annotated[str | None, option("TYPE", "Override the gradients' type.")]
 OptimizerState = Annotated[str | None, option("TYPE", "Override the state's type.")]
 Freeze = Annotated[list[str] | None, option("GLOB", "Don't train these. Repeatable.")]
+Lora = Annotated[str | None, option("RANK[:GLOB]", _LORA)]
+Decode = Annotated[bool, option("", "One new token for each sequence, from its cache.", "--decode")]
+Context = Annotated[int | None, option("N", _CONTEXT)]
+KVCache = Annotated[str | None, option("TYPE", "The cache's type, such as fp8.")]
+PromptTokens = Annotated[int | None, option("N", "Also give the time to a prompt's first token.")]
+OutputTokens = Annotated[int | None, option("N", _OUTPUT_TOKENS)]
 Output = Annotated[Path | None, option("FILE", "Save the plan.")]
 Json = Annotated[bool, option("", "Print the plan as JSON, and nothing else.", "--json")]
 
@@ -74,8 +86,11 @@ def loaded(
     dim: list[str] | None,
     parameters: list[str] | None,
     cluster: Cluster,
+    decode: bool,
 ) -> Graph:
     """The model that the options name."""
+    if decode and seq is not None:
+        raise ShardplanError("--decode takes one token of each sequence; give --context, not --seq")
     dims = arguments.parse_assignments(dim, "--dim", "batch=64 or 'batch=[8,64,8]'")
     return load_with_default(model, batch, seq, dims, parameters or (), cluster.devices)
 

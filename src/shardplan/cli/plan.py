@@ -57,6 +57,12 @@ def plan(
     gradients: shared.Gradients = None,
     optimizer_state: shared.OptimizerState = None,
     freeze: shared.Freeze = None,
+    lora: shared.Lora = None,
+    decode: shared.Decode = False,
+    context: shared.Context = None,
+    kv_cache: shared.KVCache = None,
+    prompt_tokens: shared.PromptTokens = None,
+    output_tokens: shared.OutputTokens = None,
     output: shared.Output = None,
     json: shared.Json = False,
 ) -> None:
@@ -68,7 +74,7 @@ def plan(
         arguments.check_output(output, [model_file(model), Path(cluster), *pin_files])
     with progress_bar("Candidates") as progress:
         found = entry.plan(
-            shared.loaded(model, batch, seq, dim, parameters, hardware),
+            shared.loaded(model, batch, seq, dim, parameters, hardware, decode),
             hardware,
             mesh=mesh,
             memory=memory,
@@ -83,6 +89,12 @@ def plan(
             gradients=gradients,
             optimizer_state=optimizer_state,
             freeze=freeze or (),
+            lora=lora,
+            decode=decode,
+            context=context,
+            kv_cache=kv_cache,
+            prompt_tokens=prompt_tokens,
+            output_tokens=output_tokens,
             dp=dp,
             tp=tp,
             cp=cp,

@@ -17,8 +17,8 @@ from shardplan.planner.lessons import Lesson
 from shardplan.planner.no_plan import why_no_plan
 from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import Plan
-from shardplan.planner.search import CandidateSearch
-from shardplan.planner.solving import FREE, free_search
+from shardplan.planner.search import CandidateSearch, free_search
+from shardplan.planner.solving import FREE
 from shardplan.planner.tables import Tables
 
 # The fewest devices are looked for count by count this many times, and then by halving.

@@ -89,7 +89,7 @@ def changed_tables(plan: Plan, changes: Changes, request: Request) -> tuple[Tabl
     """With the plan's lessons, if they are about the same graph on the same cluster."""
     cluster, earlier = changes.cluster or plan._context.cluster, lessons_of(plan)
     known = earlier.tables if earlier else None
-    graph = known.step.graph if known else graph_of(plan)
+    graph = (known.step.graph._source or known.step.graph) if known else graph_of(plan)
     if changes.batch is not None and changes.batch != batch_of(graph):
         graph, earlier = _with_batch(graph, changes.batch), None
     earlier = earlier if cluster == plan._context.cluster else None
@@ -102,8 +102,8 @@ def changed_tables(plan: Plan, changes: Changes, request: Request) -> tuple[Tabl
 
 
 def graph_of(plan: Plan) -> Graph:
-    """As it was planned."""
-    graph = from_document(plan._context.graph)
+    """As it was given."""
+    graph = from_document(plan._context.source or plan._context.graph)
     graph._config = plan._context.config
     return graph
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardplan.errors import ShardplanError
+from shardplan.graph.adapters import SCALING
 from shardplan.graph.graph import Graph, Node
 from shardplan.hardware.dtypes import is_float
 from shardplan.importers.tracing.assembly import is_folded
@@ -97,6 +98,8 @@ class _Matcher:
         """Record that a tensor is this value. Returns the pairs that follow from it."""
         node = self._producers.get(name)
         if node and _is_optional(node.info) and not self._is_made_by(node, value):
+            return [(node.inputs[0], value)]
+        if node and node.name.endswith(SCALING) and uncast(value).type != "Mul":  # by 1
             return [(node.inputs[0], value)]
         if not (node and node.info.type == "Cast"):
             value = uncast(value)

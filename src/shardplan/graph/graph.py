@@ -98,6 +98,7 @@ class Graph:
         self._outputs: list[str] = []
         self._primitives: list[Primitive] = []  # the last one stands for the caller
         self._config: dict[str, Any] | None = None  # with one, no caller's loop is written yet
+        self._source: Graph | None = None  # what it was made from, for adapters or for decoding
 
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {len(self.nodes):,} operators, {len(self.tensors):,} tensors)"

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from shardplan.graph.batch import first_input
 from shardplan.graph.graph import Graph, Node
+from shardplan.graph.linears import adapter_half
 from shardplan.hardware.dtypes import is_float
 from shardplan.layout.arrangements import Slot
 
@@ -124,6 +125,10 @@ class SlotMap:
             for index, factor in enumerate(node.info.rule.factors):
                 if factor.role and factor.size > 1:
                     self._name((number, index, 1), factor.role)
+        for name, tensor in graph.tensors.items():  # an adapter's rank is no feature to split
+            if tensor.parameter and adapter_half(name) == "a" and len(tensor.shape) > 1:
+                for place in self._places(name, len(tensor.shape) - 2, 1, whole=True):
+                    self._name(place, "rank")
         for number in range(len(graph.nodes)):
             self._name_new_features(number)
 

@@ -26,6 +26,7 @@ _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)] | None
 class _DeviceTable(msgspec.Struct):
     name: str | None = None
     flops: _Quantity = None
+    fp8_gain: Annotated[float, msgspec.Meta(ge=1, le=16)] | None = None
     memory: _Quantity = None
     reserve: _Quantity = None
     memory_bandwidth: _Quantity = None
@@ -76,7 +77,7 @@ def read_cluster_file(path: files.PathLike, make: Callable[[Device, int, int, Li
             _check_complete(file, per_node)
             base = replace(
                 base,
-                device=replace(base.device, name="custom device"),
+                device=replace(base.device, name="custom device", fp8_gain=1.0),
                 link=replace(base.link, name="link"),
             )
         link = _link(base.link, file.link, "link")
@@ -166,6 +167,7 @@ def _device(base: Device, table: _DeviceTable) -> Device:
         ),
         fit=fit,
         approximate=_given(table.approximate, base.approximate),
+        fp8_gain=table.fp8_gain or base.fp8_gain,
     )
 
 
@@ -213,6 +215,7 @@ def _device_table(device: Device) -> _DeviceTable:
     return _DeviceTable(
         name=device.name,
         flops=f"{device.flops_per_second / 1e12:.15g} TFLOP/s",
+        fp8_gain=device.fp8_gain,
         memory=_size(device.memory_bytes),
         reserve=_size(device.reserve_bytes),
         memory_bandwidth=f"{device.memory_bytes_per_second / 1e9:.15g} GB/s",

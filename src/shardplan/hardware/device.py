@@ -30,6 +30,7 @@ class Device:
     memory_bytes_per_second: float
     fit: KernelFit
     approximate: bool = False
+    fp8_gain: float = 1.0  # the rate of FP8 products over bfloat16's; 1 where it has none
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from shardplan.errors import unknown
 
 _FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
-_BYTES = _FLOAT_BYTES | {"bool": 1}
+_BYTES = _FLOAT_BYTES | {"bool": 1, "fp8": 1}
 _BYTES |= {f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _ALIASES |= {"half": "float16", "float": "float32", "double": "float64", "long": "int64"}
@@ -21,6 +21,11 @@ def canonical_dtype(dtype: object) -> str:
 def element_bytes(dtype: str) -> int:
     """The size of one element."""
     return _BYTES[dtype]
+
+
+def stored_bytes(dtype: str) -> float:
+    """The same, also for a weight's type of fewer than 8 bits, whose name ends in their number."""
+    return _BYTES.get(dtype) or int(dtype[-1]) / 8
 
 
 def is_float(dtype: str) -> bool:

@@ -24,6 +24,7 @@ class Product:
     depth: Amount
     columns: Amount
     dtype: str
+    tiled: bool = True  # a kernel that is written for thin matrices doesn't pad them
 
     @property
     def flops(self) -> Amount:
@@ -42,7 +43,8 @@ class Kernel:
 
 def peak_flops_per_second(device: Device, dtype: str) -> float:
     """The device's nominal rate for products of this type."""
-    return device.flops_per_second * _RELATIVE_RATE.get(dtype, 1.0)
+    gain = device.fp8_gain if dtype == "fp8" else _RELATIVE_RATE.get(dtype, 1.0)
+    return device.flops_per_second * gain
 
 
 def kernel_seconds(device: Device, kernel: Kernel) -> Amount:
@@ -58,5 +60,5 @@ def kernel_seconds(device: Device, kernel: Kernel) -> Amount:
             * (product.depth + fit.depth_elements)
         )
         rate = peak_flops_per_second(device, product.dtype) * fit.compute_efficiency
-        seconds = np.maximum(seconds, padded_flops / rate)
+        seconds = np.maximum(seconds, (padded_flops if product.tiled else product.flops) / rate)
     return kernel.launches * fit.launch_seconds + seconds

@@ -44,12 +44,12 @@ def _device(
     gb_per_second: float,
     fit: KernelFit = H100_KERNELS,
     approximate: bool = False,
+    fp8: float = 1.0,
 ) -> Device:
     memory_bytes = round(gib * GIB)
     reserve_bytes = round(memory_bytes * RESERVE_SHARE)
-    return Device(
-        name, tflops * 1e12, memory_bytes, reserve_bytes, gb_per_second * 1e9, fit, approximate
-    )
+    rates = tflops * 1e12, gb_per_second * 1e9
+    return Device(name, rates[0], memory_bytes, reserve_bytes, rates[1], fit, approximate, fp8)
 
 
 # Neither its kernels nor its links were measured.
@@ -82,13 +82,13 @@ PRESETS = {
                         8, _NVLINK_3, _network(200)),
     "a100-80gb": Preset(_device("A100 80GB", 312, 80, 2039, A100_KERNELS),
                         8, _NVLINK_3, _network(200)),
-    "h100": Preset(_device("H100", 989, 80, 3350), 8, _NVLINK_4, _network(400)),
-    "h200": Preset(_device("H200", 989, 141, 4800), 8, _NVLINK_4, _network(400)),
-    "b200": Preset(_device("B200", 2250, 180, 7700), 8, _NVLINK_5, _network(400)),
-    "mi300x": Preset(_unmeasured("MI300X", 1307, 192, 5300, _MI300X_KERNELS),
+    "h100": Preset(_device("H100", 989, 80, 3350, fp8=2), 8, _NVLINK_4, _network(400)),
+    "h200": Preset(_device("H200", 989, 141, 4800, fp8=2), 8, _NVLINK_4, _network(400)),
+    "b200": Preset(_device("B200", 2250, 180, 7700, fp8=2), 8, _NVLINK_5, _network(400)),
+    "mi300x": Preset(_unmeasured("MI300X", 1307, 192, 5300, _MI300X_KERNELS, fp8=2),
                      8, _INFINITY_FABRIC, _network(400)),
-    "l40s": Preset(_unmeasured("L40S", 362, 48e9 / GIB, 864), 8, _PCIE, _network(100)),
-    "rtx4090": Preset(_unmeasured("RTX 4090", 165, 24, 1008), 8, _PCIE, _network(25)),
+    "l40s": Preset(_unmeasured("L40S", 362, 48e9 / GIB, 864, fp8=2), 8, _PCIE, _network(100)),
+    "rtx4090": Preset(_unmeasured("RTX 4090", 165, 24, 1008, fp8=2), 8, _PCIE, _network(25)),
     "tpu-v4": Preset(_unmeasured("TPU v4", 275, 32, 1200), 4096, _torus(3, 45), _network(50)),
     "tpu-v5e": Preset(_unmeasured("TPU v5e", 197, 16, 810), 256, _torus(2, 45), _network(25)),
     "tpu-v5p": Preset(_unmeasured("TPU v5p", 459, 96, 2800), 8960, _torus(3, 90), _network(50)),

@@ -28,7 +28,7 @@ MODEL_TYPES: dict[str, type[DecoderConfig]] = {
 def from_config(content: dict[str, Any], name: str, batch: int, seq: int | None) -> Graph:
     """The causal language model of a config, in bfloat16, ending in a mean cross-entropy loss."""
     graph = _built(content, name, batch, seq)
-    graph._config = content
+    graph._config = graph._config or content
     return graph
 
 
@@ -45,6 +45,7 @@ def _built(content: dict[str, Any], name: str, batch: int, seq: int | None) -> G
     config = msgspec.convert(content, MODEL_TYPES[model_type], strict=False)
     seq = min(DEFAULT_SEQUENCE, config.positions) if seq is None else seq
     graph = Graph(name, tokens=int(batch * seq))
+    graph._config = content | {"max_position_embeddings": config.positions}
     logits = config.build(graph, graph.input("input_ids", (batch, seq), "int64"))
     graph.op(
         "CrossEntropy",

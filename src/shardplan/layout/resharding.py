@@ -107,7 +107,7 @@ class Fabric:
         self,
         shape: Shape,
         layouts: Iterable[Layout],
-        element_bytes: int,
+        element_bytes: float,
         uneven: bool = False,
         only: StepFilter | None = None,
     ) -> "Resharding":
@@ -146,7 +146,7 @@ class Resharding:
         fabric: Fabric,
         shape: Shape,
         slots: Slots,
-        element_bytes: int,
+        element_bytes: float,
         uneven: bool,
         only: StepFilter | None = None,
     ) -> None:
@@ -161,7 +161,7 @@ class Resharding:
         self.pieces = pieces[self._states]  # by layout and dimension
         sizes = np.array(at_end(shape, least=fabric.least), dtype=np.int64)
         self.shard_elements: Table = (-(-sizes // self.pieces)).prod(axis=1, dtype=float)
-        self.shard_bytes: Table = self.shard_elements * element_bytes
+        self.shard_bytes: Table = np.ceil(self.shard_elements * element_bytes)
         self._placements = self._place()
         self.layouts = [Layout(map(tuple, rows)) for rows in self._placements.tolist()]
         self._numbers = {layout: index for index, layout in reversed([*enumerate(self.layouts)])}

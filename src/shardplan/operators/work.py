@@ -1,7 +1,8 @@
 """What an operator is told when it states its work, and what it says in return."""
 
+import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,6 +55,12 @@ class Shard:
         operands = [size * width for size, width in zip(sizes, element_bytes, strict=True)]
         self.input_bytes: list[Amount] = operands[: len(rule.inputs)]
         self.output_bytes: list[Amount] = operands[len(rule.inputs) :]
+
+    def scaled(self, shares: Mapping[int, float]) -> "Shard":
+        """With some inputs held in these shares of their bytes."""
+        other = copy.copy(self)
+        other.input_bytes = [own * shares.get(at, 1) for at, own in enumerate(self.input_bytes)]
+        return other
 
     def size(self, *prefixes: str) -> Amount:
         """The product of the local sizes of the factors whose names start like these."""

@@ -12,6 +12,7 @@ from shardplan.graph.slots import INNER_ROLES
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh, divisors, factorisations
 from shardplan.operators.families.attention import Attention
+from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.families.routing import Dispatch
 from shardplan.planner.cuts import even_layer_counts
 from shardplan.planner.knobs import DEGREES, Auto, Knobs, Recipe, spelled
@@ -56,6 +57,9 @@ class Space:
         self.batch = shape[0] if first else None
         self._rows = shape[0] if "batch" in roles else 1
         self._sequence = shape[1] if "sequence" in roles else 1
+        self.decodes = bool(step.caches)
+        if self.decodes:
+            self._sequence = step.request.serving.context if step.request.serving else 1
         self._splits_inside = not roles.isdisjoint(INNER_ROLES)
         self.layers = sum(block.name is not None for block in step.blocks)
         self._bare_ends = sum(step.blocks[end].name is None for end in (0, -1))
@@ -63,7 +67,7 @@ class Space:
         self._round = 1  # the tokens that experts are dealt at a time
         for operator in step.operators:
             sizes = {factor.name: factor.size for factor in operator.info.rule.factors}
-            if isinstance(operator.info, Attention):
+            if isinstance(operator.info, Attention | Cached):
                 self._kv_heads = math.gcd(self._kv_heads, sizes["KV_heads"])
                 self._heads = math.gcd(self._heads, sizes["KV_heads"] * sizes["groups"])
             if isinstance(operator.info, Dispatch) and "sequence" in operator.roles:
@@ -162,6 +166,8 @@ class Space:
         for within in (1, in_node) if 1 < in_node < replicas else (1,):
             axes = zip((replicas // within, within, *inner), ("dp", *PURPOSES, "tp"), strict=True)
             kept = [axis for axis in axes if axis[0] > 1] or [(1, "dp")]
+            if self.decodes:  # the devices that share a KV head split its context
+                kept.sort(key=lambda axis: axis[1] == "cp")
             sizes, purposes = zip(*kept, strict=True)
             yield Candidate(Mesh.unnamed(sizes), stages, 1, purposes)
 
@@ -174,7 +180,7 @@ class Space:
     def _why_no_pieces(self, count: int) -> str:
         """Empty if the sequence can be cut so many ways."""
         length, tokens = self._sequence, self._round
-        if self._misfits(length, count):
+        if count > length if self.decodes else self._misfits(length, count):
             return f"doesn't divide the sequence of {length}"
         if tokens > 1 and multiple(length) % (tokens * count):
             return (
@@ -190,6 +196,9 @@ class Space:
             f"--cp {cp} {self._why_no_pieces(cp)}": self._why_no_pieces(cp),
             f"--tp {tp} has no heads or features to split": tp > 1 and not self._splits_inside,
             f"--tp {tp} doesn't divide the {heads} heads": heads % tp,
+            f"--tp {tp} x --cp {cp} doesn't divide the {heads} heads": (
+                self.decodes and not heads % tp and heads % (tp * cp)
+            ),
             f"--tp {tp} neither divides the {kv_heads} KV heads nor is a multiple of them": (
                 not heads % tp and kv_heads % tp and tp % kv_heads
             ),

@@ -9,6 +9,7 @@ from shardplan import files
 from shardplan.graph.graph import Graph, Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import MeshLike
+from shardplan.planner.jobs import Decoding, with_job
 from shardplan.planner.knobs import Count, checked_knobs
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import DEFAULT_OPTIMIZER, Precision
@@ -41,6 +42,12 @@ def plan(
     gradients: str | None = None,
     optimizer_state: str | None = None,
     freeze: str | Tensor | Sequence[str | Tensor] = (),
+    lora: int | str | None = None,
+    decode: bool = False,
+    context: int | None = None,
+    kv_cache: str | None = None,
+    prompt_tokens: int | None = None,
+    output_tokens: int | None = None,
     dp: Count = None,
     tp: Count = None,
     cp: Count = None,
@@ -63,10 +70,13 @@ def plan(
     """
     started = time.monotonic()
     report = checked_progress(progress)
+    inference = inference or decode
     types = Precision(weights, compute, gradients, optimizer_state)
     request = plain_request(
         graph, cluster, memory, inference, optimizer, precision, types, freeze, allow_uneven, target
     )
+    decoding = Decoding(context, kv_cache, prompt_tokens, output_tokens)
+    request = with_job(request, graph, lora, decode, decoding)
     request = with_framework(request, framework)
     counts = {"dp": dp, "tp": tp, "cp": cp, "ep": ep, "pp": pp}
     counts |= {"virtual_stages": virtual_stages, "micro_batch": micro_batch}

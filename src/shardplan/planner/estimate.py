@@ -9,6 +9,7 @@ from shardplan.graph.graph import Graph, Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.planner.candidates import Candidate
 from shardplan.planner.fallbacks import describe_fallbacks
+from shardplan.planner.jobs import Decoding, with_job
 from shardplan.planner.knobs import Count, Knobs, checked_count, checked_knobs, spelled
 from shardplan.planner.masks import Mask
 from shardplan.planner.outcome import make_estimate
@@ -46,6 +47,12 @@ def estimate(
     gradients: str | None = None,
     optimizer_state: str | None = None,
     freeze: str | Tensor | Sequence[str | Tensor] = (),
+    lora: int | str | None = None,
+    decode: bool = False,
+    context: int | None = None,
+    kv_cache: str | None = None,
+    prompt_tokens: int | None = None,
+    output_tokens: int | None = None,
     target: str | None = None,
     framework: str | None = None,
     allow_uneven: bool = False,
@@ -55,10 +62,13 @@ def estimate(
     The arguments are those of `shardplan estimate`. `dp` takes the devices that are left.
     `micro_batch` is by default a replica's whole share of the batch, or 1 in a pipeline.
     """
+    inference = inference or decode
     types = Precision(weights, compute, gradients, optimizer_state)
     request = plain_request(
         graph, cluster, memory, inference, optimizer, precision, types, freeze, allow_uneven, target
     )
+    decoding = Decoding(context, kv_cache, prompt_tokens, output_tokens)
+    request = with_job(request, graph, lora, decode, decoding)
     request = with_framework(request, framework)
     counts: dict[str, Count] = {"dp": dp, "tp": tp, "cp": cp, "ep": ep, "pp": pp}
     counts |= {"virtual_stages": virtual_stages, "micro_batch": micro_batch}
@@ -72,7 +82,7 @@ def estimate(
     knobs = checked_knobs(graph, engine, not inference, recompute or "none", **counts)
     request = replace(request, gap=_GAP, zero=checked_zero(zero) or 0, knobs=_completed(knobs))
     tables = tables_for(graph, cluster, request)
-    splits_sequence = _checked_switch(sequence_parallel)
+    splits_sequence = _checked_switch(sequence_parallel) and not tables.space.decodes
     mask = Mask.of_recipe(splits_sequence, None, None)
 
     def usable(own: Knobs) -> list[Candidate]:

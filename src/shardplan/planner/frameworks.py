@@ -6,8 +6,12 @@ the framework works. `docs/accuracy.md` gives the errors.
 
 import math
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from shardplan.errors import unknown
+
+if TYPE_CHECKING:
+    from shardplan.planner.request import Request
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,12 @@ class Framework:
     # For each element of a gradient, a wider buffer that it is added to.
     accumulator_bytes: int = 0
 
+    # In serving: the share of each other request's prefill that a request waits for.
+    prompt_share: float = 1.0
+
 
 PLAIN = Framework()
+SERVING = Framework(title="a serving engine")
 
 # Assumed: about one layer of a model of a few billion parameters.
 _BUCKETED = Framework(bucket_bytes=2e8, reruns_whole_layers=True)
@@ -101,6 +109,11 @@ def checked_framework(name: str | None) -> str | None:
     if spelled not in FRAMEWORKS:
         raise unknown("framework", name, FRAMEWORKS)
     return spelled
+
+
+def framework_of(request: "Request") -> Framework:
+    """The one that it names, or else the plain prices or those of serving."""
+    return SERVING if request.serving else find_framework(request.framework)
 
 
 def find_framework(name: str | None) -> Framework:

@@ -1,7 +1,9 @@
 """A plan in the form that an engine follows: each operator's layouts, and each tensor's steps."""
 
+import copy
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardplan.errors import ShardplanError, first_few
@@ -94,6 +96,25 @@ class Itinerary:
         """Its text is equal for two plans that run alike."""
         return self.mesh, self.graph.tensors, self.tensors, self.operators, self.outputs
 
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Give some parameters the names that a model has for them."""
+
+        def new(name: str) -> str:
+            return names.get(name, name)
+
+        def renamed(own: PlannedOperator) -> PlannedOperator:
+            node = replace(own.node, inputs=tuple(map(new, own.node.inputs)))
+            reads = tuple(read._replace(tensor=new(read.tensor)) for read in own.reads)
+            return replace(own, node=node, reads=reads)
+
+        self.operators = {name: renamed(own) for name, own in self.operators.items()}
+        self.tensors = {new(name): own for name, own in self.tensors.items()}
+        self.trained, self.graph = set(map(new, self.trained)), copy.copy(self.graph)
+        self.graph.nodes = [each.node for each in self.operators.values()]
+        self.graph.tensors = {
+            new(n): replace(t, name=new(n)) for n, t in self.graph.tensors.items()
+        }
+
     def _operator(self, node: Node, kind: int, number: int) -> PlannedOperator:
         own, choice = self._options.operators[kind], self._choices[number]
         block = self._step.block_of[number]
@@ -150,6 +171,13 @@ def _check_followed(plan: Plan, engine: str | None) -> None:
         raise ShardplanError(
             f"one mesh can't describe a plan with {plan.stages} pipeline stages; plan again with"
             " --pp 1, or export it to megatron or torchtitan"
+        )
+    narrow = [each.weights for each in plan._context.storages if each.groups]
+    if engine and (plan.serving or narrow):
+        what = f"{narrow[0]} weights" if narrow else "a KV cache"
+        raise ShardplanError(
+            f"{target.title} can't run a plan with {what}; plan again with --target {engine}, or"
+            " export a decoding step to vllm or sglang"
         )
     is_by_call = target.accumulates and plan.target is not None
     how = " whose gradients are reduced once a step" * target.accumulates

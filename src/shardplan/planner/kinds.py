@@ -1,21 +1,28 @@
 """Sort a graph's operators into kinds, which share their options and their prices."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from shardplan.graph.graph import Graph, Node
 from shardplan.graph.slots import SlotMap
 from shardplan.layout.arrangements import plain_slots
 from shardplan.layout.layout import Shape
+from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.registry import build
 from shardplan.operators.work import Usage
 from shardplan.planner.pins import Pins
+from shardplan.planner.precision import Storage
 from shardplan.planner.routes import Operator
 
 
 def classified(
-    graph: Graph, usages: Sequence[Usage], slot_map: SlotMap, pins: Pins
+    graph: Graph,
+    usages: Sequence[Usage],
+    slot_map: SlotMap,
+    pins: Pins,
+    storages: Mapping[str, Storage],
+    fp8: Collection[str],
 ) -> list[Operator]:
     """One for each of the graph's operators."""
     maybe_pending: set[str] = set()
@@ -25,6 +32,7 @@ def classified(
         if takes_pending or any(factor.kind == "summed" for factor in node.info.rule.factors):
             maybe_pending.update(node.results)
         operands = [graph.tensors[name] for name in node.inputs]
+        held = enumerate(map(storages.get, node.inputs))
         found.append(
             Operator(
                 node.info,
@@ -35,9 +43,19 @@ def classified(
                 pins.operators.get(node.name),
                 tuple(map(pins.tensors.get, node.results)),
                 sum(math.prod(operand.shape) for operand in operands if operand.parameter),
+                narrow=tuple([(at, own) for at, own in held if own and own.groups]),
+                fp8=node.name in fp8,
             )
         )
     return found
+
+
+def caches(graph: Graph) -> set[str]:
+    """The inputs that an attention reads as its cache."""
+    cached = ((node, node.info.caches) for node in graph.nodes if isinstance(node.info, Cached))
+    names = {node.inputs[at] for node, positions in cached for at in positions}
+    names.difference_update(name for node in graph.nodes if names for name in node.results)
+    return {name for name in names if not graph.tensors[name].parameter}
 
 
 def callers(graph: Graph, gradients: Collection[str], uneven: bool) -> list[tuple[Node, Operator]]:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from shardplan.graph.recomputation import MODES, Modes
 from shardplan.planner.routes import Port, Route, Stop
 
-MemoryKind = Literal["weights", "gradients", "optimizer", "activations", "temporaries"]
+MemoryKind = Literal["weights", "gradients", "optimizer", "kv_cache", "activations", "temporaries"]
 # Under an eager target, a parameter's gradient is also `sent` on its way, and `cast` on arrival.
 Content = Literal["value", "gradient", "state", "sent", "cast"]
 # The share of a buffer that is held under each option of a switch. Empty if none decides it.
@@ -100,8 +100,9 @@ def value_spans(
         spans.append((Holding(stop, "value", kind), reading, max(start, covered), end))
 
     covered, after = (birth.covered_until, birth.moment + 1) if birth else (0, 0)
-    if route.storage:
-        spans.append((Holding("source", "value", "weights"), None, 0, covered := clock.moments))
+    if route.storage or route.cache:
+        resident = Holding("source", "value", "kv_cache" if route.cache else "weights")
+        spans.append((resident, None, 0, covered := clock.moments))
     elif not route.constant:
         end = needed
         if birth and birth.kept:
@@ -122,7 +123,7 @@ def value_spans(
             again = clock.backward(max(each.late for each in readings if each.port.kept))
             hold("shared", None, again, clock.backward(min(keepers)) + 1, 0)
         covered = max(covered, forward_end)
-    in_place = route.looked_up or (route.held_whole and not route.constant)
+    in_place = route.looked_up or route.cache or (route.held_whole and not route.constant)
     for reading in () if in_place else readings:
         start = reading.moment if "shared" in route.stops else reading.early
         hold(reading.port, reading, start, reading.moment + 1, reading.reach)

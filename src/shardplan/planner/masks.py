@@ -215,6 +215,7 @@ def _strategies(options: Options, kind: int, recipe: Splitting | None) -> list[i
         if pin is not None:
             kept = [index for index in kept if holds(pin, layouts[index], mesh)]
     if recipe:
+        recipe = recipe.decoding(operator) if options.step.caches else recipe
         allowed = recipe.allowed(operator, own.strategies, mesh)
         kept = [index for index in kept if allowed[index]]
     return kept

@@ -74,6 +74,8 @@ def _why_not(search: CandidateSearch, request: Request) -> str:
     reasons = ["each count must be a product of axis sizes, with no axis used twice"]
     if any("+" in str(pin) for pin in request.pins.values()):
         reasons.append("only a parameter's axes may be out of mesh order")
+    if request.quantization:
+        reasons.append("a split can't cut a quantisation group")
     if not request.allow_uneven:
         reasons.append("a split that doesn't divide needs --allow-uneven")
     if request.mesh is None:

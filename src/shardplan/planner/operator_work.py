@@ -21,7 +21,16 @@ def work_seconds(
     info, usage = operator.info, operator.usage
     if operator.ends_graph:
         return 0.0
+    if operator.narrow:
+        widths = (
+            (at, own.weight_bytes, element_bytes(info.dtypes[at])) for at, own in operator.narrow
+        )
+        shard = shard.scaled({at: narrow / wide for at, narrow, wide in widths})
     kernels = info.forward(shard, usage) if again else info.kernels(shard, usage)
+    if operator.fp8:
+        kernels = [
+            replace(k, product=k.product and replace(k.product, dtype="fp8")) for k in kernels
+        ]
     if isinstance(info, Attention):
         passes = zip(kernels, (False, True), strict=False)
         return sum(_attention_seconds(info, shard, *each, device, framework) for each in passes)

@@ -1,7 +1,7 @@
 """The options of every operator and every stop on one mesh."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -28,6 +28,9 @@ class OperatorOptions:
         pending = operator.takes_pending and not target.mirrors
         found = arrangements(rule.sizes, operator.slots, mesh_sizes, pending=pending)
         info = operator.info
+        for at, storage in operator.narrow:
+            shape, pairs = info.inputs[at], zip(found, rule.input_layouts(at, found), strict=True)
+            found = tuple(s for s, own in pairs if storage.keeps_groups(shape, own, mesh_sizes))
         ringed = rings.as_rings(info, found, mesh_sizes) if target.schedules else []
         self.first_ring, found = len(found), (*found, *ringed)
         self.strategies = found
@@ -97,11 +100,14 @@ class RouteOptions:
                 if route.looked_up
                 else storage_options(route.shape, self._ends, self.values, sizes, route.gradient)
             )
+            keeps = partial(route.storage.keeps_groups, route.shape, mesh_sizes=sizes)
+            self.stored = [each for each in self.stored if keeps(each.weights)]
             weights, _, states = map(list, zip(*self.stored, strict=True))
             self.stops["source"] = StopOptions(weights, states)
         elif not route.producer:
             whole = Layout.replicated(len(fabric.mesh.sizes))
             arrivals = [whole] if route.held_whole else [*self.resting, *self._any_layout()]
+            arrivals = self.resting if route.cache else arrivals
             arrivals = list(dict.fromkeys(arrivals))
             self.stops["source"] = StopOptions(arrivals, arrivals)
         if "held" in route.stops:
@@ -123,22 +129,21 @@ class RouteOptions:
         shape = self.route.shape
         return arrangements(shape, plain_slots(shape, self._uneven), self._fabric.mesh.sizes)
 
-    def _paths(self, dtype: str) -> Resharding:
-        uneven = self._uneven or self.route.storage is not None
-        shape, width = self.route.shape, element_bytes(dtype)
-        return self._fabric.resharding(shape, self._ends, width, uneven, self._only)
+    def _paths(self, width: float) -> Resharding:
+        uneven = self._uneven or self.route.storage is not None or self.route.cache
+        return self._fabric.resharding(self.route.shape, self._ends, width, uneven, self._only)
 
     @cached_property
     def values(self) -> Resharding:
         """The paths of the tensor's values. A parameter is cast to the narrower type first."""
-        stored = self.route.storage.weights if self.route.storage else self.route.dtype
-        return self._paths(min(self.route.dtype, stored, key=element_bytes))
+        width, storage = element_bytes(self.route.dtype), self.route.storage
+        return self._paths(min(width, storage.weight_bytes) if storage else width)
 
     @cached_property
     def gradients(self) -> Resharding:
         """The paths of its gradient."""
         storage = self.route.storage
-        return self._paths((storage and storage.gradients) or self.route.dtype)
+        return self._paths(element_bytes((storage and storage.gradients) or self.route.dtype))
 
     def numbers(self, stop: Stop, *, gradient: bool = False) -> Indices:
         """A stop's layouts in those tables. A tensor's tables all number its layouts alike."""
@@ -180,9 +185,8 @@ class RouteOptions:
         if trip == "update":
             assert self.route.storage
             states, weights = self.numbers(earlier, gradient=True), self.numbers(earlier)
-            return Journey(
-                self._paths(self.route.storage.weights), states[:, None], weights[:, None]
-            )
+            paths = self._paths(self.route.storage.weight_bytes)
+            return Journey(paths, states[:, None], weights[:, None])
         if trip == "gradient" and self._mirrors:
             return self._retraced(earlier, later)
         if trip in ("gradient", "reduce"):

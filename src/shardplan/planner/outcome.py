@@ -31,8 +31,9 @@ from shardplan.planner.plan import (
 from shardplan.planner.pricing import Pricing
 from shardplan.planner.readout import Readout
 from shardplan.planner.search import CandidateSearch
+from shardplan.planner.serving import serving_record
 from shardplan.planner.tables import Tables
-from shardplan.planner.tuning import BASELINES, recipe_found
+from shardplan.planner.tuning import baselines_of, recipe_found
 from shardplan.sizes import ranges
 
 
@@ -40,7 +41,7 @@ def make_plan(search: CandidateSearch, tables: Tables, baselines: Mapping[str, F
     """The search's best, beside the baselines."""
     if search.best is None:
         raise why_no_plan(search, tables)
-    records = {name: _baseline(baselines.get(name), tables) for name in BASELINES}
+    records = {name: _baseline(baselines.get(name), tables) for name in baselines_of(tables)}
     return structs.replace(_plan(search.best, search, tables), baselines=records)
 
 
@@ -89,6 +90,7 @@ def _plan(found: Found, search: CandidateSearch, tables: Tables) -> Plan:
         pipeline=readout.pipeline() if found.schedule.stages > 1 else [],
         recomputed=readout.recomputed(),
         loss_chunks=LOSS_CHUNKS if any(each.chunks_loss for each in readout.stages) else 1,
+        serving=serving_record(found, tables),
         baselines={},
         fallbacks=[node.name for node in graph.nodes if node.info.type == "Unknown"],
         operators=readout.with_methods(readout.operators()),
@@ -103,6 +105,7 @@ def _plan(found: Found, search: CandidateSearch, tables: Tables) -> Plan:
             [each.layouts() for each in readout.stages],
             fallback_seconds(found, readout.stages),
             graph._config,
+            to_document(graph._source) if graph._source else None,
         ),
     )
 
@@ -139,8 +142,9 @@ def ideal_seconds(tables: Tables) -> float:
     step, cluster = tables.step, tables.cluster
     by_kind = [
         each.info.useful_flops(each.usage)
-        / peak_flops_per_second(cluster.device, (each.info.dtypes or each.info.output_dtypes)[0])
+        / peak_flops_per_second(cluster.device, "fp8" if each.fp8 else dtypes[0])
         for each in step.operators
+        if (dtypes := each.info.dtypes or each.info.output_dtypes)
     ]
     return sum(by_kind[kind] for kind in step.operator_kinds) / cluster.devices
 

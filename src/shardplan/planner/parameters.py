@@ -1,14 +1,17 @@
 """What a request means for each parameter: whether it is trained, by what, and how sparsely."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from shardplan.errors import ShardplanError, suggest
 from shardplan.graph.document import from_document, to_document
 from shardplan.graph.graph import Graph, Node
+from shardplan.graph.linears import linears
+from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.families.embedding import Embedding
 from shardplan.planner.pins import matching
-from shardplan.planner.precision import OPTIMIZERS
+from shardplan.planner.precision import OPTIMIZERS, Storage
+from shardplan.planner.quantization import narrowed
 from shardplan.planner.request import Request
 from shardplan.planner.targets.find import find_target
 
@@ -38,6 +41,34 @@ def optimizers(graph: Graph, request: Request) -> dict[str, str]:
     for pattern, name in sorted(request.optimizer_for.items(), key=lambda item: item[0] in found):
         found.update(dict.fromkeys(_matching("optimizer", pattern, found), name))
     return found if request.optimizer else {}
+
+
+def storages(graph: Graph, request: Request, gradients: Collection[str]) -> dict[str, Storage]:
+    """How each parameter is held."""
+    chosen = optimizers(graph, request)
+    found = {
+        name: Storage.of(own.dtype, request.precision, chosen[name] if name in gradients else None)
+        for name, own in graph.tensors.items()
+        if own.parameter
+    }
+    wide = dict(found)
+    for each in narrowed(graph, request.quantization, gradients):
+        assert request.quantization
+        shape = graph.tensors[each.weight].shape
+        found[each.weight] = wide[each.weight].narrowed(request.quantization, shape, each.depth)
+    return found
+
+
+def in_fp8(graph: Graph, request: Request, held: Mapping[str, Storage]) -> set[str]:
+    """The operators whose products run in FP8."""
+    if not (request.fp8_products or (request.quantization and request.quantization.fp8_products)):
+        return set()
+    return {
+        each.node.name
+        for each in linears(graph)
+        if (request.fp8_products or held[each.weight].groups)
+        and not (each.is_head or each.is_router or isinstance(each.node.info, Cached))
+    }
 
 
 def is_sparse_lookup(node: Node) -> bool:

@@ -37,7 +37,7 @@ Phase = Literal["forward", "backward", "update"]
 
 def spelled(key: str) -> str:
     """A kind of time or memory, as prose has it."""
-    return key.replace("optimizer", "optimiser")
+    return key.replace("optimizer", "optimiser").replace("kv_cache", "KV cache")
 
 
 class OperatorRecord(TypedDict):
@@ -106,6 +106,17 @@ class BaselineRecord(TypedDict):
     recipe: NotRequired[RecipeRecord | None]
 
 
+class ServingRecord(TypedDict):
+    """Of a decoding step. The times with prompts are None unless their lengths were given."""
+
+    context: int
+    token_seconds: float
+    first_token_seconds: float | None
+    shared_token_seconds: float | None
+    tokens_per_second_per_device: float
+    largest_batch: int
+
+
 class OperatorLayouts(TypedDict):
     """Layouts as `Layout` prints them."""
 
@@ -143,6 +154,7 @@ class Context(msgspec.Struct, frozen=True):
     stages: list[StageLayouts]
     fallback_seconds: float  # what running the operators with no rule unsplit costs
     config: dict[str, Any] | None = None
+    source: dict[str, Any] | None = None  # the graph before adapters or caches were added
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True, rename={"_context": "private"}):
@@ -173,6 +185,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True, rename={"_conte
     recomputed: dict[str, Mode] = {}
     loss_chunks: int = 1
     recipe: RecipeRecord | None = None
+    serving: ServingRecord | None = None
     baselines: dict[str, BaselineRecord]
     fallbacks: list[str]
     operators: dict[str, OperatorRecord]
@@ -324,4 +337,4 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True, rename={"_conte
 # The objects and lists that get a line for each entry, so that two plans diff well.
 _LISTS: dict[str, Any] = {name: {} for name in ("baselines", "operators", "tensors", "nodes")}
 _OPENED: dict[str, Any] = _LISTS | {name: {} for name in ("pipeline", "collectives")}
-_OPENED |= {"private": {"graph": _LISTS, "stages": {"*": _LISTS}}}
+_OPENED |= {"private": {"graph": _LISTS, "source": _LISTS, "stages": {"*": _LISTS}}}

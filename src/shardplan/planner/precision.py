@@ -1,12 +1,14 @@
 """Element types and optimisers: how many bytes a parameter's element needs, and for what."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from shardplan.errors import ShardplanError, unknown
-from shardplan.hardware.dtypes import canonical_dtype, element_bytes, is_float
+from shardplan.hardware.dtypes import canonical_dtype, element_bytes, is_float, stored_bytes
+from shardplan.layout.layout import Layout, Shape
+from shardplan.planner.quantization import Quantization
 
 
 class Optimizer(NamedTuple):
@@ -66,8 +68,10 @@ def find_precision(name: str | None, overrides: Precision, stored: Set[str]) -> 
             with suppress(ShardplanError):
                 dtype = canonical_dtype(dtype)
             if not is_float(str(dtype)):
+                narrow = {"weights": "fp8, int8, int4, ", "compute": "fp8, "}.get(field.name, "")
                 raise ShardplanError(
-                    f"{field.name} can't be {dtype}; use bfloat16, float16, float32 or float64"
+                    f"{field.name} can't be {dtype}; use {narrow}bfloat16, float16, float32 or"
+                    " float64"
                 )
             precision = replace(precision, **{field.name: dtype})
     return precision
@@ -95,6 +99,10 @@ class Storage:
     states: int = 0  # tensors of `optimizer_state`, a master copy among them
     master: bool = False
     lazy: bool = False
+    # Of narrow weights: for each dimension, how many elements share a scale, or 1 if any split will
+    # do; and the scales' bytes for each element.
+    groups: tuple[int, ...] = ()
+    scale_bytes: float = 0.0
 
     @classmethod
     def of(cls, dtype: str, precision: Precision, optimizer: str | None) -> "Storage":
@@ -107,6 +115,33 @@ class Storage:
         states, _, lazy = OPTIMIZERS[optimizer]
         return cls(weights, precision.gradients or weights, state, states + master, master, lazy)
 
+    def narrowed(self, asked: Quantization, shape: Shape, depth: int) -> "Storage":
+        """`depth` is the dimension of its inputs. A weight that is trained gets a master copy."""
+        outputs = len(shape) - 1 - (depth == len(shape) - 1)
+        groups = {depth: asked.inputs or 1, outputs: asked.outputs}
+        master = bool(self.optimizer_state)
+        return replace(
+            self,
+            weights=asked.dtype,
+            states=self.states + master - self.master,
+            master=master,
+            groups=tuple(groups.get(dimension, 1) for dimension in range(len(shape))),
+            scale_bytes=asked.scale_bytes / ((asked.inputs or shape[depth]) * asked.outputs),
+        )
+
+    def keeps_groups(self, shape: Shape, layout: Layout, mesh_sizes: Sequence[int]) -> bool:
+        """Whether no cut falls inside a group."""
+        return not self.groups or all(
+            -(-shape[dimension] // (blocks * count)) % self.groups[dimension] == 0
+            for (dimension, blocks), count in zip(layout, mesh_sizes, strict=True)
+            if dimension >= 0
+        )
+
+    @property
+    def weight_bytes(self) -> float:
+        """Per element, with its share of a scale."""
+        return stored_bytes(self.weights) + self.scale_bytes
+
     @property
     def master_weights(self) -> str:
         """The type of the copy that the optimiser updates."""
@@ -115,7 +150,7 @@ class Storage:
     @property
     def state_bytes(self) -> int:
         """Per element."""
-        return self.states * element_bytes(self.optimizer_state or self.weights)
+        return self.states * element_bytes(self.optimizer_state) if self.optimizer_state else 0
 
     @property
     def update_bytes(self) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 
 from shardplan import files
 from shardplan.errors import ShardplanError
+from shardplan.graph.adapters import with_adapters
+from shardplan.graph.decoding import decoding
 from shardplan.graph.document import from_document, to_document
 from shardplan.graph.graph import Graph, check_tokens
 from shardplan.graph.inference import without_training_loss
@@ -17,6 +19,7 @@ from shardplan.planner.frameworks import checked_framework
 from shardplan.planner.parameters import with_sparse_tables
 from shardplan.planner.pins import Pins, WrittenPins, strategies_in, written_pins
 from shardplan.planner.precision import Precision, find_optimizers, find_precision
+from shardplan.planner.quantization import FORMATS, narrow_name, of_config
 from shardplan.planner.request import Request, checked_globs, memory_limit
 from shardplan.planner.step import Step
 from shardplan.planner.tables import Tables
@@ -45,6 +48,12 @@ def plain_request(
         raise ShardplanError(f"{graph.name} has no operators; add at least one")
     name, optimizer_for = find_optimizers(optimizer)
     stored = {tensor.dtype for tensor in graph.tensors.values() if tensor.parameter}
+    narrow, in_fp8 = narrow_name(types.weights), narrow_name(types.compute) == "fp8"
+    quantization = FORMATS[narrow] if narrow else None
+    if types.weights is None and precision is None:
+        quantization = of_config(graph._config)
+    wide = replace(types, weights=None) if narrow else types
+    wide = replace(wide, compute=None) if in_fp8 else wide
     return Request(
         mesh=None,
         memory_limit_bytes=memory_limit(memory, cluster),
@@ -53,11 +62,13 @@ def plain_request(
         time_limit_seconds=None,
         optimizer=None if inference else name,
         optimizer_for=optimizer_for,
-        precision=find_precision(precision, types, stored),
+        precision=find_precision(precision, wide, stored),
         freeze=checked_globs(freeze),
         zero=None,
         allow_uneven=bool(allow_uneven),
         target=checked_target(target),
+        quantization=quantization,
+        fp8_products=in_fp8,
     )
 
 
@@ -104,8 +115,13 @@ def written(pins: Mapping[Any, Any] | files.PathLike | None, graph: Graph) -> Wr
 
 def tables_for(graph: Graph, cluster: Cluster, request: Request) -> Tables:
     """The last of the checks, then the step."""
-    config, graph = graph._config, with_sparse_tables(_as_run(graph, request), request)
-    graph._config = config
+    given = graph._source or graph
+    graph = with_sparse_tables(_as_run(given, request), request)
+    source = given if request.adapters else None
+    if asked := request.serving:
+        graph._config = given._config
+        source, graph = graph, decoding(graph, asked.context, asked.cache)
+    graph._config, graph._source = given._config, source
     devices = request.mesh.devices if request.mesh else cluster.devices
     pins = Pins.on(graph, request.pins, devices, request.mesh, request.allow_uneven)
     find_target(request.target).check(graph, cluster.devices)
@@ -113,9 +129,11 @@ def tables_for(graph: Graph, cluster: Cluster, request: Request) -> Tables:
 
 
 def _as_run(graph: Graph, request: Request) -> Graph:
-    """In the requested compute type, and without its loss under inference."""
+    """Before any caches: with its adapters, in the compute type, and in inference with no loss."""
     if request.optimizer is None:
         graph = without_training_loss(graph)
+    if request.adapters:
+        graph = with_adapters(graph, request.adapters)
     if (dtype := request.precision.compute) is None:
         return graph
     return from_document(to_document(graph, lambda own: dtype if is_float(own) else own))

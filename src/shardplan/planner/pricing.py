@@ -190,7 +190,7 @@ class Pricing:
             if content == "state":
                 return _elements(own, stop, gradient=True) * storage.state_bytes
             if content == "value":
-                return _elements(own, stop) * element_bytes(storage.weights)
+                return np.ceil(_elements(own, stop) * storage.weight_bytes)
             if own.route.looked_up:
                 return self._looked_up_elements(own) * storage.gradient_bytes
             buffers, wider = own.gradient_buffers(stop), self.step.framework.accumulator_bytes
@@ -201,12 +201,13 @@ class Pricing:
                 return size
             moved = own.gradient_buffers(copied_from)[:, None] != own.gradient_buffers(stop)
             return np.where(moved, size, 0.0)
-        size = _elements(own, stop) * element_bytes(own.route.dtype)
+        narrow = storage if storage and storage.groups else None  # a kernel reads it as it is
+        width = narrow.weight_bytes if narrow else element_bytes(own.route.dtype)
+        size = np.ceil(_elements(own, stop) * width)
         if copied_from is None:
-            return size
-        is_cast = (
-            storage is not None and copied_from == "source" and storage.weights != own.route.dtype
-        )
+            return size * self.step.micro_batches if own.route.cache else size
+        is_wider = storage is not None and not narrow and storage.weights != own.route.dtype
+        is_cast = is_wider and copied_from == "source"
         return size * (is_cast | (own.trip("forward", copied_from, stop).ticks() > 0))
 
 

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from shardplan.graph.slots import INNER_ROLES
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import REPLICATED, Layout, Placement
 from shardplan.operators.families.attention import Attention
+from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.embedding import Embedding
+from shardplan.operators.families.experts import Experts
 from shardplan.planner.routes import Operator
 
 # What a mesh axis is for. Outside the experts, an `ep` axis splits the batch as `dp` does.
@@ -29,10 +31,17 @@ class Splitting:
     sequence_parallel: bool | None = None
     products_only: bool = False
 
+    def decoding(self, operator: Operator) -> "Splitting":
+        """Where there is one new token, `cp` splits the cache, and elsewhere adds to `tp`."""
+        if isinstance(operator.info, Cached):
+            return self
+        return replace(self, purposes=tuple("tp" if p == "cp" else p for p in self.purposes))
+
     def allowed(self, operator: Operator, strategies: Sequence[Layout], mesh: Mesh) -> list[bool]:
         """Whether the recipe would split an operator each of these ways."""
         info = operator.info
-        is_free = self.products_only and not isinstance(info, Contraction | Attention)
+        is_product = isinstance(info, Contraction | Attention | Cached | Experts)
+        is_free = self.products_only and not is_product
         if is_free or (isinstance(info, Embedding) and info.is_sparse):
             return [True] * len(strategies)  # a recommender splits its tables under any recipe
         tensor_axes = {axis for axis, purpose in enumerate(self.purposes) if purpose == "tp"}
@@ -70,6 +79,7 @@ class Splitting:
             role
             for slot, role in zip(operator.slots, operator.roles, strict=True)
             if role in INNER_ROLES
+            and _keeps_groups(operator, slot.dimension, degree)
             # A vocabulary that doesn't divide stays whole.
             and (
                 role != "vocabulary"
@@ -88,6 +98,16 @@ def factors_with(operator: Operator, role: str) -> list[int]:
     return list(dict.fromkeys(slot.dimension for slot, own in slots if own == role))
 
 
+def _keeps_groups(operator: Operator, factor: int, ways: int) -> bool:
+    """A narrow weight whose groups an even split would cut stays whole."""
+    rule = operator.info.rule
+    return all(
+        own.keeps_groups(operator.info.inputs[at], Layout([rule.places[at][factor]]), [ways])
+        for at, own in operator.narrow
+        if factor in rule.places[at] and "heads" not in operator.roles
+    )
+
+
 def _heads(operator: Operator) -> int:
     """How many ways an operator's heads can split; 0 if it has none."""
     factors = factors_with(operator, "heads")
@@ -96,8 +116,9 @@ def _heads(operator: Operator) -> int:
 
 def _is_inside_experts(operator: Operator) -> bool:
     """Dispatching and combining have the experts on one side only."""
-    factors = factors_with(operator, "expert")
-    return bool(factors) and all(factors[0] in places for places in operator.info.rule.places)
+    factors, places = factors_with(operator, "expert"), operator.info.rule.places
+    is_fused = isinstance(operator.info, Experts)
+    return bool(factors) and (is_fused or all(factors[0] in each for each in places))
 
 
 def role_of(operator: Operator, placement: Placement) -> str | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 
 from shardplan.errors import ShardplanError
+from shardplan.graph.adapters import Adapters
 from shardplan.graph.graph import Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import Mesh
@@ -15,9 +16,20 @@ from shardplan.hardware.units import parse_bytes, show_bytes
 from shardplan.planner.knobs import Knobs
 from shardplan.planner.pins import WrittenPins, name_of
 from shardplan.planner.precision import Precision
+from shardplan.planner.quantization import Quantization
 
 # 70e9 means bytes, but 70.0 has lost its unit.
 _LEAST_PLAIN_BYTES = 10**6
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The tokens in each sequence's cache, and the lengths of a request if they are known."""
+
+    context: int
+    cache: str | None = None  # its type; by default that of the keys
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,10 @@ class Request:
     knobs: Knobs = field(default_factory=Knobs)
     knobs_without_target: Knobs | None = None
     framework: str | None = None
+    adapters: Adapters | None = None
+    quantization: Quantization | None = None
+    fp8_products: bool = False  # those of linear layers, whatever their weights are stored in
+    serving: Serving | None = None
 
 
 def memory_limit(memory: str | float | None, cluster: Cluster) -> int:

@@ -39,6 +39,8 @@ class Operator(NamedTuple):
     ends_graph: bool = False  # it stands for the caller, who takes an output, and does no work
     reruns: Modes = 0
     makes_logits: bool = False  # it may run a chunk of rows at a time, together with the loss
+    narrow: tuple[tuple[int, Storage], ...] = ()  # its narrow weights, by position
+    fp8: bool = False  # its products
 
 
 class Port(NamedTuple):
@@ -85,11 +87,12 @@ class Route:
     looked_up: int = 0  # for a sparse table, how many rows a step reads
     dropped: Modes = 0  # the modes in which it is made again instead of kept
     logits: bool = False  # a loss in chunks holds only a chunk of it
+    cache: bool = False  # it stays on the device between steps
 
     @property
     def stays(self) -> bool:
-        """Whether it is read only as it lies: a value inside a kernel, or a sparse table."""
-        return self.fused or bool(self.looked_up)
+        """Whether it is read only as it lies: inside a kernel, as a sparse table or as a cache."""
+        return self.fused or bool(self.looked_up) or self.cache
 
     @cached_property
     def gradient(self) -> bool:
@@ -113,7 +116,7 @@ class Route:
         stops: list[Stop] = ["source"]
         if self.kept and self.producer:
             stops.append("held")
-        if len(self.readers) > 1 and not (self.held_whole or self.looked_up):
+        if len(self.readers) > 1 and not (self.held_whole or self.looked_up or self.cache):
             stops.append("shared")
         return tuple(stops)
 

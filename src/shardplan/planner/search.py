@@ -12,7 +12,7 @@ from shardplan.planner.candidates import Candidate
 from shardplan.planner.knobs import Knobs
 from shardplan.planner.leanest import lean_candidates, leanest
 from shardplan.planner.lessons import Lesson
-from shardplan.planner.masks import Mask, Masked
+from shardplan.planner.masks import Mask, Masked, mask_of
 from shardplan.planner.pipeline import Effort, Found, Pipeline
 from shardplan.planner.promise import Promise
 from shardplan.planner.schedule import Schedule
@@ -352,6 +352,13 @@ class CandidateSearch:
         self.least_memory_bound = min(bound, self._tables.least_bytes) if self._varies else bound
         if self.leanest and self.leanest.peak <= self._effort.limit:
             self.best = self.leanest
+
+
+def free_search(tables: Tables, deadline: float = math.inf) -> CandidateSearch:
+    """Over all that a request leaves open."""
+    request = tables.step.request
+    effort = Effort(request.memory_limit_bytes, request.gap, deadline, tables.hints)
+    return CandidateSearch(tables, tables.space.free(), request.knobs, mask_of(request), effort)
 
 
 def _candidate_of(found: Found) -> Candidate:

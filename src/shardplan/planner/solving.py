@@ -11,12 +11,10 @@ from msgspec import structs
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.lessons import Lessons
-from shardplan.planner.masks import mask_of
 from shardplan.planner.outcome import make_plan
-from shardplan.planner.pipeline import Effort
 from shardplan.planner.plan import Plan
 from shardplan.planner.preparation import tables_for
-from shardplan.planner.search import CandidateSearch
+from shardplan.planner.search import free_search
 from shardplan.planner.tables import Tables
 from shardplan.planner.tuning import Tuner
 from shardplan.sizes import Dynamic, multiple
@@ -59,13 +57,6 @@ def solved(
 def lessons_of(plan: Plan) -> Lessons | None:
     """None for a plan that was loaded."""
     return vars(plan).get("lessons")
-
-
-def free_search(tables: Tables, deadline: float = math.inf) -> CandidateSearch:
-    """Over all that a request leaves open."""
-    request = tables.step.request
-    effort = Effort(request.memory_limit_bytes, request.gap, deadline, tables.hints)
-    return CandidateSearch(tables, tables.space.free(), request.knobs, mask_of(request), effort)
 
 
 def _quickest(tables: Tables, deadline: float) -> float | None:

@@ -234,7 +234,7 @@ class StageReadout:
             if isinstance(key, int):
                 work = self._total(key, self._pricing.operators[key].compute) * self._micro_batches
                 ticks["compute"] += work
-                ticks["optimizer"] += once  # the training loop's own time
+                ticks["optimizer" if self._step.clock.training else "compute"] += once  # the loop's
                 work += once
             elif isinstance(key, Extra):
                 table = self._pricing.operators[key.operator].extra_compute
@@ -259,6 +259,7 @@ class StageReadout:
         return {
             kind: stage.structure.profile([amounts * (own == kind) for own, amounts in held])
             for kind in get_args(MemoryKind)
+            if kind != "kv_cache" or self._step.caches
         }
 
     @property

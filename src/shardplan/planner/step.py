@@ -12,14 +12,13 @@ from shardplan.graph.recomputation import Recomputation, logits
 from shardplan.graph.slots import SlotMap
 from shardplan.graph.usage import fused_tensors, neighbouring_products, usages, with_gradients
 from shardplan.planner import lifetimes
-from shardplan.planner.frameworks import find_framework
+from shardplan.planner.frameworks import framework_of
 from shardplan.planner.keys import CostKey, Extra, NodeKey, OnRoute, Statistics, T, UseKey
-from shardplan.planner.kinds import callers, classified
+from shardplan.planner.kinds import caches, callers, classified
 from shardplan.planner.lifetimes import IN_CHUNKS, Birth, Clock, Reading
 from shardplan.planner.operator_work import kept_bytes
-from shardplan.planner.parameters import is_sparse_lookup, optimizers, trained
+from shardplan.planner.parameters import in_fp8, is_sparse_lookup, storages, trained
 from shardplan.planner.pins import Pins
-from shardplan.planner.precision import Storage
 from shardplan.planner.request import Request
 from shardplan.planner.routes import Leg, Operator, Port, Route, Stop
 from shardplan.planner.targets.find import find_target
@@ -52,9 +51,10 @@ class Step:
     def __init__(self, graph: Graph, request: Request, pins: Pins) -> None:
         self.graph, self.request, self.pins = graph, request, pins
         self.micro_batches = 1
-        self.target, self.framework = find_target(request.target), find_framework(request.framework)
+        self.target, self.framework = find_target(request.target), framework_of(request)
         self.gradients = with_gradients(graph, trained(graph, request))
-        self._optimizers = optimizers(graph, request)
+        self._storages = storages(graph, request, self.gradients)
+        self.caches = caches(graph)
         self._looked_up: dict[str, int] = defaultdict(int)
         for table, ids in (node.inputs for node in graph.nodes if is_sparse_lookup(node)):
             self._looked_up[table] += math.prod(graph.tensors[ids].shape)
@@ -101,7 +101,8 @@ class Step:
         self._logits = logits(graph) if may_chunk and not self.framework.logit_copies else []
         if any(self._again.dropped.get(name) for name in self._logits):
             self._logits = []
-        operators = classified(graph, used, self.slot_map, self.pins)
+        fp8 = in_fp8(graph, self.request, self._storages)
+        operators = classified(graph, used, self.slot_map, self.pins, self._storages, fp8)
         for index, (node, reruns) in enumerate(zip(graph.nodes, self._again.reruns, strict=True)):
             if reruns or node.name in self._logits[:1]:
                 operators[index] = operators[index]._replace(reruns=reruns, makes_logits=not reruns)
@@ -161,13 +162,11 @@ class Step:
 
     def _place(self, name: str, producer: Port | None) -> None:
         tensor, readings = self.graph.tensors[name], self._readings[name][::-1]
-        optimizer = self._optimizers.get(name) if name in self.gradients else None
-        precision = self.request.precision
         route = Route(
             tensor.shape,
             tensor.dtype,
             producer,
-            Storage.of(tensor.dtype, precision, optimizer) if tensor.parameter else None,
+            self._storages.get(name),
             tuple([reading.port for reading in readings]),
             name in self.fused,
             None if producer or tensor.constant else self.pins.tensors.get(name),
@@ -175,6 +174,7 @@ class Step:
             self._looked_up.get(name, 0),
             self._again.dropped.get(name, 0),
             name in self._logits,
+            name in self.caches,
         )
         number = _number(self._route_numbers, route)
         nodes: dict[Stop, int] = {}

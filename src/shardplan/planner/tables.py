@@ -68,14 +68,15 @@ class Tables:
 
     @cached_property
     def least_bytes(self) -> int:
-        """An even share of the weights and their state."""
+        """An even share of the weights, their state and the caches."""
         routes = (self.step.routes[placed.route] for placed in self.step.tensors.values())
         total = sum(
-            math.prod(route.shape) * (element_bytes(own.weights) + own.state_bytes)
+            math.prod(route.shape)
+            * (own.weight_bytes + own.state_bytes if own else element_bytes(route.dtype))
             for route in routes
-            if (own := route.storage)
+            if (own := route.storage) or route.cache
         )
-        return total // self.cluster.devices
+        return int(total // self.cluster.devices)
 
     def masked(self, candidate: Candidate, mask: Mask) -> Masked | None:
         """None if the mask leaves some node no option, or the mesh has too many layouts."""

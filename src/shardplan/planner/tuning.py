@@ -40,10 +40,20 @@ BASELINES = {
 }
 
 
+# A decoding step has no state to shard, and no sequence to split between blocks.
+_DECODING = {name: BASELINES[name] for name in ("data parallel", "tensor parallel")}
+_DECODING[BEST_RECIPE] = Baseline(0, None, False)
+
+
+def baselines_of(tables: Tables) -> dict[str, Baseline]:
+    """Those that suit its request."""
+    return _DECODING if tables.step.caches else BASELINES
+
+
 def recipe_of(space: Space, candidate: Candidate, mask: Mask, schedule: Schedule) -> Recipe:
     """The flags that a candidate under a complete mask stands for."""
     assert mask.splitting
-    degrees = candidate.degrees()
+    degrees, is_sequence_parallel = candidate.degrees(), mask.splitting.sequence_parallel
     return Recipe(
         **degrees,
         pp=schedule.stages,
@@ -51,7 +61,7 @@ def recipe_of(space: Space, candidate: Candidate, mask: Mask, schedule: Schedule
         micro_batch=space.micro_batch(candidate) if schedule[:2] != (1, 1) else None,
         zero=mask.zero or 0,
         recompute=mask.recompute or "none",
-        sequence_parallel=degrees["tp"] == 1 or bool(mask.splitting.sequence_parallel),
+        sequence_parallel=degrees["tp"] == 1 or space.decodes or bool(is_sequence_parallel),
     )
 
 
@@ -82,7 +92,7 @@ class Tuner:
 
     def tune_baselines(self, offer: Callable[[Found | None], None]) -> None:
         """Each is offered as soon as it is known. Under a time limit, some may go untried."""
-        for name, baseline in BASELINES.items():
+        for name, baseline in baselines_of(self._tables).items():
             if baseline.zero is None or self._request.zero in (None, baseline.zero):
                 known = list(self.found.values()) if name == BEST_RECIPE else []
                 search = self.tuned(baseline, known)

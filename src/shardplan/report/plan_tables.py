@@ -19,6 +19,9 @@ PRODUCTS = (
     "Addmm",
     "Einsum",
     "Attention",
+    "CachedAttention",
+    "LatentAttention",
+    "Experts",
     "Conv",
 )
 

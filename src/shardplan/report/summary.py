@@ -49,7 +49,7 @@ def facts(plan: Plan) -> tuple[Page, Page]:
     """The answer, and what was asked."""
     answer = [
         ("Step time", [*_time(plan)]),
-        ("Speed", [_speed(plan)]),
+        ("Serving", [*_serving(plan)]) if plan.serving else ("Speed", [_speed(plan)]),
         ("Memory", [*_memory(plan)]),
         ("Mesh", [_mesh(plan)]),
         ("Plan", [*in_words(plan)]),
@@ -61,7 +61,7 @@ def facts(plan: Plan) -> tuple[Page, Page]:
     request = [
         ("Model", [*_model(plan)]),
         ("Cluster", [repr(plan._context.cluster)]),
-        ("Precision", [_precision(plan)]),
+        ("Precision", [_precision(plan), *_quantization(plan)]),
     ]
     if name := plan._context.request.framework:
         request.append(("Framework", [f"priced as {find_framework(name).title} runs it"]))
@@ -117,6 +117,21 @@ def _speed(plan: Plan) -> str:
     return f"{plan.tokens_per_second:,.0f} tokens/s, {utilisation}"
 
 
+def _serving(plan: Plan) -> Iterator[str]:
+    own, asked = plan.serving, plan._context.request.serving
+    assert own and asked
+    per_token = f"{show_seconds(own['token_seconds'])} per token"
+    if shared := own["shared_token_seconds"]:
+        per_token += f", or {show_seconds(shared)} when new prompts share the steps"
+    yield f"{per_token}; {own['tokens_per_second_per_device']:,.0f} tokens/s per device"
+    if first := own["first_token_seconds"]:
+        yield f"{show_seconds(first)} to the first token of a prompt of {asked.prompt_tokens:,}"
+    largest = own["largest_batch"]
+    yield (
+        f"The largest batch that fits this layout is {largest:,}." if largest else "No batch fits."
+    )
+
+
 def _memory(plan: Plan) -> Iterator[str]:
     device, limit = plan._context.cluster.device, plan.memory_limit_bytes
     text = f"{show_bytes(plan.peak_memory_bytes)} per device at the peak, of {show_bytes(limit)}"
@@ -138,6 +153,13 @@ def _model(plan: Plan) -> Iterator[str]:
     text = f"{graph['name']}, {counted(plan.parameter_count, 'parameter')}"
     if optimizer and plan.trained_parameter_count < plan.parameter_count:
         text += f" ({plan.trained_parameter_count:,} trained)"
+    if adapters := plan._context.request.adapters:
+        text += f", with adapters of rank {adapters.rank}"
+    if plan.serving:
+        yield text
+        sequences, context = counted(graph["tokens"], "sequence"), plan.serving["context"]
+        yield f"Decoding: one token for each of {sequences}, after {context:,} of context."
+        return
     if ids := graph["tensors"].get("input_ids") if graph["tokens"] else None:
         sizes = (size if isinstance(size, str) else f"{size:,}" for size in ids["shape"])
         text += f", {' x '.join(sizes)} tokens"
@@ -157,10 +179,14 @@ def _precision(plan: Plan) -> str:
     uses: dict[str, dict[str, None]] = defaultdict(dict)
     storages = plan._context.storages
     for storage in storages:
-        uses[storage.weights]["weights"] = None
+        if not storage.groups:
+            uses[storage.weights]["weights"] = None
     for name in plan.operators:
         if plan.tensors[name]["shape"] and is_float(dtype := plan.tensors[name]["dtype"]):
             uses[dtype]["compute"] = None
+    if plan.serving:
+        dtype = next(own["dtype"] for name, own in plan.tensors.items() if name.endswith("_cache"))
+        uses[dtype]["KV cache"] = None
     for storage in storages:
         if storage.gradients and storage.optimizer_state:
             uses[storage.gradients]["gradients"] = None
@@ -169,6 +195,27 @@ def _precision(plan: Plan) -> str:
             if storage.states > storage.master:
                 uses[storage.optimizer_state]["optimiser state"] = None
     return "; ".join(f"{dtype} {listed(own)}" for dtype, own in uses.items()) or "the graph's own"
+
+
+def _quantization(plan: Plan) -> Iterator[str]:
+    request, device = plan._context.request, plan._context.cluster.device
+    asked, is_used = request.quantization, any(each.groups for each in plan._context.storages)
+    if asked and is_used:
+        group = f"{asked.outputs} x " * (asked.outputs > 1) + str(asked.inputs)
+        scale = f"each group of {group}" if asked.inputs else "each output"
+        source = f", as the config's {asked.method} quantisation has them" * bool(asked.method)
+        yield f"Linear layers' weights are {asked.dtype}, with a scale for {scale}{source}."
+    if asked and plan.trained_parameter_count and not request.adapters:
+        if asked.method is not None:
+            yield f"Weights that are trained ignore the config's {asked.method} quantisation."
+        elif asked.dtype != "fp8":
+            yield f"Weights that are trained are not {asked.dtype}."
+    if request.fp8_products or (asked and is_used and asked.fp8_products):
+        yield (
+            "Linear layers multiply in FP8."
+            if device.fp8_gain > 1
+            else f"{device.name} has no FP8 rate, so products run at bfloat16's."
+        )
 
 
 def _searched(plan: Plan) -> str:

@@ -16,6 +16,8 @@ _ROLE_WORDS = {
     "batch": "the batch (data parallel)",
     "sequence": "the sequence",
     "hidden": "the hidden size",
+    "expert": "the experts (expert parallel)",
+    "rank": "the adapters' rank",
     "m": "rows",
     "k": "the contraction",
     "n": "columns",
@@ -26,6 +28,7 @@ _METHOD_WORDS = {
     "gathered": "gathers keys and values",
     "ring": "passes keys and values round a ring",
 }
+_EXPERTS = ("GroupedMatMul", "Experts")
 # A role with less of the time than this goes unmentioned.
 _WORTH_SAYING = 0.02
 
@@ -44,7 +47,7 @@ def in_words(plan: Plan) -> list[str]:
         for what, alike in axes.items()
     ]
     sentences += [*_attention(plan), *_experts(plan), *_schedule(plan), *_recomputation(plan)]
-    return [*sentences, *_storage(plan), *_sparse_tables(plan), _traffic(plan)]
+    return [*sentences, *_storage(plan), *_caches(plan), *_sparse_tables(plan), _traffic(plan)]
 
 
 def _attention(plan: Plan) -> Iterator[str]:
@@ -56,7 +59,7 @@ def _attention(plan: Plan) -> Iterator[str]:
 def _experts(plan: Plan) -> Iterator[str]:
     nodes = plan._context.graph["nodes"]
     split = (n for n in nodes if "expert" in plan.operators[n["name"]]["roles"])
-    if loads := [n.get("imbalance", IMBALANCE) for n in split if n["op"] == "GroupedMatMul"]:
+    if loads := [n.get("imbalance", IMBALANCE) for n in split if n["op"] in _EXPERTS]:
         yield f"The fullest shard of experts is assumed to get {max(loads):g} times the mean load."
 
 
@@ -125,6 +128,21 @@ def _storage(plan: Plan) -> Iterator[str]:
             shares.append(f"{_share(held, whole)} the {kind}")
     if shares:
         yield f"Each device stores {listed(shares)}{' of its stage' * (plan.stages > 1)}."
+
+
+def _caches(plan: Plan) -> Iterator[str]:
+    forms: Counter[str] = Counter()
+    for own in plan.operators.values():
+        if own["type"] in ("CachedAttention", "LatentAttention"):
+            counts = own["splits"][-1]
+            words = ("batch", "KV heads", "sequence") if counts[3:] else ("batch", "sequence")
+            ways = [f"{n} ways by {word}" for n, word in zip(counts, words, strict=False) if n > 1]
+            copies = math.prod(plan.mesh) // math.prod(counts)
+            parts = [f"split {listed(ways)}"] if ways else []
+            forms[", and ".join(parts + [f"held {copies} times over"] * (copies > 1))] += 1
+    if any(forms):
+        each = (how + f" in {counted(n, 'layer')}" * (len(forms) > 1) for how, n in forms.items())
+        yield f"The KV cache is {'; '.join(each)}."
 
 
 def _sparse_tables(plan: Plan) -> Iterator[str]:

@@ -77,6 +77,24 @@ def compare_in_micro_batches(name, plan, tolerance):
         sharded(**inputs)
 
 
+def compare_adapters(name, plan, tolerance, settings):
+    """PEFT starts one half at zero, which would leave the other with no gradient."""
+    import peft
+
+    module, inputs = models.build(name)
+    config = peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=name == "gpt2", **settings)
+    module = peft.get_peft_model(module, config)
+    sharded = sp.to_torch(plan, module)
+    for each in (sharded, module):
+        loss_of(each(**inputs)).backward()
+    for (name, ours), theirs in zip(sharded.named_parameters(), module.parameters(), strict=True):
+        if "lora_" in name:
+            assert theirs.grad.any()
+            assert_close(ours.grad, theirs.grad, tolerance, f"the gradient of {name}")
+        else:
+            assert ours.grad is None
+
+
 def line_with_gradients(expression):
     module, inputs = line(torch, expression)
     floats = {name: x.double().requires_grad_() for name, x in inputs.items() if name != "i"}

@@ -81,7 +81,7 @@ def broken(rules: dict[str, object]) -> list[str]:
 def training_refusals(workload: Workload) -> list[str]:
     """Those that the settings of every training framework share."""
     if None in workload.optimizers:
-        return ["runs training steps; plan again without --inference"]
+        return ["runs training steps; plan again without --inference or --decode"]
     return broken(
         {
             "gets settings for Adam and AdamW only; plan again with one of them": (

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from shardplan.errors import ShardplanError, first_few
 from shardplan.exporters.matching import check_parameters
 from shardplan.exporters.sizes import input_names
+from shardplan.exporters.torch.adapters import names_in
 from shardplan.exporters.torch.calls import Calls
 from shardplan.exporters.torch.forward import Forward
 from shardplan.exporters.torch.initial import Initial
@@ -25,6 +26,8 @@ def sharded(plan: Plan, module: nn.Module) -> nn.Module:
     """Nothing is sent before the module has passed every check."""
     itinerary = Itinerary(plan, "torch")
     check_world(itinerary.mesh)
+    if plan._context.request.adapters:
+        itinerary.rename(names_in(module, itinerary.graph.tensors))
     _check_module(itinerary, module)
     calls = Calls(itinerary, Twin(module, itinerary, this_device()))
     calls.check_the_usual(module)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from typing import Any
 
 from shardplan.errors import ShardplanError, unknown
@@ -12,8 +13,9 @@ from shardplan.importers.torch.exported import trace
 from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.building import transpose
 from shardplan.importers.tracing.values import Spec, model_input, name_calls, op
+from shardplan.operators.families.attention import Attention
 
-# These can name code in a repository, or kernels to download. The weights' format is not planned.
+# These can name code in a repository, or kernels to download. Quantisation is read elsewhere.
 _IGNORED = ("auto_map", "custom_pipelines", "_implementation", "quantization_config")
 _DEPTHS = ("layers", "n_layer")
 _BY_HAND = "use from_torch, with example inputs"
@@ -44,7 +46,20 @@ def from_transformers(content: dict[str, Any], name: str, batch: int, seq: int |
         sources.append(model_input("labels", Spec(logits.shape[:-1], "int64")))
         outputs = [op("CrossEntropy", logits, sources[-1], training_only=True)]
         name_calls(outputs, "")
-    return assemble(name, sources, outputs)
+    return _with_windows(assemble(name, sources, outputs), module.config.get_text_config())
+
+
+def _with_windows(graph: Graph, config: Any) -> Graph:
+    """A trace shows no window that is longer than its sequence, but a cache's size needs it."""
+    places = [at for at, node in enumerate(graph.nodes) if isinstance(node.info, Attention)]
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(places)
+    if (window := getattr(config, "sliding_window", None)) and len(kinds) == len(places):
+        for at, kind in zip(places, kinds, strict=True):
+            info = graph.nodes[at].info
+            if kind == "sliding_attention" and isinstance(info, Attention) and info.causal:
+                info = replace(info, window=info.window or window)
+                graph.nodes[at] = replace(graph.nodes[at], info=info)
+    return graph
 
 
 def _cleaned(content: dict[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Attention(OperatorInfo):
 
     types = ("Attention",)
 
-    def _unpacked(self) -> list[tuple[int, ...]]:
+    def unpacked(self) -> list[tuple[int, ...]]:
         """Query, key and value as (batch, heads, length, width); none if they make no sense."""
         if self.heads is None:
             return [shape for shape in self.inputs[:3] if len(shape) == 4]
@@ -48,7 +48,7 @@ class Attention(OperatorInfo):
 
     def declare(self) -> Rule:
         self.require_inputs("query", "key", "value", "mask", optional=1)
-        shapes, operation = self._unpacked(), f"Attention of {', '.join(map(str, self.inputs))}"
+        shapes, operation = self.unpacked(), f"Attention of {', '.join(map(str, self.inputs))}"
         if len(shapes) != 3 or shapes[1][:3] != shapes[2][:3] or shapes[0][::3] != shapes[1][::3]:
             raise ShardplanError(
                 f"{operation} needs one batch size and head width, and a value for each key:"
@@ -110,7 +110,7 @@ class Attention(OperatorInfo):
         share = self._visible_share(shard) if skips else 1.0
         count = shard.size("batch", "KV_heads") * sum(products) * share
         rows = shard.size("groups", "queries")
-        _, key, value = self._unpacked()
+        _, key, value = self.unpacked()
         width = (products[0] * key[3] + products[1] * value[3]) / sum(products)
         return Product(count, rows, width, shard.size("keys"), self.dtypes[0])
 

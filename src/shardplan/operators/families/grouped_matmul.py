@@ -15,6 +15,14 @@ from shardplan.operators.work import Shard, Usage
 IMBALANCE = 1.2
 
 
+def check_imbalance(imbalance: float) -> None:
+    """Refuse one below 1."""
+    if imbalance < 1:
+        raise ShardplanError(
+            f"imbalance is {imbalance}; it is the fullest load over the mean, so use 1 or more"
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class GroupedMatMul(Contraction):
     """(rows as Dispatch gives them, weight of (experts, out, in)), cut into `output_num` results.
@@ -41,11 +49,7 @@ class GroupedMatMul(Contraction):
                 f"{operation} can't cut {weight[1]} columns into {self.output_num} equal parts;"
                 f" output_num must divide them, and be at most {MAX_PARTS}"
             )
-        if self.imbalance < 1:
-            raise ShardplanError(
-                f"imbalance is {self.imbalance}; it is the fullest load over the mean, so use 1 or"
-                " more"
-            )
+        check_imbalance(self.imbalance)
         self.require_one_dtype()
         rows = " ".join(sizes := {"experts": x[0]} | named("d", x[1:-1]))
         sizes |= {"k": x[-1], "n": weight[1] // self.output_num}

@@ -12,6 +12,9 @@ from shardplan.report.pictures.frame import Axis, Scale, frame
 _MOST_COLUMNS = 240
 # A limit further above the peak than this would flatten the picture, and is only stated.
 _MOST_HEADROOM = 5
+# A step with a cache has no gradients.
+_PAINTS = {"weights": 0, "gradients": 1, "kv_cache": 1, "optimizer": 2, "activations": 3}
+_PAINTS |= {"temporaries": 4}
 
 
 def memory(plan: Plan, stage: StageReadout, number: int) -> Picture:
@@ -44,10 +47,12 @@ def memory(plan: Plan, stage: StageReadout, number: int) -> Picture:
         ]
         for top in tops
     ]
-    used = [(at, spelled(kind), own) for at, (kind, own) in enumerate(kinds.items()) if own.any()]
+    used = [(at, kind, own) for at, (kind, own) in enumerate(kinds.items()) if own.any()]
     for at, kind, _ in used:
         outline = through([*_corners(edges[at + 1]), *_corners(edges[at])[::-1]])
-        canvas.line(f"{outline}z", kind, fill=canvas.paint(at), stroke_width=0.4)
+        canvas.line(
+            f"{outline}z", spelled(kind), fill=canvas.paint(_PAINTS[kind]), stroke_width=0.4
+        )
     if has_limit:
         ends = [(left, up(limit)), (RIGHT, up(limit))]
         canvas.line(through(ends), "limit", stroke_width=1.5, stroke_dasharray="6 3")
@@ -58,9 +63,9 @@ def memory(plan: Plan, stage: StageReadout, number: int) -> Picture:
         _entry(canvas, "the limit", limit)
     canvas.line(_pointer(LEFT + 12, canvas.y + 13), fill="currentColor")
     _entry(canvas, "the peak, which is made of", peak, bold=True)
-    for at, kind, own in reversed(used):
-        canvas.box(LEFT, canvas.y + 1, 24, LINE - 2, fill=canvas.paint(at))
-        _entry(canvas, kind, own[worst])
+    for _, kind, own in reversed(used):
+        canvas.box(LEFT, canvas.y + 1, 24, LINE - 2, fill=canvas.paint(_PAINTS[kind]))
+        _entry(canvas, spelled(kind), own[worst])
     return canvas.picture()
 
 

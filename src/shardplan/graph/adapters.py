@@ -1,0 +1,133 @@
+"""A graph with low-rank adapters beside its linear layers, and all else frozen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from shardplan.errors import ShardplanError, suggest
+from shardplan.graph.document import from_document, to_document
+from shardplan.graph.graph import Graph
+from shardplan.graph.linears import Linear, adapter_half, linears
+
+MAX_RANK = 2**16
+# The product with alpha over the rank. Its value changes no price.
+SCALING = "lora_scaling"
+
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """With no patterns, every linear layer but the output head has one."""
+
+    rank: int
+    patterns: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, asked: int | str) -> "Adapters":
+        """`16`, or `16:q_proj,*.mlp.*`."""
+        rank, colon, globs = (part.strip() for part in str(asked).partition(":"))
+        patterns = tuple(each.strip() for each in globs.split(",") if each.strip())
+        is_rank = rank.isdecimal() and len(rank) < 9 and 0 < int(rank) <= MAX_RANK
+        if not is_rank or (colon and not patterns):
+            raise ShardplanError(
+                f"--lora {asked!r} is unclear; give a rank from 1 to {MAX_RANK:,}, and any layers"
+                " after a colon, like 16 or '16:*.q_proj'"
+            )
+        return cls(int(rank), patterns)
+
+
+def with_adapters(graph: Graph, adapters: Adapters) -> Graph:
+    """They are named as PEFT saves them, and added after a layer's bias, as it runs them."""
+    if own := [name for name, t in graph.tensors.items() if t.parameter and adapter_half(name)]:
+        raise ShardplanError(
+            f"{graph.name} has adapters already, such as {own[0]}; leave out --lora"
+        )
+    chosen = {each.node.name: each for each in _chosen(graph, adapters.patterns)}
+    document = to_document(graph)
+    for entry in document["tensors"].values():
+        if entry.get("parameter"):
+            entry["requires_grad"] = False
+    ends = {_end(graph, at): chosen[n.name] for at, n in enumerate(graph.nodes) if n.name in chosen}
+    nodes: list[Entry] = []
+    renamed: dict[str, str] = {}
+    for at, entry in enumerate(document["nodes"]):
+        nodes.append(entry | {"inputs": [renamed.get(name, name) for name in entry["inputs"]]})
+        if linear := ends.get(at):
+            x = linear.node.inputs[linear.position - 1]
+            products = _products(graph, linear, renamed.get(x, x), adapters.rank, document)
+            nodes += products
+            for index, result in enumerate(graph.nodes[at].results):
+                part = f"{products[-1]['name']}:{index}"
+                nodes += _added(result, part, f"{linear.node.name}.", f"_{index}" * bool(index))
+                renamed[result] = nodes[-1]["name"]
+    outputs = [renamed.get(name, name) for name in document["outputs"]]
+    return from_document(document | {"nodes": nodes, "outputs": outputs})
+
+
+def _chosen(graph: Graph, patterns: Sequence[str]) -> list[Linear]:
+    """A pattern is a layer's name, its last part, the module that holds it, or a glob of those."""
+    every = [each for each in linears(graph) if _takes_one(graph, each)]
+    found = [each for each in every if not (patterns or each.is_head)]
+    if not (patterns or found):
+        raise ShardplanError(f"{graph.name} has no linear layer to adapt; leave out --lora")
+    for pattern in patterns:
+        globs = (pattern, f"*.{pattern}", f"{pattern}.*")
+        own = [
+            each
+            for each in every
+            if any(fnmatchcase(n, g) for n in (each.node.name, each.module) for g in globs)
+        ]
+        if not own:
+            last = (each.module.rpartition(".")[2] for each in every)
+            raise ShardplanError(
+                f"--lora's {pattern!r} matches no linear layer; {suggest(pattern, last)}"
+            )
+        found += own
+    return found
+
+
+def _takes_one(graph: Graph, linear: Linear) -> bool:
+    """A plain matrix that maps the last dimension, or a stack of experts."""
+    info = linear.node.info
+    is_plain = info.type in ("MatMul", "BatchMatMul", "Linear", "Addmm")
+    is_plain = is_plain and len(graph.tensors[linear.weight].shape) == 2
+    is_plain = is_plain and linear.position > 0 and not info.attributes.get("transpose_a")
+    return info.type == "GroupedMatMul" or is_plain
+
+
+def _end(graph: Graph, at: int) -> int:
+    """The operator that adds a product's bias, or else the product."""
+    following = graph.nodes[at + 1 : at + 2]
+    return at + any(
+        n.info.type == "BiasAdd" and n.inputs[0] == graph.nodes[at].name for n in following
+    )
+
+
+def _products(graph: Graph, linear: Linear, x: str, rank: int, document: Entry) -> list[Entry]:
+    """Experts' fused halves share one adapter of twice the rank, as in PEFT."""
+    info, weight = linear.node.info, graph.tensors[linear.weight]
+    *experts, rows, columns = weight.shape
+    inputs, outputs = (columns, rows) if linear.depth == len(weight.shape) - 1 else (rows, columns)
+    rank *= len(info.outputs)
+    module = linear.node.name if linear.is_head else linear.module
+    entries: list[Entry] = []
+    for half, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+        name = f"{module}.lora_{half}.weight"
+        tensor = {"shape": [*experts, *shape], "dtype": weight.dtype, "parameter": True}
+        document["tensors"][name] = tensor
+        form: Entry = {"op": "MatMul", "transpose_b": True}
+        if experts:
+            form = info.attributes | {"op": info.type} | ({"output_num": 1} if half == "A" else {})
+        entries.append(form | {"name": f"{linear.node.name}.lora_{half}", "inputs": [x, name]})
+        x = entries[-1]["name"]
+    return entries
+
+
+def _added(result: str, part: str, prefix: str, suffix: str) -> list[Entry]:
+    scaled, total = (f"{prefix}{word}{suffix}" for word in (SCALING, "lora_add"))
+    return [
+        {"name": scaled, "op": "Mul", "inputs": [part], "scalars": [None, 2.0]},
+        {"name": total, "op": "Add", "inputs": [result, scaled]},
+    ]

@@ -1,0 +1,72 @@
+"""A graph's linear layers: the weights that can take adapters, or be stored narrow."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from shardplan.graph.graph import Graph, Node
+from shardplan.operators.families.cached_attention import LatentAttention
+from shardplan.operators.families.contraction import Contraction
+from shardplan.operators.families.experts import Experts
+from shardplan.operators.families.routing import Router
+
+_PRODUCTS = ("MatMul", "BatchMatMul", "Linear", "Addmm", "GroupedMatMul", "Einsum")
+# As PEFT and torchtune name the two halves of an adapter.
+_ADAPTER = re.compile(r"(?:^|\.)lora_([ab])\.", re.IGNORECASE)
+
+
+class Linear(NamedTuple):
+    """A product whose weight is the input at `position`, and has its inputs along `depth`."""
+
+    node: Node
+    position: int
+    depth: int
+    is_head: bool = False
+    is_router: bool = False
+
+    @property
+    def weight(self) -> str:
+        """Its name."""
+        return self.node.inputs[self.position]
+
+    @property
+    def module(self) -> str:
+        """The layer's name."""
+        return self.weight.removesuffix(".weight")
+
+
+def adapter_half(parameter: str) -> str | None:
+    """`a` for the half that goes down to the rank, and `b` for the one that comes back up."""
+    return match[1].lower() if (match := _ADAPTER.search(parameter)) else None
+
+
+def linears(graph: Graph) -> list[Linear]:
+    """In running order, without adapters. The head is the last, in a model with ids or labels."""
+    readers: dict[str, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for name in node.inputs:
+            readers[name].append(node)
+    found = [
+        Linear(node, *place, is_router=any(isinstance(n.info, Router) for n in readers[node.name]))
+        for node in graph.nodes
+        for place in _weights(graph, node)
+        if not adapter_half(node.inputs[place[0]])
+    ]
+    if found and any(node.info.type in ("Embedding", "CrossEntropy") for node in graph.nodes):
+        found[-1] = found[-1]._replace(is_head=True)
+    return found
+
+
+def _weights(graph: Graph, node: Node) -> list[tuple[int, int]]:
+    """The position and the depth of each."""
+    info, is_parameter = node.info, [graph.tensors[name].parameter for name in node.inputs]
+    places = []
+    if isinstance(info, Experts | LatentAttention):
+        places = [(3, 2), (4, 2)] if isinstance(info, Experts) else [(3, 1)]
+    elif isinstance(info, Contraction) and info.type in _PRODUCTS and len(node.inputs) > 1:
+        first, second = info.multiplied
+        if is_parameter[first] != is_parameter[second]:
+            position = first if is_parameter[first] else second
+            depths = sorted(info.rule.places[position][f][0] for f in info.product_factors()[2])
+            places = [(position, depth) for depth in depths[:1]]
+    return [own for own in places if is_parameter[own[0]] and len(info.inputs[own[0]]) > 1]

@@ -1,0 +1,104 @@
+"""What a decoding step's plan means for a service: its latencies, and its largest batch."""
+
+import math
+from dataclasses import replace
+
+from shardplan.graph.batch import first_input
+from shardplan.graph.decoding import prefill
+from shardplan.graph.linears import linears
+from shardplan.hardware.dtypes import element_bytes
+from shardplan.hardware.units import TICKS_PER_SECOND
+from shardplan.layout.layout import Layout
+from shardplan.planner.knobs import Knobs
+from shardplan.planner.pins import Pins, TensorPin
+from shardplan.planner.pipeline import Found
+from shardplan.planner.plan import ServingRecord
+from shardplan.planner.readout import Readout
+from shardplan.planner.search import free_search
+from shardplan.planner.step import Step
+from shardplan.planner.tables import Tables
+
+# Engines take a long prompt in chunks, so a prompt's activations are not held to the limit.
+_NO_LIMIT = 2**61
+_GAP = 0.001
+
+
+def serving_record(found: Found, tables: Tables) -> ServingRecord | None:
+    """None unless the request decodes."""
+    step, readout = tables.step, Readout(found, tables.stages)
+    if not ((asked := step.request.serving) and (first := first_input(step.graph))):
+        return None
+    batch, ways = first.shape[0], _batch_ways(readout, found)
+    seconds = found.ticks / TICKS_PER_SECOND
+    first_token = shared = None
+    if asked.prompt_tokens:
+        replicas = next((ways[each.node.name] for each in linears(step.graph)), 1)
+        first_token = _prefill_seconds(found, tables, readout, replicas, asked.prompt_tokens)
+        if asked.output_tokens and first_token:
+            prompts = step.framework.prompt_share * batch / replicas / asked.output_tokens
+            shared = seconds + prompts * first_token
+    unit = math.lcm(*ways.values()) * found.schedule.micro_batches
+    return ServingRecord(
+        context=asked.context,
+        token_seconds=seconds,
+        first_token_seconds=first_token,
+        shared_token_seconds=shared,
+        tokens_per_second_per_device=batch / (shared or seconds) / tables.cluster.devices,
+        largest_batch=_largest_batch(readout, step.request.memory_limit_bytes, batch, unit),
+    )
+
+
+def _batch_ways(readout: Readout, found: Found) -> dict[str, int]:
+    """How many ways each operator splits the batch."""
+    return {
+        name: found.mesh.devices_along(a for a, role in enumerate(own["roles"]) if role == "batch")
+        for name, own in readout.operators().items()
+    }
+
+
+def _largest_batch(readout: Readout, limit: int, batch: int, unit: int) -> int:
+    """A multiple of `unit`. All but the weights are taken to grow with the batch."""
+    most = []
+    for stage in readout.stages:
+        held = stage.memory_bytes_by_kind()
+        weights = held.pop("weights")
+        most.append(max(0, limit - weights) * batch // (sum(held.values()) or 1))
+    return min(most) // unit * unit
+
+
+def _prefill_seconds(
+    found: Found, tables: Tables, readout: Readout, prompts: int, length: int
+) -> float | None:
+    """For one prompt on each replica, with the weights where they lie; if it can, as they lie."""
+    step, mesh = tables.step, found.mesh
+    assert step.graph._source
+
+    def pin(layout: Layout, rank: int) -> TensorPin:
+        return tuple("+".join(mesh.names[a] for a in axes) or 1 for axes in layout.axes(rank))
+
+    pins = {
+        name: pin(stage.source(name), len(tensor.shape))
+        for stage in readout.stages
+        for name in stage.tensors
+        if (tensor := step.graph.tensors[name]).parameter
+    }
+    request = replace(step.request, mesh=mesh, pins={}, knobs=Knobs(), memory_limit_bytes=_NO_LIMIT)
+    graph = prefill(step.graph._source, prompts, length)
+    one_stage = replace(tables.cluster, devices=mesh.devices)  # it passes through each in turn
+    own = Tables(Step(graph, replace(request, gap=_GAP), Pins(tensors=pins)), one_stage)
+    for zero in (0, None):
+        search = free_search(own.under(replace(own.step.request, zero=zero)))
+        search.run()
+        if search.best:
+            return (search.ticks + _crossing_ticks(found, own.step)) / TICKS_PER_SECOND
+    return None
+
+
+def _crossing_ticks(found: Found, step: Step) -> float:
+    """Between stages, each device sends an even share of the activation."""
+    cuts = found.schedule.stages * found.schedule.virtual_stages - 1
+    if not (cuts and (entry := step.blocks[-1].entry)):
+        return 0.0
+    tensor = step.graph.tensors[entry]
+    size = math.prod(tensor.shape) * element_bytes(tensor.dtype) / found.mesh.devices
+    return cuts * float(found.pricing.options.fabric.between_stages("permute", size))
