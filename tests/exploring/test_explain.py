@@ -101,8 +101,8 @@ def test_a_diffs_parts_add_up_to_the_change():
     time, memory = (sum(row["change"] for row in page.tables[k]) for k in ("time", "memory"))
     assert time == pytest.approx(after.step_seconds - before.step_seconds)
     assert memory == after.peak_memory_bytes - before.peak_memory_bytes
-    assert "pins: none -> " in words(page, "Asked")
-    assert "[[1,2],[2,4]]" in {row["after"] for row in page.tables["layouts"]}
+    assert "pin on layers.*: none -> [[1,2],[2,4]]" in words(page, "Asked")
+    assert "[[1,x],[x,y]]" in {row["after"] for row in page.tables["layouts"]}
     assert not before.diff(before).tables["layouts"]
 
 
@@ -132,6 +132,10 @@ def without_a_layout(content):
         (lambda content: content["private"]["graph"].pop("nodes"), "damaged"),
         (lambda content: content["operators"].pop("layers.0"), "damaged"),
         (without_a_layout, "damaged"),
+        (lambda content: content.update(step_seconds=0), "damaged"),
+        (lambda content: content["memory_bytes_by_kind"].pop("optimizer"), "damaged"),
+        (lambda content: content["private"]["graph"].pop("tokens"), "damaged"),
+        (lambda content: content["private"]["request"].update(gap=-1), "damaged"),
     ],
 )
 def test_a_damaged_or_newer_plan_exits_2_and_says_which(command, tmp_path, words, damage, message):

@@ -58,6 +58,23 @@ def test_a_config_is_built_again_for_another_batch(tmp_path):
     assert again.tokens_per_second == pytest.approx(fresh.tokens_per_second)
 
 
+def test_operators_added_to_a_config_follow_the_batch(tmp_path):
+    graph = llama(tmp_path, batch=4, num_hidden_layers=1)
+    graph.op("ReLU", graph.tensors["model.norm"], name="probe")
+    again = sp.plan(graph, h100(1), inference=True).replan(batch=6)
+    assert again.tensors["probe"]["shape"][0] == 6
+
+
+def test_an_estimate_takes_a_printed_pin_on_its_own_axes():
+    again = sp.estimate(mlps([8192], 8), h100(4), dp=2, tp=2).replan(pins={"x": "[1,dp+tp,1]"})
+    assert again.tensors["x"]["axes"] == [[], [0, 1], []]
+
+
+def test_a_new_glob_replaces_the_pins_that_it_matches(plan):
+    again = plan.replan(pins=PIN).replan(pins={"layers.*": [[8, 1], [1, 1]]})
+    assert again.operators["layers.1"]["splits"] == [[8, 1], [1, 1]]
+
+
 def test_a_given_mesh_must_suit_the_new_cluster():
     plan = sp.plan(chain(1), h100(4), mesh="2x2")
     with pytest.raises(sp.ShardplanError, match=r"not for 8 devices.*mesh='auto'"):
@@ -98,6 +115,37 @@ def test_the_fewest_devices_fit_and_no_fewer_do(plan):
     assert row["devices"] == fitting[0] > 1
 
 
+def test_the_fewest_devices_are_given_up_where_more_would_not_help():
+    graph = sp.Graph()
+    graph.op("Sort", graph.input("x", (1, 2**24)))
+    (row,) = rows = sp.plan(graph, h100(1)).sweep(devices="fewest", memory="1MiB")
+    assert not row["fits"] and row["devices"] == 16 and "Devices" in Drawing(rows.plot()).words
+
+
+def test_a_request_that_rules_out_every_point_is_an_error():
+    plan = sp.plan(mlps([8192], 8), h100(4), tp=4)
+    assert plan.sweep(devices=[4, 6])["note"][1].startswith("ruled out: --tp 4")
+    with pytest.raises(sp.ShardplanError, match="doesn't divide the 6 devices"):
+        plan.sweep(devices=6)
+
+
+def test_a_serving_sweep_picks_the_most_throughput_within_the_latency(tmp_path):
+    def served(devices, batch):
+        graph = llama(tmp_path, batch=batch, num_hidden_layers=1)
+        return sp.plan(graph, h100(devices), decode=True, context=2048, gap=0)
+
+    points = [(devices, batch) for devices in (1, 2) for batch in (2, 64, 2048)]
+    plans = {point: served(*point) for point in points}
+    latency = 1.01 * max(plans[devices, 64].step_seconds for devices in (1, 2))
+    speeds = {(d, b): b / d / own.step_seconds for (d, b), own in plans.items()}
+    quick = [point for point in points if plans[point].step_seconds <= latency]
+    rows = plans[2, 2].sweep(batch=[2, 64, 2048], latency=f"{latency * 1e3} MS")
+    assert rows["tokens_per_second_per_device"] == pytest.approx(list(speeds.values()))
+    assert points[rows["note"].index("best")] == max(quick, key=speeds.get)
+    assert rows["note"].count("too slow") == len(points) - len(quick) > 0
+    assert "Time per token" in Drawing(rows.plot()).words
+
+
 def test_the_largest_batch_fits_and_the_next_does_not():
     plan = sp.plan(chain(2), h100(4), mesh="4", memory="200MiB", gap=0)
     (row,) = plan.sweep(batch="largest")
@@ -129,6 +177,7 @@ def test_the_command_writes_csv_and_a_plot(plan, command, tmp_path):
         ("--price 2", "needs tokens"),
         ("--tokens 1T", "how many tokens"),
         ("--price cheap", "unclear"),
+        ("--latency 50ms", "--decode"),
         ("--devices " + ",".join(["1"] * 1001), "past the limit"),
     ],
     ids=lambda text: text[:20],

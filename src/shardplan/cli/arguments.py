@@ -1,6 +1,5 @@
 """Words of a command line as the values that the library takes."""
 
-import ast
 import os
 import re
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from shardplan import files
 from shardplan.errors import ShardplanError
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.presets import find_preset
+from shardplan.planner.pins import typed_value
 
 ClusterOption = Annotated[
     str, typer.Option(metavar="DEVICE:COUNT|FILE", help="A preset, like h100:64, or a TOML file.")
@@ -24,8 +24,6 @@ NetworkOption = Annotated[
 UnevenOption = Annotated[
     bool, typer.Option("--allow-uneven", help="Let operators take splits that don't divide.")
 ]
-
-_CONSTANTS = {"true": "True", "false": "False", "null": "None", "none": "None"}
 
 
 def parse_cluster(text: str, per_node: int | None, network: str | None) -> Cluster:
@@ -54,8 +52,8 @@ def parse_assignments(texts: Sequence[str] | None, option: str, example: str) ->
     for text in texts or ():
         name, _, written = (part.strip() for part in text.rpartition("="))
         try:
-            value = ast.literal_eval(_with_words_quoted(written if name else ""))
-        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            value = typed_value(written if name else "")
+        except ValueError:
             raise ShardplanError(f"{option} {text!r} is unclear; write it like {example}") from None
         if values.setdefault(name, value) != value:
             raise ShardplanError(f"{option} gives {name} two values; remove one")
@@ -79,13 +77,6 @@ def parse_optimizers(texts: Sequence[str] | None) -> dict[str, str]:
         if names.setdefault(pattern or "*", name) != name:
             raise ShardplanError(f"--optimizer gives {pattern or '*'} two values; remove one")
     return names
-
-
-def _with_words_quoted(text: str) -> str:
-    def quoted(word: re.Match[str]) -> str:
-        return _CONSTANTS.get(word[1].lower(), repr(word[1]))
-
-    return re.sub(r"""["']?(?<![\w.])([^\W\d][\w.]*(?:\s*\+\s*\w+)*)["']?""", quoted, text)
 
 
 def check_output(output: Path, inputs: list[Path]) -> None:

@@ -17,6 +17,7 @@ _NAME = "An operator or a tensor. Default: the whole plan."
 _DEVICES = "Counts, like 8,16,32; or fewest, for the fewest that fit."
 _BATCH = "Sizes, like 64,128; or largest, for the largest that fits with no micro-batches."
 _PRICE = "Of one device for an hour, like 2.5; or for each type, like h100=2.5,a100-80gb=1.3."
+_LATENCY = "For a decoding plan, the most time per token, like 50ms. Marks the best row."
 _SCALE = "Grow the batch in step with the devices."
 
 PlanArgument = Annotated[Path, typer.Argument(metavar="PLAN", help=_SAVED)]
@@ -47,8 +48,9 @@ def sweep(
     devices: Annotated[str | None, option("COUNTS", _DEVICES)] = None,
     batch: Annotated[str | None, option("SIZES", _BATCH)] = None,
     scale_batch: Annotated[bool, option("", _SCALE, "--scale-batch")] = False,
-    tokens: Annotated[str | None, option("N", "Add the days to train on these, like 15T.")] = None,
+    tokens: Annotated[str | None, option("N", "Add the days that these take, like 15T.")] = None,
     price: Annotated[str | None, option("PRICE", _PRICE)] = None,
+    latency: Annotated[str | None, option("TIME", _LATENCY)] = None,
     output: Annotated[Path | None, option("FILE", "Save the rows as CSV.")] = None,
     plot: Annotated[Path | None, option("FILE", "Save a plot as SVG.")] = None,
     csv: Annotated[bool, option("", "Print the rows as CSV, and nothing else.", "--csv")] = False,
@@ -68,6 +70,7 @@ def sweep(
             scale_batch=scale_batch,
             tokens=tokens,
             price=_prices(price),
+            latency=latency,
             progress=progress,
         )
     typer.echo(rows.to_csv() if csv else f"{rows}\n", nl=False)

@@ -21,8 +21,9 @@ from shardplan.planner.search import CandidateSearch, free_search
 from shardplan.planner.solving import FREE
 from shardplan.planner.tables import Tables
 
-# The fewest devices are looked for count by count this many times, and then by halving.
-_ONE_BY_ONE = 8
+RULED_OUT = "ruled out"
+# The fewest devices are looked for until twice as many would still need this share of the memory.
+_NO_BETTER = 0.95
 _MAX_BATCH_FOR_A_DEVICE = 2**20
 
 
@@ -43,6 +44,7 @@ class Point(NamedTuple):
     found: Found | None = None
     bound_ticks: float = math.inf
     note: str = ""
+    needs_bytes: float = math.inf
 
 
 class Explorer:
@@ -54,6 +56,8 @@ class Explorer:
     def __init__(self, plan: Plan, *, accumulates: bool, revisits: bool) -> None:
         self._plan, self._accumulates, self._revisits = plan, accumulates, revisits
         self._last: tuple[Setting, Tables, CandidateSearch] | None = None
+        self._refusal: ShardplanError | None = None
+        self._was_possible = False
 
     def point(self, setting: Setting, *, any_fit: bool = False) -> Point:
         """A mesh that was given holds only on the plan's own number of devices."""
@@ -68,7 +72,7 @@ class Explorer:
             if self._last and self._last[0][:2] == setting[:2]:
                 tables, before = self._last[1].under(request), self._last[2]
                 if before.leanest and not before.best and limit <= before.lesson.limit:
-                    return Point(setting, limit, note=_needs(before.leanest))
+                    return _too_large(setting, limit, before.leanest)
                 lesson, known = before.lesson, before.best
             else:
                 self._last = None
@@ -80,18 +84,29 @@ class Explorer:
                 tables, math.inf if seconds is None else time.monotonic() + seconds
             )
         except ShardplanError as error:
-            return Point(setting, limit, note=str(error))
+            return self._ruled_out(setting, limit, error)
         search.learn(lesson)
         search.offer(known)
         search.run()
         self._last = setting, tables, search
+        self._was_possible |= bool(search.best or search.leanest)
         if search.best:
             return Point(setting, limit, tables, search.best, search.bound)
-        note = _needs(search.leanest) if search.leanest else str(why_no_plan(search, tables))
-        return Point(setting, limit, note=note)
+        if search.leanest:
+            return _too_large(setting, limit, search.leanest)
+        return self._ruled_out(setting, limit, why_no_plan(search, tables))
+
+    def _ruled_out(self, setting: Setting, limit: int, error: ShardplanError) -> Point:
+        self._refusal = self._refusal or error
+        return Point(setting, limit, note=f"{RULED_OUT}: {error}")
+
+    def check_some_point_was_possible(self) -> None:
+        """If the request rules out every one, it is the request that is wrong."""
+        if self._refusal and not self._was_possible:
+            raise self._refusal
 
     def fewest_devices(self, setting: Setting, scaled: Callable[[Setting], Setting]) -> Point:
-        """Among any number in one node, and whole nodes, from those that hold the weights up."""
+        """Doubles from the count that holds the weights, then tries round counts just below."""
         cluster, request = setting.cluster, self._plan._context.request
 
         def on(devices: int) -> Setting:
@@ -100,10 +115,20 @@ class Explorer:
         limit = changed_request(self._plan, Changes(None, setting.memory, None, cluster, "auto"))
         tables, _ = changed_tables(self._plan, Changes(), request)
         least = tables.least_bytes * tables.cluster.devices / limit.memory_limit_bytes
-        counts = [*range(1, cluster.per_node), *range(0, MAX_DEVICES + 1, cluster.per_node)[1:]]
-        counts = [count for count in counts if count >= least] or counts[-1:]
-        first = _first(counts, lambda count: self._fits(on(count)), _ONE_BY_ONE)
-        return self.point(on(counts[min(first, len(counts) - 1)]))
+        needs = math.inf
+        octaves = [
+            own for each in _octaves(cluster.per_node) if (own := [n for n in each if n >= least])
+        ]
+        for *between, count in octaves or [[MAX_DEVICES]]:
+            if (point := self.point(on(count), any_fit=True)).found:
+                return self.point(on(next((n for n in between if self._fits(on(n))), count)))
+            if point.needs_bytes == math.inf:  # the flags or pins may suit a count in between
+                if fitting := next((n for n in between if self._fits(on(n))), None):
+                    return self.point(on(fitting))
+            elif point.needs_bytes > _NO_BETTER * needs:
+                break
+            needs = min(needs, point.needs_bytes)
+        return point
 
     def largest_batch(self, setting: Setting) -> Point:
         """Among the divisors of the device count, and its multiples."""
@@ -113,31 +138,35 @@ class Explorer:
         def overflows(batch: int) -> bool:
             return not self._fits(setting._replace(batch=batch))
 
-        if not (first := _first(sizes, overflows, 1)):
-            first = _first(sizes := divisors(devices, devices), overflows, 1)
+        if not (first := _first(sizes, overflows)):
+            first = _first(sizes := divisors(devices, devices), overflows)
         return self.point(setting._replace(batch=sizes[max(0, first - 1)]))
 
     def _fits(self, setting: Setting) -> bool:
         return self.point(setting, any_fit=True).found is not None
 
 
-def _needs(leanest: Found) -> str:
-    return f"doesn't fit: needs {show_bytes(leanest.peak, round_up=True)}"
+def _too_large(setting: Setting, limit: int, leanest: Found) -> Point:
+    note = f"doesn't fit: needs {show_bytes(leanest.peak, round_up=True)}"
+    return Point(setting, limit, note=note, needs_bytes=leanest.peak)
 
 
-def _first(values: Sequence[int], holds: Callable[[int], bool], one_by_one: int) -> int:
+def _octaves(per_node: int) -> Iterator[list[int]]:
+    """Any number in one node; then whole nodes, in up to four even steps to each power of two."""
+    yield list(range(1, per_node + 1))
+    for power in range(1, (MAX_DEVICES // per_node).bit_length()):
+        step = max(1, 2**power // 8)
+        yield [nodes * per_node for nodes in range(2**power // 2 + step, 2**power + 1, step)]
+
+
+def _first(values: Sequence[int], holds: Callable[[int], bool]) -> int:
     """The position of the first value that a test holds for, or else their number."""
     low = 0
-    for place in _strides(one_by_one):
-        place = min(place, len(values) - 1)
+    for power in itertools.count():
+        place = min(2**power - 1, len(values) - 1)
         if place < low:
             break
         if holds(values[place]):
             return bisect.bisect_left(values, True, low, place, key=holds)
         low = place + 1
     return len(values)
-
-
-def _strides(one_by_one: int) -> Iterator[int]:
-    yield from range(one_by_one)
-    yield from (one_by_one * 2**power - 1 for power in itertools.count(1))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from fractions import Fraction
 from numbers import Integral
 from typing import Any
@@ -13,11 +14,11 @@ from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
 from shardplan.graph.slots import SlotMap
 from shardplan.hardware.cluster import Cluster, check_cluster
-from shardplan.hardware.mesh import MeshLike
+from shardplan.hardware.mesh import Mesh, MeshLike
 from shardplan.importers.config import from_config
 from shardplan.planner.lessons import Lessons, without_limits
 from shardplan.planner.pins import WrittenPins, name_of, written_pins
-from shardplan.planner.plan import Plan
+from shardplan.planner.plan import OPTIMAL_GAP, Plan
 from shardplan.planner.preparation import tables_for, with_mesh
 from shardplan.planner.request import (
     Request,
@@ -48,7 +49,14 @@ def replan(plan: Plan, changes: Changes, progress: Callable[[int, int], None] | 
     """`Plan.replan`."""
     started, report = time.monotonic(), checked_progress(progress)
     tables, earlier = changed_tables(plan, changes, changed_request(plan, changes))
-    return solved(tables, started, report, earlier)
+    found = solved(tables, started, report, earlier)
+    if not earlier or found.stopped_early or found.gap <= tables.step.request.gap + OPTIMAL_GAP:
+        return found
+    # At the edge of what fits, the order of the search matters, and the lessons changed it.
+    fresh = solved(
+        tables_for(tables.step.graph, tables.cluster, tables.step.request), started, report
+    )
+    return min(found, fresh, key=lambda each: each.step_seconds)
 
 
 def changed_request(plan: Plan, changes: Changes) -> Request:
@@ -63,6 +71,8 @@ def changed_request(plan: Plan, changes: Changes) -> Request:
         request = replace(request, time_limit_seconds=checked_time_limit(changes.time_limit))
     if changes.pins is not None:
         request = replace(request, pins=_joined(request.pins, changes.pins))
+        if plan.recipe and cluster.devices == old.devices:  # its axes have the flags' names
+            request = replace(request, mesh=Mesh(tuple(plan.mesh), tuple(plan.mesh_axes)))
     if changes.mesh is not None:
         mesh = None if str(changes.mesh).strip().lower() == "auto" else changes.mesh
         stages_given = request.knobs.pp != 1
@@ -81,8 +91,17 @@ def _joined(pins: WrittenPins, changes: Mapping[Any, Sequence[Any] | None]) -> W
     for name in (name_of(name) for name, pin in changes.items() if pin is None):
         if name not in pins:
             raise unknown("pin", name, pins)
-    kept = {name: pin for name, pin in pins.items() if name not in map(name_of, changes)}
-    return kept | written_pins({name: pin for name, pin in changes.items() if pin is not None})
+    added = written_pins({name: pin for name, pin in changes.items() if pin is not None})
+
+    def is_replaced(name: str, pin: list[Any]) -> bool:
+        globs = (glob for glob, own in added.items() if _ranks(own) == _ranks(pin))
+        return name in map(name_of, changes) or any(fnmatchcase(name, glob) for glob in globs)
+
+    return {name: pin for name, pin in pins.items() if not is_replaced(name, pin)} | added
+
+
+def _ranks(pin: list[Any]) -> list[int | None]:
+    return [len(each) if isinstance(each, list) else None for each in pin]
 
 
 def changed_tables(plan: Plan, changes: Changes, request: Request) -> tuple[Tables, Lessons | None]:
@@ -120,7 +139,9 @@ def _with_batch(graph: Graph, batch: int) -> Graph:
         raise ShardplanError(f"batch is {batch!r}; use a whole number, 1 or more")
     old = batch_of(graph)
     if graph._config and old and graph.tokens:
-        return from_config(graph._config, graph.name, int(batch), graph.tokens // old)
+        built = from_config(graph._config, graph.name, int(batch), graph.tokens // old)
+        if graph.nodes[-1].name in built.tensors:  # or else its caller added operators
+            return built
     if old in (None, 1) or isinstance(old, Dynamic):
         raise ShardplanError(
             f"{graph.name} has no batch of one size above 1, so there is none to change;"

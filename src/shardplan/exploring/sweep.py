@@ -1,139 +1,135 @@
-"""`Plan.sweep`: a table of plans over ranges of memory, devices and batches."""
+"""`Plan.sweep`: plans over ranges of memory, devices and batches."""
 
 import itertools
-import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from shardplan.errors import ShardplanError, unknown
-from shardplan.exploring.points import Explorer, Point, Setting
+from shardplan.errors import ShardplanError
+from shardplan.exploring.budget import Budget
+from shardplan.exploring.points import RULED_OUT, Explorer, Point, Setting
 from shardplan.exploring.replan import batch_of, graph_of
+from shardplan.exploring.rows import Row, Sweep, row_of, table_of
 from shardplan.hardware.cluster import Cluster
-from shardplan.hardware.presets import find_preset
-from shardplan.hardware.units import TICKS_PER_SECOND, parse_bytes
+from shardplan.hardware.units import parse_bytes, show_seconds
 from shardplan.planner.knobs import checked_count
-from shardplan.planner.outcome import ideal_seconds
 from shardplan.planner.plan import Plan
 from shardplan.planner.request import checked_progress
-from shardplan.report.tables import Column, Table, bytes_column, count_column, seconds_column
-
-if TYPE_CHECKING:
-    from shardplan.report.pictures import Picture
 
 MAX_POINTS = 1_000
-_MULTIPLES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
-_SETTINGS = [
-    Column("device", "Device"),
-    count_column("devices", "Devices"),
-    count_column("batch", "Batch"),
-    bytes_column("memory_limit_bytes", "Limit"),
-]
-_RESULTS = [
-    Column("fits", "Fits"),
-    seconds_column("step_seconds", "Step time"),
-    Column("gap", "Gap", "{:.2%}".format),
-    count_column("tokens_per_second", "Tokens/s"),
-    Column("utilization", "Utilisation", "{:.1%}".format),
-    bytes_column("peak_memory_bytes", "Memory"),
-    Column("mesh", "Mesh"),
-    count_column("stages", "Stages"),
-    count_column("micro_batches", "Micro-batches"),
-]
-_DAYS, _COST = Column("days", "Days", "{:,.2f}".format), count_column("cost", "Cost")
-_NOTE = Column("note", "Note")
+# Under a latency limit, a replica's batches are by default these, for as long as they fit.
+_BATCHES = [2**power for power in range(13)]
+_SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 
 
-@dataclass(frozen=True, repr=False)
-class Sweep(Table):
-    """A table with a row for each point."""
+class Ranges(NamedTuple):
+    """As a caller gives them."""
 
-    def plot(self, y: str | None = None) -> "Picture":
-        """One column of figures against the setting that varies most, with a line for the others.
-
-        By default that is step time, or tokens per second where the batch or the devices vary.
-        """
-        from shardplan.report.pictures import Axis, line_plot
-
-        rows, shown = list(self), {each.key: each for each in self.columns if each.show}
-        counts = {each: len({row[each.key] for row in rows}) for each in _SETTINGS}
-        x = max(_SETTINGS[1:], key=counts.__getitem__)
-        is_scaled = x.key != "memory_limit_bytes" and any(r["tokens_per_second"] for r in rows)
-        if (y := y or ("tokens_per_second" if is_scaled else "step_seconds")) not in shown:
-            raise unknown("column of figures", y, shown)
-        apart = [each for each in _SETTINGS if each != x and counts[each] > 1]
-        for each in apart[::-1]:  # such as a batch that follows the devices
-            others = [x, *(own for own in apart if own != each)]
-            if len({tuple(row[own.key] for own in others) for row in rows}) == len(rows):
-                apart = apart if each.key == "device" else others[1:]
-        series: dict[str, list[tuple[float, float | None]]] = defaultdict(list)
-        for row in sorted(rows, key=lambda row: row[x.key] or 0):
-            label = ", ".join(_labelled(each, row[each.key]) for each in apart)
-            series[label or row["device"]].append((row[x.key] or 0, row[y]))
-        x_axis = Axis(x.title, x.show or str, log=x.key != "memory_limit_bytes")
-        return line_plot(self.title, x_axis, Axis(shown[y].title, shown[y].show or str), series)
-
-
-def _labelled(column: Column, value: Any) -> str:
-    return f"{column.title.lower()} {column.show(value)}" if column.show else str(value)
+    memory: object
+    device: object
+    devices: object
+    batch: object
+    scale_batch: bool
 
 
 def sweep(
     plan: Plan,
-    memory: Iterable[str | float] | str | float | None,
-    device: Iterable[str] | str | None,
-    devices: Iterable[int] | int | str | None,
-    batch: Iterable[int] | int | str | None,
-    scale_batch: bool,
-    tokens: float | str | None,
-    price: float | Mapping[str, float] | None,
+    ranges: Ranges,
+    budget: Budget,
+    latency: str | float | None,
     progress: Callable[[int, int], None] | None,
 ) -> Sweep:
     """Rows are in the order given, though the largest limits are solved first."""
-    report, graph, own = checked_progress(progress), graph_of(plan), plan._context.cluster
-    fewest, largest = _is_word(devices, "fewest"), _is_word(batch, "largest")
-    if largest and (fewest or scale_batch):
+    report, own = checked_progress(progress), plan._context.cluster
+    most_seconds = None if latency is None else _latency(plan, latency)
+    fewest, largest = _is_word(ranges.devices, "fewest"), _is_word(ranges.batch, "largest")
+    if largest and (fewest or ranges.scale_batch):
         raise ShardplanError(
             "the largest batch needs a number of devices, and isn't scaled; drop one"
         )
-    budget = _Budget(plan, tokens, price)
-    clusters = [_cluster(name, own) for name in _listed(device, "device")]
-    counts = _counts(None if fewest else devices, "devices", own.devices)
-    batches = _counts(None if largest else batch, "batch", batch_of(graph))
-    limits = [each and parse_bytes(each, "memory") for each in _listed(memory, "memory")]
-    if (total := len(clusters) * len(counts) * len(batches) * len(limits)) > MAX_POINTS:
-        raise ShardplanError(f"{total:,} points is past the limit of {MAX_POINTS:,}; give fewer")
+    clusters, batches, limits = _values(plan, ranges, serves=latency is not None)
     for each in clusters:
         budget.hourly(each)
+    explorer = Explorer(plan, accumulates=not largest, revisits=len(limits) > 1)
 
     def scaled(setting: Setting) -> Setting:
-        if not (scale_batch and setting.batch):
+        if not (ranges.scale_batch and setting.batch):
             return setting
-        return setting._replace(
-            batch=max(1, setting.batch * setting.cluster.devices // own.devices)
-        )
+        batch = setting.batch * setting.cluster.devices // own.devices
+        return setting._replace(batch=max(1, batch))
 
-    explorer = Explorer(plan, accumulates=not largest, revisits=len(limits) > 1)
-    rows: list[dict[str, object]] = []
-    groups = [(replace(c, devices=n), size) for c in clusters for n in counts for size in batches]
-    for cluster, size in groups:
-        found: dict[int | None, dict[str, object]] = {}
-        for limit in sorted(set(limits), key=lambda each: -(each or 0)):
-            report(len(rows) + len(found), total)
-            setting = Setting(cluster, size, limit)
-            if fewest:
-                point = explorer.fewest_devices(setting, scaled)
-            else:
-                point = (explorer.largest_batch if largest else explorer.point)(scaled(setting))
-            found[limit] = _row(point, budget)
-        rows += [found[limit] for limit in limits]
-    columns = [*_SETTINGS, *_RESULTS, *budget.columns, _NOTE]
-    title = graph.name + ": the fewest devices that fit" * fewest
+    def point(setting: Setting) -> Point:
+        if fewest:
+            return explorer.fewest_devices(setting, scaled)
+        return (explorer.largest_batch if largest else explorer.point)(scaled(setting))
+
+    rows: list[Row] = []
+    total = len(clusters) * len(batches) * len(limits)
+    for number, cluster in enumerate(clusters):
+        for done, batch in enumerate(batches, number * len(batches)):
+            found: dict[int | None, Row] = {}
+            for limit in sorted(set(limits), key=lambda each: -(each or 0)):
+                report(done * len(limits) + len(found), total)
+                found[limit] = row_of(point(Setting(cluster, batch, limit)), budget)
+            rows += [found[limit] for limit in limits]
+            if batches is _BATCHES and all(map(_overflows, found.values())):
+                break
+    explorer.check_some_point_was_possible()
+    title = plan._context.graph["name"] + ", searched under its flags" * bool(plan.recipe)
+    title += ": the fewest devices that fit" * fewest
     title += ": the largest batch that fits with no micro-batches" * largest
-    return Sweep(columns, [[row.get(each.key) for each in columns] for row in rows], title)
+    title += f". {_mark_the_best(rows, most_seconds)}" if most_seconds else ""
+    sought = "devices" if fewest else "batch" if largest else None
+    return table_of(rows, budget, bool(plan.serving), title, sought)
+
+
+def _overflows(row: Row) -> bool:
+    return not (row["fits"] or row["note"].startswith(RULED_OUT))
+
+
+def _values(plan: Plan, ranges: Ranges, serves: bool) -> tuple[list[Cluster], list[Any], list[Any]]:
+    """The clusters, batches and limits."""
+    own, devices, batch = plan._context.cluster, ranges.devices, ranges.batch
+    if serves and devices is None:
+        devices = [*(2**power for power in range((own.devices - 1).bit_length())), own.devices]
+    types = [_cluster(name, own) for name in _listed(ranges.device, "device")]
+    counts = _counts(None if _is_word(devices, "fewest") else devices, "devices", own.devices)
+    batches = _BATCHES
+    if not (serves and batch is None):
+        given = None if _is_word(batch, "largest") else batch
+        batches = _counts(given, "batch", batch_of(graph_of(plan)))
+    limits = [each and parse_bytes(each, "memory") for each in _listed(ranges.memory, "memory")]
+    if (total := len(types) * len(counts) * len(batches) * len(limits)) > MAX_POINTS:
+        raise ShardplanError(f"{total:,} points is past the limit of {MAX_POINTS:,}; give fewer")
+    return [replace(each, devices=count) for each in types for count in counts], batches, limits
+
+
+def _latency(plan: Plan, given: str | float) -> float:
+    """Text needs a unit. A number is seconds."""
+    if not plan.serving:
+        raise ShardplanError("a latency is the time per token of decoding; plan with --decode")
+    text = given.lower() if isinstance(given, str) else f"{given}s"
+    match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e-\d\d?)?)\s*([mu]?s)\s*", text)
+    if not (match and float(match[1])):
+        raise ShardplanError(f"latency {given!r} is unclear; give a time with a unit, like 50ms")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _mark_the_best(rows: list[Row], most_seconds: float) -> str:
+    """The most tokens for each device, or the least cost where prices are given."""
+    fitting, limit = [row for row in rows if row["fits"]], show_seconds(most_seconds)
+    for row in fitting:
+        row["note"] = "too slow" if row["token_seconds"] > most_seconds else None
+    if not (quick := [row for row in fitting if not row["note"]]):
+        return f"Nothing that fits is within {limit} a token."
+    best = min(quick, key=lambda row: (row.get("cost") or 0, -row["tokens_per_second_per_device"]))
+    best["note"] = "best"
+    return (
+        f"Best within {limit} a token: a batch of {best['batch']:,} on {best['devices']:,} x"
+        f" {best['device']}, at {show_seconds(best['token_seconds'])} and"
+        f" {best['tokens_per_second_per_device']:,.0f} tokens/s per device."
+    )
 
 
 def _is_word(value: object, word: str) -> bool:
@@ -162,66 +158,3 @@ def _counts(values: object, what: str, default: int | None) -> list[Any]:
 def _cluster(name: str | None, own: Cluster) -> Cluster:
     """A preset brings its own links and size of node."""
     return own if name is None else Cluster.preset(name, own.devices)
-
-
-class _Budget:
-    """Days and cost to train on some tokens."""
-
-    def __init__(
-        self, plan: Plan, tokens: float | str | None, price: float | Mapping[str, float] | None
-    ) -> None:
-        if price is not None and tokens is None:
-            raise ShardplanError("a price needs tokens to train on; give both, like 15T and 2.5")
-        if tokens is not None and not plan.tokens_per_second:
-            raise ShardplanError("the graph doesn't say how many tokens a step has; set its tokens")
-        self._tokens, self._price = None if tokens is None else _tokens(tokens), price
-        self.columns = [_DAYS] * (tokens is not None) + [_COST] * (price is not None)
-
-    def hourly(self, cluster: Cluster) -> float | None:
-        """The price of one device for an hour."""
-        price: object = self._price
-        if isinstance(price, Mapping):
-            prices = {find_preset(name).device.name: each for name, each in price.items()}
-            if (price := prices.get(cluster.device.name)) is None:
-                raise ShardplanError(f"no price is given for {cluster.device.name}; add one")
-        if price is not None and not (isinstance(price, Real) and 0 <= float(price) < math.inf):
-            raise ShardplanError(f"price is {price!r}; give one device's for an hour, like 2.5")
-        return None if price is None else float(price)
-
-    def figures(self, cluster: Cluster, tokens_per_second: float | None) -> dict[str, float | None]:
-        if not (self._tokens and tokens_per_second):
-            return {}
-        hours, price = self._tokens / tokens_per_second / 3600, self.hourly(cluster)
-        return {"days": hours / 24, "cost": price and hours * cluster.devices * price}
-
-
-def _tokens(given: float | str) -> float:
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*([kmbgt]?)", str(given).strip().lower())
-    if not (match and float(match[1])):
-        raise ShardplanError(f"tokens is {given!r}; give a number, like 15T, 300B or 2e12")
-    return float(match[1]) * _MULTIPLES[match[2]]
-
-
-def _row(point: Point, budget: _Budget) -> dict[str, object]:
-    (cluster, batch, _), found, tables = point.setting, point.found, point.tables
-    row: dict[str, object] = {"device": cluster.device.name, "devices": cluster.devices}
-    row |= {"batch": batch and int(batch), "memory_limit_bytes": point.limit_bytes}
-    if not (found and tables):
-        return row | {"fits": False, "note": point.note}
-    seconds, tokens = found.ticks / TICKS_PER_SECOND, tables.step.graph.tokens
-    speed = int(tokens) / seconds if tokens and seconds else None
-    return (
-        row
-        | budget.figures(cluster, speed)
-        | {
-            "fits": True,
-            "step_seconds": seconds,
-            "gap": found.ticks / point.bound_ticks - 1 if point.bound_ticks else 0.0,
-            "tokens_per_second": speed,
-            "utilization": ideal_seconds(tables) / seconds if seconds else 0.0,
-            "peak_memory_bytes": found.peak,
-            "mesh": "x".join(map(str, found.mesh.sizes)),
-            "stages": found.schedule.stages,
-            "micro_batches": found.schedule.micro_batches,
-        }
-    )

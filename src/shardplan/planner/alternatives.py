@@ -11,6 +11,7 @@ from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.layout import Layout
 from shardplan.planner.candidates import Space
 from shardplan.planner.masks import Mask, Masked, Masks, mask_of, unmasked
+from shardplan.planner.pins import pin_of
 from shardplan.planner.plan import Plan
 from shardplan.planner.readout import Readout
 from shardplan.planner.recipes import role_of
@@ -149,9 +150,8 @@ class Alternatives:
         ]
 
     def pin(self, layout: Layout, rank: int) -> list[int | str]:
-        """For each dimension, the names of the axes that split it, or 1."""
-        names = self._plan.mesh_axes
-        return ["+".join(names[axis] for axis in axes) or 1 for axes in layout.axes(rank)]
+        """With the plan's names for its axes."""
+        return pin_of(layout, rank, self._plan.mesh_axes)
 
     def _roles(self, name: str, option: int) -> list[str | None]:
         if not (producer := self.step.routes[self.step.tensors[name].route].producer):

@@ -24,6 +24,7 @@ class _Node(msgspec.Struct):
 
 class _Graph(msgspec.Struct):
     name: str
+    tokens: int | str | None
     tensors: dict[str, _Tensor]
     nodes: list[_Node]
 
@@ -46,6 +47,24 @@ def check_parts(plan: "Plan") -> None:
     axes.update(len(each["roles"]) for each in plan.operators.values())
     if axes | {len(plan.mesh_axes)} != {len(plan.mesh)}:
         raise ValueError("its layouts don't fit its mesh")
+    _check_figures(plan)
+
+
+def _check_figures(plan: "Plan") -> None:
+    request, cluster, seconds = plan._context.request, plan._context.cluster, plan.seconds_by_kind
+    spent = sum(own for kind, own in seconds.items() if kind != "hidden_communication")
+    if not math.isclose(spent, plan.step_seconds, rel_tol=1e-3):
+        raise ValueError("its times don't add up to its step")
+    memory, peak = plan.memory_bytes_by_kind, plan.peak_memory_bytes
+    if not math.isclose(sum(memory.values()), peak, rel_tol=1e-3) or "optimizer" not in memory:
+        raise ValueError("its memory doesn't add up to its peak")
+    device, links = cluster.device, (cluster.link, cluster.network)
+    rates = [device.flops_per_second, device.memory_bytes_per_second, device.fp8_gain]
+    rates += [device.fit.compute_efficiency, device.fit.memory_efficiency]
+    rates += [rate for link in links for rate in (link.bytes_per_second, link.fit.efficiency)]
+    sizes = [plan.memory_limit_bytes, request.memory_limit_bytes, *request.knobs.fixed.values()]
+    if min(*rates, *sizes) <= 0 or request.gap < 0:
+        raise ValueError("a rate, a size or a count in its request is not above 0")
 
 
 def _layouts(plan: "Plan") -> Iterator[str]:

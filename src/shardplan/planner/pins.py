@@ -1,9 +1,11 @@
 """Pins: reading them, finding what they name, and testing layouts against them."""
 
+import ast
 import itertools
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from numbers import Integral
@@ -24,6 +26,21 @@ OperatorPin = tuple[TensorPin, ...]
 # As a user writes it, and as a plan file holds it.
 WrittenPins = dict[str, list[Any]]
 
+_CONSTANTS = {"true": "True", "false": "False", "null": "None", "none": "None"}
+
+
+def typed_value(text: str) -> Any:
+    """A number, a word, or a list of those in either bracket. Anything else is a `ValueError`."""
+
+    def quoted(word: re.Match[str]) -> str:
+        return _CONSTANTS.get(word[1].lower(), repr(word[1]))
+
+    words = r"""["']?(?<![\w.])([^\W\d][\w.]*(?:\s*\+\s*\w+)*)["']?"""
+    try:
+        return ast.literal_eval(re.sub(words, quoted, text.strip()))
+    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise ValueError(text) from error
+
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
     """The name itself if there is one, else the names that it matches as a glob."""
@@ -36,7 +53,7 @@ def name_of(target: object) -> str:
 
 
 def written_pins(pins: Mapping[Any, Any]) -> WrittenPins:
-    """Pins as nested lists of counts and axis names."""
+    """Pins as nested lists of counts and axis names. One may be text, as `explain` prints it."""
 
     def entry(value: Any, name: str) -> int | str:
         if isinstance(value, bool) or not isinstance(value, Integral | str):
@@ -47,6 +64,9 @@ def written_pins(pins: Mapping[Any, Any]) -> WrittenPins:
         return value if isinstance(value, str) else int(value)
 
     def written(name: str, pin: Any) -> list[Any]:
+        if isinstance(pin, str):
+            with suppress(ValueError):
+                pin = typed_value(pin)
         if not isinstance(pin, list | tuple):
             entry(None, name)
         if pin and all(isinstance(part, list | tuple) for part in pin):
@@ -62,6 +82,11 @@ def show_pins(pins: WrittenPins) -> str:
     """As they are typed on the command line."""
     shown = [name + "=" + re.sub("[ ']", "", str(pin)) for name, pin in pins.items()]
     return first_few(shown, 6)
+
+
+def pin_of(layout: Layout, rank: int, axis_names: Sequence[str]) -> list[int | str]:
+    """For each dimension, the names of the axes that split it, or 1."""
+    return ["+".join(axis_names[axis] for axis in axes) or 1 for axes in layout.axes(rank)]
 
 
 def holds(pin: TensorPin, layout: Layout, mesh: Mesh) -> bool:

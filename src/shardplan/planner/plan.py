@@ -19,12 +19,13 @@ from shardplan.hardware.units import show_bytes, show_seconds
 from shardplan.layout.layout import Layout
 from shardplan.layout.shares import as_slice, share
 from shardplan.planner.integrity import check_parts
+from shardplan.planner.pins import name_of
 from shardplan.planner.precision import Storage
 from shardplan.planner.request import Request
 from shardplan.planner.rings import Method
 
 if TYPE_CHECKING:
-    from shardplan.exploring.sweep import Sweep
+    from shardplan.exploring.rows import Sweep
     from shardplan.report.pictures import Picture
     from shardplan.report.tables import Page, Table
 
@@ -217,11 +218,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True, rename={"_conte
 
         return plan_table(self, name)
 
-    def picture(self, kind: str, name: str | None = None) -> "Picture":
+    def picture(self, kind: str, name: str | Tensor | None = None) -> "Picture":
         """Its `time`, `baselines` or `memory`, an operator's `shards`, or a `layer`."""
         from shardplan.report.pictures.of_plan import Pictures
 
-        return Pictures(self).drawn(kind, name)
+        return Pictures(self).drawn(kind, None if name is None else name_of(name))
 
     @property
     def gap(self) -> float:
@@ -296,15 +297,19 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True, rename={"_conte
         scale_batch: bool = False,
         tokens: float | str | None = None,
         price: float | Mapping[str, float] | None = None,
+        latency: str | float | None = None,
         progress: Callable[[int, int], None] | None = None,
     ) -> "Sweep":
         """A row for each combination of these values. The arguments are `shardplan sweep`'s.
 
-        `devices="fewest"` and `batch="largest"` look for the edge of what fits.
+        `devices="fewest"` and `batch="largest"` look for the edge of what fits. For a decoding
+        step, `latency` is the most time per token, such as `"50ms"`, and marks the best row.
         """
-        from shardplan.exploring.sweep import sweep
+        from shardplan.exploring.budget import Budget
+        from shardplan.exploring.sweep import Ranges, sweep
 
-        return sweep(self, memory, device, devices, batch, scale_batch, tokens, price, progress)
+        ranges = Ranges(memory, device, devices, batch, scale_batch)
+        return sweep(self, ranges, Budget(self, tokens, price), latency, progress)
 
     def to_json(self) -> str:
         """The text that `save` writes: a line for each operator, tensor and collective."""

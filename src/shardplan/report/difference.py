@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from functools import cache
 from typing import Any
 
 from shardplan.hardware.units import show_bytes, show_seconds
 from shardplan.layout.layout import Layout
-from shardplan.planner.pins import show_pins
+from shardplan.planner.knobs import Recipe
+from shardplan.planner.pins import pin_of
 from shardplan.planner.plan import Plan, spelled
 from shardplan.planner.restore import check_plan
 from shardplan.report.folding import fold
@@ -20,7 +22,7 @@ from shardplan.report.tables import (
     seconds_column,
     signed,
 )
-from shardplan.report.text import compact
+from shardplan.report.text import by, compact
 
 _MAX_LAYOUT_ROWS = 20
 
@@ -75,21 +77,32 @@ def _asked(plan: Plan) -> dict[str, object]:
         "model": graph["name"],
         "parameters": f"{plan.parameter_count:,}",
         "trained parameters": f"{plan.trained_parameter_count:,}",
-        "input": next((" x ".join(map(str, own["shape"])) for _, own in inputs), None),
+        "input": next((by(own["shape"]) for _, own in inputs), None),
         "cluster": repr(plan._context.cluster),
         "memory limit": show_bytes(plan.memory_limit_bytes),
         "given mesh": request.mesh,
-        "pins": show_pins(request.pins),
+        **{f"pin on {name}": compact(pin) for name, pin in request.pins.items()},
+        "frozen": ", ".join(request.freeze),
+        "adapters": (own := request.adapters) and _fields(own),
+        "narrow weights": (narrow := request.quantization) and narrow.dtype,
+        "FP8 products": request.fp8_products and "asked for",
+        "decoding": (serving := request.serving) and _fields(serving),
+        "recipe": plan.recipe and (str(Recipe(**plan.recipe)) or "one device"),
         "flags": request.knobs.flags,
         "ZeRO stage": "any" if request.zero is None else str(request.zero),
         "recompute": request.knobs.recompute,
         "target": request.target,
         "framework": request.framework,
         "optimiser": request.optimizer,
+        **{f"optimiser of {glob}": name for glob, name in request.optimizer_for.items()},
         "precision": ", ".join(types),
         "uneven splits": request.allow_uneven and "allowed",
         "gap": f"{request.gap:.2%}",
     }
+
+
+def _fields(value: Any) -> str:
+    return ", ".join(f"{key.replace('_', ' ')} {own}" for key, own in asdict(value).items() if own)
 
 
 def _chosen(plan: Plan) -> dict[str, object]:
@@ -123,11 +136,12 @@ def _by_kind(
 
 def _layouts(before: Plan, after: Plan) -> Table:
     """Repeated layers are folded, and those whose compute and traffic changed most come first."""
-    (old, old_seconds), (new, new_seconds) = _layouts_of(before), _layouts_of(after)
+    names = before.mesh_axes if before.mesh == after.mesh else None
+    (old, old_seconds), (new, new_seconds) = _layouts_of(before, names), _layouts_of(after, names)
     pairs = {name: (old.get(name), new.get(name)) for name in {**old, **new}}
     rows: list[list[Any]] = [
-        [label, len(names), *pair, sum(new_seconds[n] - old_seconds[n] for n in names)]
-        for label, names, pair in fold({n: pair for n, pair in pairs.items() if pair[0] != pair[1]})
+        [label, len(alike), *pair, sum(new_seconds[n] - old_seconds[n] for n in alike)]
+        for label, alike, pair in fold({n: pair for n, pair in pairs.items() if pair[0] != pair[1]})
     ]
     rows.sort(key=lambda row: -abs(row[-1]))
     if rest := rows[_MAX_LAYOUT_ROWS:]:
@@ -139,16 +153,23 @@ def _layouts(before: Plan, after: Plan) -> Table:
     return Table([*columns, work], rows)
 
 
-def _layouts_of(plan: Plan) -> tuple[dict[str, str], dict[str, float]]:
+def _layouts_of(plan: Plan, axes: list[str] | None) -> tuple[dict[str, str], dict[str, float]]:
     """Each operator's splits and each parameter's, and the time of its work, hidden or not."""
-    layouts = {name: compact(own["splits"]) for name, own in plan.operators.items()}
+
+    @cache
+    def shown(text: str, rank: int) -> str:
+        layout = Layout.parse(text)
+        return compact(pin_of(layout, rank, axes) if axes else layout.splits(rank, plan.mesh))
+
+    layouts = {
+        name: compact([*map(shown, own["inputs"], map(len, plan.operators[name]["splits"]))])
+        for stage in plan._context.stages
+        for name, own in stage["operators"].items()
+    }
     stops = {name: own for stage in plan._context.stages for name, own in stage["tensors"].items()}
     for name, tensor in plan._context.graph["tensors"].items():
         if tensor.get("parameter"):
-            splits = {
-                stop: compact(Layout.parse(text).splits(len(tensor["shape"]), plan.mesh))
-                for stop, text in stops[name].items()
-            }
+            splits = {stop: shown(text, len(tensor["shape"])) for stop, text in stops[name].items()}
             layouts[name] = splits["source"] + "".join(
                 f", {stop} {splits[stop]}"
                 for stop in ("gradient", "state")

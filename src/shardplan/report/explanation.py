@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from shardplan.errors import either, first_few, unknown
 from shardplan.graph.graph import Tensor
 from shardplan.hardware.units import GIB, TICKS_PER_SECOND, show_bytes, show_seconds
-from shardplan.layout.layout import PENDING, Layout
+from shardplan.layout.layout import Layout
 from shardplan.planner.alternatives import Alternatives, Option, Reason
 from shardplan.planner.pins import name_of, show_pins
 from shardplan.planner.plan import Plan, spelled
@@ -17,6 +18,7 @@ from shardplan.planner.recipes import role_of
 from shardplan.planner.stage_readout import Run
 from shardplan.planner.targets.find import find_target
 from shardplan.report.folding import fold
+from shardplan.report.plan_tables import axis_names, pending_sum, role_columns
 from shardplan.report.tables import (
     Column,
     Page,
@@ -26,7 +28,7 @@ from shardplan.report.tables import (
     seconds_column,
     signed,
 )
-from shardplan.report.text import compact, counted, listed
+from shardplan.report.text import by, compact, counted, listed
 from shardplan.sizes import multiple
 
 _MAX_COLLECTIVES, _MAX_OPTIONS = 8, 6
@@ -89,7 +91,13 @@ def _limit(plan: Plan) -> Iterator[str]:
     large = [k for k in ranked if k != "compute" and parts[k] >= _WORTH_NAMING * plan.step_seconds]
     shares = (f"{spelled(kind)} {parts[kind] / plan.step_seconds:.1%}" for kind in ranked)
     yield f"Of the step's {show_seconds(plan.step_seconds)}: {listed(shares)}."
-    yield _ADVICE[(large or ranked)[0]]
+    limit, mode = (large or ranked)[0], plan._context.request.knobs.recompute
+    if limit == "recomputation" and mode != "auto":
+        yield f"--recompute {mode} asks for that; less would be quicker, if it fits."
+    elif limit == "compute" and plan.serving:
+        yield "Reading the weights and the cache counts as compute, so narrower ones would help."
+    else:
+        yield _ADVICE[limit]
 
 
 def _memory(plan: Plan, opened: Alternatives) -> Iterator[str]:
@@ -130,7 +138,7 @@ def _collectives(
             count = sum(counts[name] for name in names)
             ends: list[str | None] = [_layout(plan, opened, each, rank) for each in run.ends]
             inside = ["inside the operator", None] if run.axes else ["one stage", "the next"]
-            over = "+".join(plan.mesh_axes[axis] for axis in run.axes) or "stages"
+            over = axis_names(plan, run.axes) or "stages"
             seconds = count * run.ticks / TICKS_PER_SECOND / plan.stages
             hides = opened.step.graph.tensors[names[0]].parameter and bool(run.axes)
             hides = hides or (run.kind == "permute" and bool(run.axes) and not run.ends)
@@ -155,8 +163,7 @@ def _collectives(
 
 
 def _layout(plan: Plan, opened: Alternatives, layout: Layout, rank: int) -> str:
-    pending = "+".join(plan.mesh_axes[axis] for axis in layout.axes_with(PENDING))
-    return compact(opened.pin(layout, rank)) + f", to sum over {pending}" * bool(pending)
+    return compact(opened.pin(layout, rank)) + pending_sum(plan, layout)
 
 
 def _one(plan: Plan, opened: Alternatives, name: str) -> Page:
@@ -165,7 +172,7 @@ def _one(plan: Plan, opened: Alternatives, name: str) -> Page:
     (chosen,) = (each for each in options if each.is_chosen)
     others = [each for each in options if not (each.is_chosen or each.reason)][:_MAX_OPTIONS]
     exact = [opened.is_exact(name, each) for each in others]
-    shape = " x ".join(map(str, graph.tensors[name].shape)) or "one number"
+    shape = by(graph.tensors[name].shape)
     what = "A parameter" if graph.tensors[name].parameter else "An input"
     facts = [
         ("Operator" if node else "Tensor", [name, repr(node.info) if node else f"{what}: {shape}"]),
@@ -173,13 +180,10 @@ def _one(plan: Plan, opened: Alternatives, name: str) -> Page:
         ("Next best", [*_next_best(plan, node.name if node else name, others, all(exact))]),
         ("Ruled out", [*_sizes(plan, opened, name), *_reasons(plan, options)] or ["Nothing."]),
     ]
-    axes = [axis for axis, size in enumerate(plan.mesh) if size > 1 and node]
+    axes = role_columns(plan) if node else {}
     columns = [
         Column("pin", "Pin"),
-        *(
-            Column(f"role_{plan.mesh_axes[axis]}", f"{plan.mesh_axes[axis]} splits")
-            for axis in axes
-        ),
+        *(each._replace(title=f"{each.title} splits") for each in axes.values()),
         seconds_column("step_seconds", "Step time"),
         Column("slower_by", "Against plan", signed("{:.2%}".format)),
         Column("exact", "Exact"),
@@ -228,10 +232,16 @@ def _next_best(plan: Plan, name: str, others: list[Option], are_exact: bool) -> 
     if not are_exact:
         yield "Times that are not exact are estimates, at the solver's price of memory."
     if not plan.recipe:
-        yield f"To try it, plan again with the pin {name}={compact(best.pin)}"
+        mesh = ",".join(f"{a}={n}" for a, n in zip(plan.mesh_axes, plan.mesh, strict=True))
+        flags = ["--mesh", mesh] + ["--pp", str(plan.stages)] * (plan.stages > 1)
+        pin = f"{name}={compact(best.pin)}"
+        yield f"To try it, plan again with {shlex.join([*flags, '--pin', pin])}"
 
 
 def _sizes(plan: Plan, opened: Alternatives, name: str) -> Iterator[str]:
+    if name in plan.fallbacks:
+        yield "Every split: it has no rule. Declare one as a subclass of shardplan.OperatorInfo."
+        return
     graph = opened.step.graph
     subsets = itertools.product(*((1, size) for size in plan.mesh))
     counts = sorted(set(map(math.prod, subsets)) - {1})
@@ -257,6 +267,9 @@ def _sizes(plan: Plan, opened: Alternatives, name: str) -> Iterator[str]:
     ]
     if misfits:
         yield f"By size: splitting {'; '.join(misfits)}."
+    stored = [own for _, own in operator.narrow] if route.producer else [route.storage]
+    for groups in (own.groups for own in stored if own and own.groups):
+        yield f"By quantisation: any split that cuts one of the weight's groups of {by(groups)}."
 
 
 def _reasons(plan: Plan, options: list[Option]) -> Iterator[str]:

@@ -46,8 +46,13 @@ def divided(plan: Plan, tensor: str, layout: Layout) -> str:
         "/".join([str(size), *(plan.mesh_axes[axis] for axis in axes if plan.mesh[axis] > 1)])
         for size, axes in zip(shape, layout.axes(len(shape)), strict=True)
     )
-    pending = axis_names(plan, layout.axes_with(PENDING))
-    return by(sizes) + f", to be summed over {pending}" * bool(pending)
+    return by(sizes) + pending_sum(plan, layout)
+
+
+def pending_sum(plan: Plan, layout: Layout) -> str:
+    """What follows a layout that has one."""
+    axes = axis_names(plan, layout.axes_with(PENDING))
+    return f", to be summed over {axes}" * bool(axes)
 
 
 def role_columns(plan: Plan) -> dict[int, Column]:

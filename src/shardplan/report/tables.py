@@ -3,9 +3,10 @@
 import csv
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from shardplan.errors import unknown
 from shardplan.extras import require
 from shardplan.hardware.units import show_bytes, show_seconds
 from shardplan.report import text
@@ -57,8 +58,16 @@ class Table:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        return dict(zip([each.key for each in self.columns], self.values[row], strict=True))
+    def __getitem__(self, place: int | slice | str) -> Any:
+        """A row by its number, a table of some rows, or a column's values by its key."""
+        keys = [each.key for each in self.columns]
+        if isinstance(place, slice):
+            return replace(self, values=self.values[place])
+        if not isinstance(place, str):
+            return dict(zip(keys, self.values[place], strict=True))
+        if place not in keys:
+            raise unknown("column", place, keys)
+        return [row[keys.index(place)] for row in self.values]
 
     @property
     def cells(self) -> list[list[str]]:
