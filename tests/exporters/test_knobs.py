@@ -20,6 +20,7 @@ def exported(request, command, tmp_path):
         status, source, errors = command("export", tmp_path / "plan.json", "--to", request.param)
         assert status == 0, errors
         found, wanted = {}, ("MICRO_BATCHES", "RECOMPUTED", "RING_ATTENTION", "LOSS_CHUNKS")
+        wanted += ("NARROW_WEIGHTS", "FP8_PRODUCTS", "CONTEXT")
         for each in ast.parse(source).body:
             if isinstance(each, ast.Assign) and each.targets[0].id in wanted:
                 exec(ast.unparse(each), {}, found)
@@ -50,6 +51,32 @@ def test_a_module_names_each_ring(exported, tmp_path):
 def test_a_module_names_a_loss_in_chunks(exported, tmp_path):
     graph = llama(tmp_path, batch=1, seq=8192, vocab_size=65536, num_hidden_layers=1)
     assert exported(sp.plan(graph, h100(1), memory="1GiB")) == {"LOSS_CHUNKS": 8}
+
+
+def test_a_module_names_narrow_weights_and_a_cache(exported, tmp_path):
+    graph = llama(tmp_path, num_hidden_layers=1)
+    modules = [f"self_attn.{each}" for each in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]
+    narrow = {f"model.layers.0.{each}_proj.weight": "int4" for each in modules}
+    assert exported(sp.estimate(graph, h100(2), lora=8, weights="int4")) == {
+        "NARROW_WEIGHTS": narrow
+    }
+    plan = sp.estimate(graph, h100(2), decode=True, context=64, compute="fp8")
+    assert exported(plan) == {"FP8_PRODUCTS": True, "CONTEXT": 64}
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ({"decode": True, "context": 64}, "a KV cache; export it to vllm"),
+        ({"lora": 8, "weights": "int4"}, "int4 weights; plan again"),
+        ({"compute": "fp8"}, "FP8 products; plan again"),
+        ({"lora": 8}, "adapters of --lora are not among them"),
+    ],
+)
+def test_an_engine_refuses_a_job_that_it_lacks(command, tmp_path, flags, reason):
+    sp.estimate(llama(tmp_path), h100(1), **flags).save(tmp_path / "plan.json")
+    status, _, errors = command("export", tmp_path / "plan.json", "--to", "mindspore")
+    assert status == 2 and reason in " ".join(errors.split())
 
 
 def test_a_layers_name_stays_text(exported):

@@ -16,11 +16,12 @@ from shardplan.planner.plan import Plan
 _WRITERS = {"torch": "torch.source", "jax": "jax.source", "mindspore": "mindspore.strategy_file"}
 _WRITERS |= {"html": "html"}
 # Each module's `FRAMEWORK` has the rules and the form of its launch settings.
-_LAUNCHED = ("megatron", "torchtitan")
+_LAUNCHED = ("megatron", "torchtitan", "vllm", "sglang")
 _TO = (
     "html: a report in one file, which works offline. "
     "torch or jax: a Python module of placements or partition specs. mindspore: its operator"
-    " strategy file. megatron or torchtitan: the settings of the best recipe that it can express."
+    " strategy file. megatron or torchtitan for training, vllm or sglang for decoding: the settings"
+    " of the best recipe that it can express."
 )
 
 

@@ -1,7 +1,7 @@
 """What an exported module of layouts says about the rest of its plan."""
 
 from shardplan.exporters.literals import by_name, quoted
-from shardplan.planner.itinerary import ringed
+from shardplan.planner.itinerary import Itinerary, ringed
 from shardplan.planner.plan import Plan
 
 _MICRO_BATCHES = """\
@@ -19,17 +19,36 @@ _RINGS = """\
 _LOSS = """\
 # Your code must run the output head and the loss over this many chunks of rows, one at a time.
 LOSS_CHUNKS = {}"""
+_NARROW = """\
+# Your code must store these weights in these types, with their scales split as they are.
+{}"""
+_FP8 = """\
+# Your code must run the linear layers' products in FP8.
+FP8_PRODUCTS = True"""
+_CACHES = """\
+# Your code must keep the caches among INPUTS between steps, for this many tokens of each sequence,
+# or for a layer's window if that is less.
+CONTEXT = {}"""
 
 
-def left_to_the_caller(plan: Plan) -> str:
+def left_to_the_caller(plan: Plan, itinerary: Itinerary) -> str:
     """A paragraph of source for each knob that the plan's time and memory count on."""
     modes = {layer: quoted(mode) for layer, mode in plan.recomputed.items()}
     rings = {name: f"({_sequence_axes(plan, name)},)" for name in ringed(plan)}
+    stored = ((name, each.storage) for name, each in itinerary.tensors.items())
+    narrow = {name: quoted(own.weights) for name, own in stored if own and own.groups}
+    request = plan._context.request
+    in_fp8 = request.fp8_products or (
+        narrow and request.quantization and request.quantization.fp8_products
+    )
     paragraphs = {
         _MICRO_BATCHES.format(plan.micro_batches): plan.micro_batches > 1,
         _RECOMPUTED.format(by_name("RECOMPUTED", modes)): modes,
         _RINGS.format(by_name("RING_ATTENTION", rings)): rings,
         _LOSS.format(plan.loss_chunks): plan.loss_chunks > 1,
+        _NARROW.format(by_name("NARROW_WEIGHTS", narrow)): narrow,
+        _FP8: in_fp8,
+        _CACHES.format(plan.serving and plan.serving["context"]): plan.serving,
     }
     return "".join(f"\n\n{text}" for text, is_used in paragraphs.items() if is_used)
 

@@ -168,16 +168,22 @@ def _check_followed(plan: Plan, engine: str | None) -> None:
     check_plan(plan)
     target = find_target(engine)
     if engine is None and plan.stages > 1:
+        launched = "vllm or sglang" if plan.serving else "megatron or torchtitan"
         raise ShardplanError(
             f"one mesh can't describe a plan with {plan.stages} pipeline stages; plan again with"
-            " --pp 1, or export it to megatron or torchtitan"
+            f" --pp 1, or export it to {launched}"
         )
-    narrow = [each.weights for each in plan._context.storages if each.groups]
-    if engine and (plan.serving or narrow):
-        what = f"{narrow[0]} weights" if narrow else "a KV cache"
+    if engine and plan.serving:
         raise ShardplanError(
-            f"{target.title} can't run a plan with {what}; plan again with --target {engine}, or"
-            " export a decoding step to vllm or sglang"
+            f"{target.title} can't run a plan with a KV cache; export it to vllm or sglang, or plan"
+            " again with --inference in place of --decode"
+        )
+    narrow = [f"{each.weights} weights" for each in plan._context.storages if each.groups]
+    narrow += ["FP8 products"] * plan._context.request.fp8_products
+    if engine and narrow:
+        raise ShardplanError(
+            f"{target.title} can't run a plan with {narrow[0]}; plan again with --target {engine},"
+            " and without --weights or --compute"
         )
     is_by_call = target.accumulates and plan.target is not None
     how = " whose gradients are reduced once a step" * target.accumulates

@@ -16,7 +16,7 @@ from shardplan.planner.keys import CostKey, OnRoute, UseKey
 from shardplan.planner.options import Options
 from shardplan.planner.pins import holds
 from shardplan.planner.pricing import Cost, Pricing
-from shardplan.planner.recipes import Purpose, Splitting
+from shardplan.planner.recipes import ExpertLayout, Purpose, Splitting
 from shardplan.planner.request import Request
 from shardplan.planner.routes import Leg, Port, Stop
 from shardplan.planner.stages import Stage
@@ -37,10 +37,14 @@ class Mask:
 
     @classmethod
     def of_recipe(
-        cls, sequence_parallel: bool | None, zero: int | None, recompute: Mode | None
+        cls,
+        sequence_parallel: bool | None,
+        zero: int | None,
+        recompute: Mode | None,
+        experts: ExpertLayout = None,
     ) -> "Mask":
         """For any candidate; `on` gives its axes their purposes."""
-        return cls(Splitting((), sequence_parallel), zero, recompute)
+        return cls(Splitting((), sequence_parallel, experts=experts), zero, recompute)
 
     @property
     def is_recipe(self) -> bool:

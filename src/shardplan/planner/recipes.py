@@ -18,6 +18,13 @@ from shardplan.planner.routes import Operator
 # What a mesh axis is for. Outside the experts, an `ep` axis splits the batch as `dp` does.
 Purpose = Literal["dp", "ep", "cp", "tp"]
 PURPOSES: tuple[Purpose, ...] = ("dp", "ep", "cp", "tp")  # slowest links first
+# In a decoding step, `ep` deals out the experts and `tp` slices each. If they are `whole`, both
+# deal them out; if they are `sliced`, both slice them.
+ExpertLayout = Literal["whole", "sliced"] | None
+_INSIDE_EXPERTS: dict[ExpertLayout, dict[Purpose, Purpose]] = {
+    "whole": {"tp": "ep", "cp": "ep"},
+    "sliced": {"ep": "tp"},
+}
 
 
 @dataclass(frozen=True)
@@ -30,12 +37,16 @@ class Splitting:
     purposes: tuple[Purpose, ...]
     sequence_parallel: bool | None = None
     products_only: bool = False
+    experts: ExpertLayout = None
 
     def decoding(self, operator: Operator) -> "Splitting":
         """Where there is one new token, `cp` splits the cache, and elsewhere adds to `tp`."""
         if isinstance(operator.info, Cached):
             return self
-        return replace(self, purposes=tuple("tp" if p == "cp" else p for p in self.purposes))
+        instead: dict[Purpose, Purpose] = {"cp": "tp"}
+        if self.experts and _is_inside_experts(operator):
+            instead |= _INSIDE_EXPERTS[self.experts]
+        return replace(self, purposes=tuple(instead.get(p, p) for p in self.purposes))
 
     def allowed(self, operator: Operator, strategies: Sequence[Layout], mesh: Mesh) -> list[bool]:
         """Whether the recipe would split an operator each of these ways."""

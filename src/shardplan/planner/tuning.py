@@ -10,6 +10,7 @@ from shardplan.planner.knobs import Knobs, Recipe
 from shardplan.planner.lessons import Lesson
 from shardplan.planner.masks import Mask
 from shardplan.planner.pipeline import Effort, Found
+from shardplan.planner.recipes import ExpertLayout
 from shardplan.planner.schedule import Schedule
 from shardplan.planner.search import CandidateSearch
 from shardplan.planner.tables import Tables
@@ -25,6 +26,7 @@ class Baseline:
     zero: int | None = 0
     tensor_parallel: bool | None = False
     sequence_parallel: bool | None = False
+    experts: ExpertLayout = None  # never tuned
 
 
 BEST_RECIPE = "best recipe"
@@ -131,7 +133,7 @@ class Tuner:
         zero = self._request.zero if baseline.zero is None else baseline.zero
         modes = [mode for mode in MODES if knobs.recompute in ("auto", mode)]
         recompute = modes[0] if limit or len(modes) == 1 or not self._tables.step.switches else None
-        mask = Mask.of_recipe(baseline.sequence_parallel, zero, recompute)
+        mask = Mask.of_recipe(baseline.sequence_parallel, zero, recompute, baseline.experts)
         search = CandidateSearch(
             self._tables,
             candidates,

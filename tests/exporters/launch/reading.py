@@ -20,8 +20,8 @@ class Settings:
     options: SimpleNamespace = field(repr=False)
 
 
-def megatron_words(path):
-    script = 'set -eu; source "$1"; printf "%s\\n" "${SHARDPLAN_ARGS[@]}"'
+def bash_words(path, expression="${SHARDPLAN_ARGS[@]}"):
+    script = f'set -eu; source "$1"; printf "%s\\n" "{expression}"'
     done = subprocess.run(["bash", "-c", script, "bash", path], capture_output=True, check=True)
     assert not done.stderr
     return done.stdout.decode().splitlines()
@@ -58,7 +58,7 @@ def megatron_parser():
 
 
 def megatron(path, devices, layers):
-    given = megatron_parser().parse_args(megatron_words(path))
+    given = megatron_parser().parse_args(bash_words(path))
     tp, cp = given.tensor_model_parallel_size, given.context_parallel_size
     pp = given.pipeline_model_parallel_size
     dp, rest = divmod(devices, tp * cp * pp)
@@ -143,3 +143,59 @@ def torchtitan(path, devices, layers):
     recipe["recompute"] = config.activation_remat or "none"
     recipe["sequence_parallel"] = given.enable_sequence_parallel
     return Settings(recipe, batch, seq, chunks, config)
+
+
+@dataclass
+class Server:
+    """`attention` is its ways by batch, heads and context, and `experts` by expert and features."""
+
+    devices: int
+    sequences: int
+    attention: tuple[int, int, int]
+    experts: tuple[int, int]
+    chunks: list[int]
+    options: SimpleNamespace = field(repr=False)
+
+
+def _served(path, counts, switches, fraction, fp8, variable, layers):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for name in [*counts.split(), "nnodes"]:
+        parser.add_argument(f"--{name}", type=int, default=1)
+    parser.add_argument(f"--{switches}", action="store_true")
+    parser.add_argument(f"--{fraction}", type=float, dest="fraction")
+    parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"])
+    parser.add_argument("--kv-cache-dtype", choices=["fp8_e4m3"])
+    parser.add_argument("--quantization", choices=[fp8])
+    (counts,) = bash_words(path, f"${{{variable}:-{layers}}}")
+    return parser.parse_args(bash_words(path)), [int(each) for each in counts.split(",")]
+
+
+def vllm(path, devices, layers):
+    """The options' names and meanings in vllm 0.35.0."""
+    counts = "tensor-parallel-size decode-context-parallel-size pipeline-parallel-size"
+    counts += " data-parallel-size max-num-seqs max-num-batched-tokens max-model-len"
+    others = "enable-expert-parallel", "gpu-memory-utilization", "fp8_per_channel"
+    given, chunks = _served(path, counts, *others, "VLLM_PP_LAYER_PARTITION", layers)
+    dp, tp = given.data_parallel_size, given.tensor_parallel_size
+    cp, pp = given.decode_context_parallel_size, given.pipeline_parallel_size
+    assert tp % cp == devices % (dp * tp * pp) == dp * tp * pp % given.nnodes == 0
+    assert (len(chunks), sum(chunks)) == (pp, layers)
+    given.length = given.max_model_len
+    experts = (dp * tp, 1) if given.enable_expert_parallel else (1, dp * tp)
+    return Server(dp * tp * pp, dp * given.max_num_seqs, (dp, tp // cp, cp), experts, chunks, given)
+
+
+def sglang(path, devices, layers):
+    """The options' names and meanings in sglang 1.0.1."""
+    counts = "tp-size dcp-size pp-size dp-size attn-dp-size ep-size moe-dense-tp-size"
+    counts += " pp-max-micro-batch-size max-running-requests context-length"
+    others = "enable-dp-lm-head", "mem-fraction-static", "fp8"
+    given, chunks = _served(path, counts, *others, "SGLANG_PP_LAYER_PARTITION", layers)
+    dp, tp, pp, cp = given.dp_size, given.tp_size, given.pp_size, given.dcp_size
+    within, ep = given.attn_dp_size, given.ep_size
+    assert tp % (within * cp) == tp % ep == devices % (dp * tp * pp) == tp * pp % given.nnodes == 0
+    assert dp == 1 or within == given.nnodes == 1
+    assert (len(chunks), sum(chunks), given.enable_dp_lm_head) == (pp, layers, within > 1)
+    given.length = given.context_length
+    attention, sequences = (dp * within, tp // (within * cp), cp), dp * given.max_running_requests
+    return Server(dp * tp * pp, sequences, attention, (ep, tp // ep), chunks, given)

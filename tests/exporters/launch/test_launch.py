@@ -8,31 +8,10 @@ import pytest
 
 import shardplan as sp
 from shardplan.hardware.units import show_seconds
-from tests.exporters.launch import reading
 from tests.models import chain, h100, llama
 
 FRAMEWORKS = ("megatron", "torchtitan")
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4}
-
-
-@pytest.fixture
-def export(command, tmp_path):
-    """Gives the settings as they are read back, or else the error; and standard error."""
-
-    def run(plan, framework, status=0, layers=2):
-        plan.save(tmp_path / "plan.json")
-        path = tmp_path / framework
-        code, output, errors = command(
-            "export", tmp_path / "plan.json", "--to", framework, "--output", path
-        )
-        assert (code, output, path.exists()) == (status, "", status == 0), errors
-        if status:
-            return errors
-        assert all(f"# {line}\n" in path.read_text() for line in errors.splitlines())
-        devices = plan._context.cluster.devices
-        return getattr(reading, framework)(path, devices, layers), " ".join(errors.split())
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -118,6 +97,10 @@ def test_a_request_that_allows_no_recipe_says_why(export, tmp_path):
         ("megatron", {}, {"precision": "bf16-pure"}, "--precision bf16-mixed"),
         ("megatron", {}, {"inference": True}, "without --inference"),
         ("megatron", {}, {"freeze": "lm_head.*"}, "train every parameter"),
+        ("megatron", {}, {"decode": True, "context": 8}, "export it to vllm or sglang"),
+        ("megatron", {}, {"lora": 8}, "no settings for adapters"),
+        ("megatron", {}, {"compute": "fp8"}, "no settings for narrow types"),
+        ("torchtitan", {}, {"weights": "fp8"}, "no settings for narrow types"),
         ("megatron", {}, {"allow_uneven": True}, "without --allow-uneven"),
         ("torchtitan", {}, {"tp": 4}, "divide the 2 KV heads"),
         ("torchtitan", {"vocab_size": 511}, {"tp": 2}, "the vocabulary of 511"),

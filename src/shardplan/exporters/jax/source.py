@@ -84,7 +84,7 @@ def written(plan: Plan) -> str:
         parameters=table("PARAMETERS", {n: x for n, x in sources.items() if given[n].parameter}),
         state=table("STATE", states),
         inputs=table("INPUTS", {n: x for n, x in sources.items() if not given[n].parameter}),
-        knobs=left_to_the_caller(plan),
+        knobs=left_to_the_caller(plan, itinerary),
     )
 
 

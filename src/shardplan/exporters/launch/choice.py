@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.exporters.launch.framework import Framework, Run
@@ -11,18 +12,20 @@ from shardplan.exporters.launch.workload import Workload
 from shardplan.hardware.units import show_bytes
 from shardplan.planner.knobs import Recipe
 from shardplan.planner.outcome import make_estimate
+from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import Plan
 from shardplan.planner.preparation import tables_for
-from shardplan.planner.tuning import BASELINES, BEST_RECIPE, Tuner
+from shardplan.planner.recipes import ExpertLayout
+from shardplan.planner.tuning import BEST_RECIPE, Tuner, baselines_of
 
 
 def chosen(framework: Framework, workload: Workload, plan: Plan) -> tuple[Run, Plan]:
     """A run, and its estimate."""
     if refusals := framework.refusals(workload):
         raise ShardplanError(f"{framework.title} can't take this plan: it {refusals[0]}")
-    priced = plan if plan.recipe else _quickest(framework, workload, plan)
+    priced, experts = (plan, None) if plan.recipe else _quickest(framework, workload, plan)
     assert priced.recipe
-    run = Run(workload, Recipe(**priced.recipe))
+    run = Run(workload, Recipe(**priced.recipe), experts, priced.peak_memory_bytes)
     if plan.recipe:
         _check_estimate(framework, run, plan)
     return run, priced
@@ -47,24 +50,31 @@ def _check_estimate(framework: Framework, run: Run, plan: Plan) -> None:
         )
 
 
-def _quickest(framework: Framework, workload: Workload, plan: Plan) -> Plan:
+def _quickest(framework: Framework, workload: Workload, plan: Plan) -> tuple[Plan, ExpertLayout]:
     """Under the plan's own request, so that the two times compare."""
     request = replace(plan._context.request, allow_uneven=False)
     seconds = request.time_limit_seconds
     deadline = math.inf if seconds is None else time.monotonic() + seconds
     tables = tables_for(workload.graph, plan._context.cluster, request)
-    reasons: dict[Recipe, list[str]] = {}
+    reasons: dict[tuple[ExpertLayout, Recipe], list[str]] = {}
 
-    def allows(recipe: Recipe) -> bool:
-        if recipe not in reasons:
-            run = Run(workload, recipe)
-            reasons[recipe] = framework.faults(run) + framework.cautions(run)
-        return not reasons[recipe]
+    def allows(experts: ExpertLayout, recipe: Recipe) -> bool:
+        if experts and (recipe.ep if experts == "sliced" else recipe.tp * recipe.cp) == 1:
+            return False  # it is the recipe's own layout
+        if (experts, recipe) not in reasons:
+            run = Run(workload, recipe, experts)
+            reasons[experts, recipe] = framework.faults(run) + framework.cautions(run)
+        return not reasons[experts, recipe]
 
-    search = Tuner(tables, deadline).search(BASELINES[BEST_RECIPE], (), allows=allows)
-    search.run()
-    if search.best:
-        return make_estimate(search, tables)
+    tuner, known = Tuner(tables, deadline), list[Found]()
+    is_open = workload.has_experts and request.knobs.ep == "auto"
+    for experts in framework.expert_layouts if is_open else (None,):
+        family = replace(baselines_of(tables)[BEST_RECIPE], experts=experts)
+        search = tuner.search(family, known, allows=partial(allows, experts))
+        search.run()
+        known = [search.best] if search.best else []
+    if search.best and (splitting := search.best.mask.splitting):
+        return make_estimate(search, tables), splitting.experts
     loosen = "with fewer pins or flags"
     if reasons and all(reasons.values()):
         ((commonest, _),) = Counter(r for each in reasons.values() for r in each).most_common(1)

@@ -11,21 +11,25 @@ from shardplan.planner.plan import Plan
 from shardplan.planner.rings import Method
 from shardplan.report import text
 
+_EXPERTS = {None: "", "whole": ", with each expert whole", "sliced": ", with every expert sliced"}
+
 
 def written(framework: Framework, plan: Plan) -> tuple[str, str]:
     """The file's text, and the verdict that is also among its comments."""
     run, priced = chosen(framework, Workload.of(plan), plan)
     method, substitution = _method(framework, run, priced)
     cautions = [f"{framework.title} {each}." for each in framework.cautions(run)]
-    verdict = [f"Recipe: {str(run.recipe) or 'one device'}"]
-    for each in (_compared(priced, plan), _memory(priced), *substitution, *cautions):
+    verdict = [f"Recipe: {str(run.recipe) or 'one device'}{_EXPERTS[run.experts]}"]
+    remarks = [*substitution, *cautions, *framework.remarks(run)]
+    for each in (_compared(priced, plan), _memory(priced), *remarks):
         verdict += textwrap.wrap(each, text.WIDTH - len("# "), break_on_hyphens=False)
     cluster, workload = plan._context.cluster, run.workload
+    length = plan.serving["context"] if plan.serving else workload.sequence
     # Python reads an encoding's name from a comment in the first two lines, so users' names follow.
     comments = [
         f"Settings for {framework.title}, written by shardplan.",
         "",
-        f"Model: {quoted(workload.graph.name)}, on {workload.batch} x {workload.sequence} tokens",
+        f"Model: {quoted(workload.graph.name)}, on {workload.batch} x {length} tokens",
         f"Devices: {cluster.devices} of {quoted(cluster.device.name)}",
         *verdict,
     ]
@@ -52,10 +56,9 @@ def _memory(priced: Plan) -> str:
 
 def _method(framework: Framework, run: Run, priced: Plan) -> tuple[Method | None, list[str]]:
     """A recipe leaves attention's method to the solver, which may take one that is missing."""
-    if run.recipe.cp == 1:
+    if run.recipe.cp == 1 or not (offered := framework.methods(run)):
         return None, []
     used = {m for each in priced.operators.values() for m in each.get("context_parallel", ())}
-    offered = framework.methods(run)
     if len(used) == 1 and used <= set(offered):
         return used.pop(), []
     return offered[0], [

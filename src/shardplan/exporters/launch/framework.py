@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shardplan.exporters.launch.workload import Workload
 from shardplan.planner.cuts import even_layer_counts
 from shardplan.planner.knobs import Recipe
+from shardplan.planner.recipes import ExpertLayout
 from shardplan.planner.rings import Method
 
 
@@ -15,6 +16,8 @@ class Run:
 
     workload: Workload
     recipe: Recipe
+    experts: ExpertLayout = None
+    peak_bytes: int = 0  # once it has been priced
 
     @property
     def micro_batch(self) -> int:
@@ -51,6 +54,7 @@ class Framework(ABC):
     """Each reason that it gives reads on from "it"."""
 
     title: str  # with the version that the rules were checked against
+    expert_layouts: tuple[ExpertLayout, ...] = (None,)
 
     @abstractmethod
     def refusals(self, workload: Workload) -> list[str]:
@@ -61,12 +65,16 @@ class Framework(ABC):
         """Why it can't express this recipe."""
 
     def cautions(self, run: Run) -> list[str]:
-        """How it would need more memory than was priced. The search avoids such a recipe."""
+        """How it would do worse than was priced. The search avoids such a recipe."""
         return []
 
-    @abstractmethod
+    def remarks(self, run: Run) -> list[str]:
+        """Sentences on what the settings leave to the user."""
+        return []
+
     def methods(self, run: Run) -> list[Method]:
         """Its ways to attend over a split sequence. The first stands in for any that it lacks."""
+        return []
 
     @abstractmethod
     def settings(self, run: Run, method: Method | None) -> str:
@@ -78,12 +86,28 @@ def broken(rules: dict[str, object]) -> list[str]:
     return [reason for reason, holds in rules.items() if holds]
 
 
+def bash_array(arguments: list[str]) -> str:
+    """The assignment of `SHARDPLAN_ARGS`, with a line for each."""
+    lines = "".join(f"  {each}\n" for each in arguments)
+    return f"SHARDPLAN_ARGS=(\n{lines})\n"
+
+
 def training_refusals(workload: Workload) -> list[str]:
     """Those that the settings of every training framework share."""
+    request = workload.request
+    if request.serving:
+        return ["runs training steps, and this plan decodes; export it to vllm or sglang"]
     if None in workload.optimizers:
-        return ["runs training steps; plan again without --inference or --decode"]
+        return ["runs training steps; plan again without --inference"]
     return broken(
         {
+            "gets no settings for adapters; export to torch, or plan again without --lora": (
+                request.adapters
+            ),
+            "gets no settings for narrow types; plan again with --precision bf16-mixed, and"
+            " without --weights or --compute": (
+                request.fp8_products or any(each.groups for each in workload.storages)
+            ),
             "gets settings for Adam and AdamW only; plan again with one of them": (
                 workload.optimizers - {"adam", "adamw"}
             ),

@@ -6,7 +6,13 @@ The names and rules are those of megatron/training/arguments.py and megatron/cor
 import itertools
 import shlex
 
-from shardplan.exporters.launch.framework import Framework, Run, broken, training_refusals
+from shardplan.exporters.launch.framework import (
+    Framework,
+    Run,
+    bash_array,
+    broken,
+    training_refusals,
+)
 from shardplan.exporters.launch.workload import Workload
 from shardplan.planner.rings import Method
 
@@ -83,10 +89,9 @@ class Megatron(Framework):
         connections = "export CUDA_DEVICE_MAX_CONNECTIONS=1\n" * (recipe.tp * recipe.cp > 1)
         if run.zero > 1:
             connections = "unset CUDA_DEVICE_MAX_CONNECTIONS\n"
-        lines = "".join(f"  {each}\n" for each in arguments)
         return (
             '# Source this file in bash, and pass "${SHARDPLAN_ARGS[@]}" to pretrain_gpt.py.\n'
-            f"{connections}SHARDPLAN_ARGS=(\n{lines})\n"
+            f"{connections}{bash_array(arguments)}"
         )
 
 

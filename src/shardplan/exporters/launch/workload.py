@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from shardplan import files
 from shardplan.errors import ShardplanError
@@ -9,24 +11,32 @@ from shardplan.graph.batch import first_input
 from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
 from shardplan.graph.layers import blocks
+from shardplan.graph.slots import SlotMap
+from shardplan.hardware.cluster import Cluster
 from shardplan.operators.families.attention import Attention
+from shardplan.operators.families.grouped_matmul import GroupedMatMul
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import Storage
+from shardplan.planner.quantization import narrowed
+from shardplan.planner.request import Request
 from shardplan.sizes import Dynamic
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A language model on a batch."""
+    """A language model on a batch. The graph is as it was before adapters or caches."""
 
     graph: Graph
+    request: Request
+    cluster: Cluster
     batch: int
     sequence: int
     layers: int
     kv_heads: int
     vocabulary: int
     is_tied: bool  # the output head reads the embedding's table
-    has_experts: bool
+    experts: int  # in a layer
+    has_window: bool
     has_latent_attention: bool
     compute: str
     optimizers: frozenset[str | None]
@@ -36,7 +46,8 @@ class Workload:
     def of(cls, plan: Plan) -> "Workload":
         """Refuses any other graph, since these frameworks build their own models."""
         with files.naming("the plan's graph"):
-            graph = from_document(plan._context.graph)
+            graph = from_document(plan._context.source or plan._context.graph)
+        graph._config = plan._context.config
         request, first = plan._context.request, first_input(graph)
         ids = first.shape if first else ()
         attentions = [node.info for node in graph.nodes if isinstance(node.info, Attention)]
@@ -51,17 +62,49 @@ class Workload:
             )
         types = {node.info.type for node in graph.nodes}
         factors = [factor for each in attentions for factor in each.rule.factors]
+        grouped = [node.info for node in graph.nodes if isinstance(node.info, GroupedMatMul)]
         return cls(
             graph,
+            request,
+            plan._context.cluster,
             batch=ids[0],
             sequence=ids[1],
             layers=layers,
             kv_heads=math.gcd(*(each.size for each in factors if each.name == "KV_heads")),
             vocabulary=graph.tensors[tables[0]].shape[0],
             is_tied=sum(tables[0] in node.inputs for node in graph.nodes) > 1,
-            has_experts="GroupedMatMul" in types,
+            experts=math.gcd(*(each.inputs[1][0] for each in grouped)),
+            has_window=any(each.window for each in attentions),
             has_latent_attention="ExpandKV" in types,
             compute=attentions[0].output_dtypes[0],
             optimizers=frozenset([request.optimizer, *request.optimizer_for.values()]),
             storages=tuple(plan._context.storages),
         )
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether any layer does."""
+        return self.experts > 0
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Its language model's; empty for a graph that came from none."""
+        config = self.graph._config or {}
+        return config.get("text_config") or config
+
+    @cached_property
+    def most_slices(self) -> tuple[int, int]:
+        """Of dense MLPs, and of experts: an even split of their features must divide this, or it
+        cuts a quantisation group. It is 0 where there are no groups.
+        """
+        counts, asked = [0, 0], self.request.quantization
+        if asked and asked.inputs:
+            features, heads = map(SlotMap(self.graph).dimensions_with, ("features", "heads"))
+            for each in narrowed(self.graph, asked, ()):
+                if each.depth in features.get(each.weight, ()) and each.weight not in heads:
+                    depth = self.graph.tensors[each.weight].shape[each.depth]
+                    at = isinstance(each.node.info, GroupedMatMul)
+                    counts[at] = math.gcd(
+                        counts[at], 1 if depth % asked.inputs else depth // asked.inputs
+                    )
+        return counts[0], counts[1]

@@ -24,6 +24,11 @@ SumExt""".split()
 def written(plan: Plan) -> str:
     """It has layouts, which say which device does what, for the primitives that take them."""
     itinerary, training = Itinerary(plan, "mindspore"), bool(plan.trained_parameter_count)
+    if plan._context.request.adapters:
+        raise ShardplanError(
+            "the file names a net's own operators, and the adapters of --lora are not among them;"
+            " add adapters to the net, and plan its MindIR with --freeze for the rest"
+        )
     check_runnable(itinerary)
     counts, layouts, outputs = _ends(itinerary.graph, training), {}, {}
     mesh, operators, finished = itinerary.mesh, itinerary.operators, finished_layouts(itinerary)

@@ -76,6 +76,6 @@ def written(plan: Plan) -> str:
         ),
         outputs=table("OUTPUTS", {name: read.layout for name, read in itinerary.outputs.items()}),
         operators=by_name("OPERATORS", operators),
-        knobs=left_to_the_caller(plan),
+        knobs=left_to_the_caller(plan, itinerary),
         classes=", ".join(sorted(classes)),
     )
