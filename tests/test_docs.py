@@ -29,6 +29,14 @@ def test_the_what_ifs_run(capsys):
     assert "doesn't fit" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("job", "word"), [("fine-tuning", "weights"), ("serving", "largest_batch")]
+)
+def test_the_jobs_run(capsys, job, word):
+    exec("\n".join(blocks(f"docs/{job}.md", "python")), {})
+    assert word in capsys.readouterr().out
+
+
 def test_the_readmes_picture_is_of_the_saved_plan(tmp_path):
     """After a change to either, save the picture again."""
     plan = sp.Plan.load(ROOT / "strategies/llama3-8b/plan.json")

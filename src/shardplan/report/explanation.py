@@ -174,6 +174,7 @@ def _one(plan: Plan, opened: Alternatives, name: str) -> Page:
     exact = [opened.is_exact(name, each) for each in others]
     shape = by(graph.tensors[name].shape)
     what = "A parameter" if graph.tensors[name].parameter else "An input"
+    what = "A cache" if name in opened.step.caches else what
     facts = [
         ("Operator" if node else "Tensor", [name, repr(node.info) if node else f"{what}: {shape}"]),
         ("Chose", [*_choice(plan, opened, name, chosen)]),
