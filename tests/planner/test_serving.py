@@ -155,3 +155,9 @@ def test_bad_input_exits_2(command, tmp_path, model, flags, message):
         "plan", saved(tmp_path, model), "--cluster=h100:2", *flags.split()
     )
     assert (status, output) == (2, "") and re.search(message, error), error
+
+
+def test_a_head_whose_vocabulary_doesnt_divide_stays_whole(tmp_path):
+    graph = llama(tmp_path, hidden_size=192, num_attention_heads=6, num_key_value_heads=3)
+    plan = sp.estimate(graph, h100(3), tp=3, decode=True, context=64)
+    assert plan.operators["lm_head"]["splits"][1] == [1, 1]

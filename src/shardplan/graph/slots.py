@@ -129,8 +129,18 @@ class SlotMap:
             if tensor.parameter and adapter_half(name) == "a" and len(tensor.shape) > 1:
                 for place in self._places(name, len(tensor.shape) - 2, 1, whole=True):
                     self._name(place, "rank")
+        self._name_logits()
         for number in range(len(graph.nodes)):
             self._name_new_features(number)
+
+    def _name_logits(self) -> None:
+        """With no loss to say so, an output as wide as an embedding is long is a vocabulary."""
+        graph = self._graph
+        lengths = {node.info.inputs[0][:1] for node in graph.nodes if node.info.type == "Embedding"}
+        for name in graph.outputs if lengths else ():
+            if (shape := graph.tensors[name].shape)[-1:] in lengths:
+                for place in self._places(name, len(shape) - 1, 1, whole=True):
+                    self._name(place, "vocabulary")
 
     def _name_new_features(self, number: int) -> None:
         """A product with a weight either enters a block, making features, or leaves one."""
