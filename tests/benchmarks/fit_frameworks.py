@@ -93,9 +93,9 @@ class Run:
         return f"{row['layers']} x {row['hidden']}, seq {row['seq']}, {row['gpu']}, {recipe}"
 
 
-def read_runs(folder):
-    with (Path(folder) / "measurements" / "training-runs.csv").open(newline="") as file:
-        return list(map(Run, csv.DictReader(file)))
+def read_runs(folder, name="training-runs.csv", kind=Run):
+    with (Path(folder) / "measurements" / name).open(newline="") as file:
+        return list(map(kind, csv.DictReader(file)))
 
 
 def grouped(runs, key):
@@ -111,35 +111,34 @@ def sample(runs, most):
     return [run for own in sets for run in random.Random(0).sample(own, min(most, len(own)))]
 
 
-def scaled(name, changes):
-    """The shipped profile, with each fitted constant changed by some share of itself."""
-    profile, pairs = FRAMEWORKS[name], zip(FITTED[name], changes.tolist(), strict=True)
+def scaled(profile, fields, changes):
+    """A profile, with each fitted constant changed by some share of itself."""
+    pairs = zip(fields, changes.tolist(), strict=True)
     return replace(profile, **{field: getattr(profile, field) * (1 + by) for field, by in pairs})
 
 
-def linearised(name, runs):
+def linearised(shipped, fields, runs):
     """The ratios of predicted to measured, and their slopes in each constant's change.
 
     A price is nearly linear in the constants, so one step from the shipped ones reaches the fit.
     """
-    profiles = [FRAMEWORKS[name], *(scaled(name, by) for by in NUDGE * np.eye(len(FITTED[name])))]
+    profiles = [shipped, *(scaled(shipped, fields, by) for by in NUDGE * np.eye(len(fields)))]
     ratios = np.array([np.divide(run.repriced(profiles), run.measured) for run in runs])
     return ratios[:, 0], (ratios[:, 1:] - ratios[:, :1]) / NUDGE
 
 
-def fit(runs, ratios, slopes, without=None):
-    """The changes that nearly minimise the absolute error."""
-    kept = np.array([run.model != without for run in runs])
+def fit(shipped, fields, ratios, slopes, kept=slice(None)):
+    """The profile that nearly minimises the absolute error of the runs that are kept."""
 
     def residuals(changes):
         error = ratios[kept] + slopes[kept] @ changes - 1
         return error / (error**2 + SMOOTHING**2) ** 0.25
 
     # No constant is negative, and no more than all the traffic is exposed.
-    name = runs[0].profile
-    whole = 1 / FRAMEWORKS[name].exposed_share - 1
-    most = [whole if field == "exposed_share" else np.inf for field in FITTED[name]]
-    return least_squares(residuals, np.zeros(len(most)), bounds=(-1, most)).x
+    whole = 1 / shipped.exposed_share - 1
+    most = [whole if field == "exposed_share" else np.inf for field in fields]
+    changes = least_squares(residuals, np.zeros(len(most)), bounds=(-1, most)).x
+    return scaled(shipped, fields, changes)
 
 
 def held_out_predictions(runs):
@@ -150,11 +149,12 @@ def held_out_predictions(runs):
             predicted |= {run: run.predict() for run in own}
             continue
         seen = sample(own, MOST_FITTED_ROWS)
-        problem = seen, *linearised(name, seen)
-        whole = scaled(name, fit(*problem))
+        constants = FRAMEWORKS[name], FITTED[name]
+        problem = *constants, *linearised(*constants, seen)
+        whole = fit(*problem)
         print(name, {field: getattr(whole, field) for field in FITTED[name]}, flush=True)
         for model, left_out in grouped(own, lambda run: run.model).items():
-            profile = scaled(name, fit(*problem, without=model))
+            profile = fit(*problem, [run.model != model for run in seen])
             predicted |= {run: run.predict(profile) for run in left_out}
     return predicted
 

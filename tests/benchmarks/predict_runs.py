@@ -34,6 +34,8 @@ PROFILES = {
     "torchtitan": "torchtitan",
     "nanotron": "nanotron",
 }
+# What names a preset, in a device's name. A GH200 or GB200 is read as its GPU.
+FAMILIES = r"[abh][12]00(?!\d)|mi300x|l40s|4090|910b|v[456][ep]?\b"
 MOST_PROCESSES = 4
 PER_NODE = 8
 GPT2_VOCABULARY = 50_257
@@ -45,28 +47,29 @@ NARROWEST_UNTIED = 4096
 H100_HBM2E_BANDWIDTH = "2.4 TB/s"
 
 
-def read_rows(path):
+def read_rows(path, required=REQUIRED, optional=OPTIONAL):
     """Each row's description of its run, in lower case, with an empty string for what it lacks."""
     with Path(path).open(encoding="utf-8-sig", newline="") as file:
         reader = csv.DictReader(file, restval="")
         reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or ()]
-        if missing := [name for name in REQUIRED if name not in reader.fieldnames]:
+        if missing := [name for name in required if name not in reader.fieldnames]:
             raise sp.ShardplanError(
                 f"{path} lacks the columns {', '.join(missing)}; put them in its header"
             )
-        return [row for row in map(described, reader) if any(row.values())]
+        rows = (described(row, (*required, *optional)) for row in reader)
+        return [row for row in rows if any(row.values())]
 
 
-def described(row):
-    cells = {name: row.get(name, "").strip() for name in (*REQUIRED, *OPTIONAL)}
+def described(row, columns=(*REQUIRED, *OPTIONAL)):
+    cells = {name: row.get(name, "").strip() for name in columns}
     # Only in a network's rate does the case matter: Gb is not GB.
     return {name: cell if name == "network" else cell.lower() for name, cell in cells.items()}
 
 
-def count(row, name, default=None, least=1):
+def count(row, name, default=None, least=1, required=REQUIRED):
     """A whole number, which a spreadsheet may have saved as 8.0, 4,096 or TRUE."""
     cell = {"true": "1", "false": "0"}.get(row[name], row[name])
-    if not cell and name not in REQUIRED:
+    if not cell and name not in required:
         return default
     match = re.fullmatch(r"(\d{1,12})(\.0*)?", cell.replace(",", ""))
     if not match or int(match[1]) < least:
@@ -107,7 +110,8 @@ def config_of(row):
 
 def cluster_file_of(row, devices):
     """`gpu` is like A100-40GB, and `network` like 800 Gb/s/node or 25 GB/s/GPU."""
-    family = re.search(r"[a-z]+\d+[a-z]*|$", row["gpu"])[0]
+    known = re.search(FAMILIES, row["gpu"])
+    family = known[0] if known else re.sub(r"[^\w -]", "", row["gpu"])
     memory = re.search(r"(\d+) ?gi?b", row["gpu"])
     preset = "a100-40gb" if family == "a100" and memory and memory[1] == "40" else family
     lines = [f"devices = {devices}", f"per_node = {PER_NODE}", f'preset = "{preset}"', "[device]"]
@@ -158,12 +162,16 @@ def estimate(row):
     chunks = recipe["pp"] * recipe["virtual_stages"]
     if batch // at_once % recipe["pp"] or chunks > count(row, "layers"):
         recipe["virtual_stages"] = 1
+    sizes = {"batch": batch, "seq": count(row, "seq")}
+    return estimated(config_of(row), sizes, cluster_file_of(row, devices), recipe)
+
+
+def estimated(config, sizes, cluster_file, recipe):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        config, cluster = Path(folder, "model.json"), Path(folder, "cluster.toml")
-        config.write_text(json.dumps(config_of(row)))
-        cluster.write_text(cluster_file_of(row, devices))
-        graph = sp.load(config, batch=batch, seq=count(row, "seq"))
-        return sp.estimate(graph, sp.Cluster.load(cluster), **recipe)
+        model, cluster = Path(folder, "model.json"), Path(folder, "cluster.toml")
+        model.write_text(json.dumps(config))
+        cluster.write_text(cluster_file)
+        return sp.estimate(sp.load(model, **sizes), sp.Cluster.load(cluster), **recipe)
 
 
 def predict(row):
@@ -173,26 +181,34 @@ def predict(row):
 
 
 def main(path):
+    return print_predictions(path, read_rows(path), predict, "step_seconds,peak_memory_bytes")
+
+
+def print_predictions(path, rows, predict, header):
     """A row that describes no valid run gets empty cells, so that the others keep their places."""
-    rows, status = read_rows(path), 0
-    print("step_seconds,peak_memory_bytes")
+    status = 0
+    print(header)
     with ProcessPoolExecutor(min(MOST_PROCESSES, os.cpu_count() or 1)) as pool:
         for number, future in enumerate([pool.submit(predict, row) for row in rows], start=1):
             try:
                 print(*future.result(), sep=",")
             except sp.ShardplanError as error:
-                print(",")
+                print("," * header.count(",") or '""')  # a blank line would be no row
                 reason = re.sub(r"^\S+\.(json|toml): ", "", str(error))  # of a temporary file
                 print(f"{path}, row {number}: {reason}", file=sys.stderr)
                 status = 2
     return status
 
 
-if __name__ == "__main__":
+def run_script(main):
     try:
         if len(sys.argv) != 2:
-            raise sp.ShardplanError("give one file: predict_runs.py FILE.csv")
+            raise sp.ShardplanError(f"give one file: {Path(sys.argv[0]).name} FILE.csv")
         sys.exit(main(sys.argv[1]))
     except (sp.ShardplanError, OSError, UnicodeDecodeError, csv.Error) as error:
         print(error, file=sys.stderr)
         sys.exit(2)
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -136,9 +136,10 @@ def test_a_serving_sweep_picks_the_most_throughput_within_the_latency(tmp_path):
 
     points = [(devices, batch) for devices in (1, 2) for batch in (2, 64, 2048)]
     plans = {point: served(*point) for point in points}
-    latency = 1.01 * max(plans[devices, 64].step_seconds for devices in (1, 2))
-    speeds = {(d, b): b / d / own.step_seconds for (d, b), own in plans.items()}
-    quick = [point for point in points if plans[point].step_seconds <= latency]
+    seconds = {point: own.serving["token_seconds"] for point, own in plans.items()}
+    latency = 1.01 * max(seconds[devices, 64] for devices in (1, 2))
+    speeds = {(d, b): b / d / own for (d, b), own in seconds.items()}
+    quick = [point for point in points if seconds[point] <= latency]
     rows = plans[2, 2].sweep(batch=[2, 64, 2048], latency=f"{latency * 1e3} MS")
     assert rows["tokens_per_second_per_device"] == pytest.approx(list(speeds.values()))
     assert points[rows["note"].index("best")] == max(quick, key=speeds.get)

@@ -8,6 +8,7 @@ import re
 import pytest
 
 import shardplan as sp
+from shardplan.planner import frameworks
 from tests import models
 from tests.models import MLP, h100, saved
 
@@ -109,10 +110,51 @@ def test_the_first_token_takes_a_forward_pass_over_the_prompt(tmp_path):
     forward = sp.estimate(prompts, h100(4), tp=2, inference=True).step_seconds
     own = plan.serving
     assert own["first_token_seconds"] == pytest.approx(forward, rel=0.25)
-    # Each of two replicas takes 4 prompts in 100 steps.
-    waited = (own["shared_token_seconds"] - plan.step_seconds) / own["first_token_seconds"]
-    assert 0.01 < waited < 0.041
-    assert own["tokens_per_second_per_device"] == pytest.approx(8 / own["shared_token_seconds"] / 4)
+    # Each of two replicas takes 4 prompts in 100 steps, which read the weights in any case.
+    added = (own["first_token_seconds"] - plan.step_seconds) / 100
+    # A request doesn't wait for its own, nor for the step of 8,192 tokens that is taken with it.
+    assert own["shared_token_seconds"] - own["token_seconds"] == pytest.approx(2 * added, rel=0.01)
+    speed = 8 / (own["token_seconds"] + 4 * added) / 4
+    assert own["tokens_per_second_per_device"] == pytest.approx(speed, rel=0.01)
+
+
+def test_a_lone_request_waits_for_no_prompt(tmp_path):
+    own = decoded(llama(tmp_path, batch=1), prompt_tokens=30_000, output_tokens=2).serving
+    assert own["shared_token_seconds"] == own["token_seconds"]
+    assert own["tokens_per_second_per_device"] < 1 / own["token_seconds"]
+
+
+@pytest.fixture
+def under(monkeypatch, tmp_path):
+    """Decodes at the plain prices, but for some constants."""
+
+    def plan(constants, cluster, **flags):
+        monkeypatch.setattr(frameworks, "SERVING", frameworks.Framework(**constants))
+        return sp.estimate(llama(tmp_path), cluster, decode=True, prompt_tokens=64, **flags)
+
+    return plan
+
+
+def test_the_host_takes_its_time_for_each_sequence_of_a_replica(under):
+    plan = under({"sequence_seconds": 1e-3}, h100(2), dp=2)
+    assert plan.serving["token_seconds"] - plan.step_seconds == pytest.approx(4e-3)
+
+
+def test_launches_shrink_in_a_step_and_in_a_prompt(under):
+    whole, none = (under({"launch_share": share}, h100(1)).serving for share in (1, 0))
+    # A layer has 7 products, 2 each of norms, rotations and sums, a gate and attention's 2.
+    launches = 2 * (7 + 6 + 1 + 2) + 3
+    saved_seconds = launches * h100(1).device.fit.launch_seconds
+    assert whole["token_seconds"] - none["token_seconds"] == pytest.approx(saved_seconds, rel=1e-3)
+    assert none["first_token_seconds"] < whole["first_token_seconds"] - saved_seconds / 2
+
+
+@pytest.mark.parametrize(("device", "doublings"), [("h100", 2), ("l40s", 0)])
+def test_an_engines_all_reduce_needs_nvlink(under, device, doublings):
+    cluster = sp.Cluster.preset(device, devices=4)
+    quick, slow = (under({"doubling_seconds": each}, cluster, tp=4) for each in (2e-6, 3e-6))
+    added = slow.collectives[0]["seconds"] - quick.collectives[0]["seconds"]
+    assert added == pytest.approx(doublings * 1e-6, rel=0.1)
 
 
 @pytest.mark.parametrize("changes", [{}, LATENT], ids=["dense", "latent"])

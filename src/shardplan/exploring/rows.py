@@ -113,7 +113,8 @@ def row_of(point: Point, budget: Budget) -> Row:
     seconds, tokens = found.ticks / TICKS_PER_SECOND, tables.step.graph.tokens
     speed = int(tokens) / seconds if tokens and seconds else None
     if serving := serving_record(found, tables):
-        row |= serving | {"token_seconds": serving["shared_token_seconds"] or seconds}
+        waited = serving["shared_token_seconds"] or serving["token_seconds"]
+        row |= serving | {"token_seconds": waited}
         speed = serving["tokens_per_second_per_device"] * cluster.devices
     row |= budget.figures(cluster, speed)
     return row | {

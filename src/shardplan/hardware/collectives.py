@@ -36,13 +36,21 @@ class CollectiveCost:
         return self.latency_seconds + transfer + ramp
 
 
-def collective_cost(cluster: Cluster, kind: CollectiveKind, group: Group) -> CollectiveCost:
-    """Every group of the mesh runs at once, so each has only its own members' network cards."""
+def collective_cost(
+    cluster: Cluster, kind: CollectiveKind, group: Group, doubling_seconds: float = 0.0
+) -> CollectiveCost:
+    """Every group of the mesh runs at once, so each has only its own members' network cards.
+
+    `doubling_seconds` gives the latency of an engine's own all-reduce, which needs NVLink.
+    """
     if group.size == 1:
         return CollectiveCost(0.0, 0.0, 0.0)
     slowest = cluster.link if group.nodes == 1 else cluster.network
+    latency = slowest.fit.launch_seconds + _hop_seconds(cluster, kind, group)
+    if doubling_seconds and kind == "all_reduce" and slowest.name == "NVLink":
+        latency = doubling_seconds * math.log2(group.size)
     return CollectiveCost(
-        slowest.fit.launch_seconds + _hop_seconds(cluster, kind, group),
+        latency,
         max(_inside_seconds(cluster, kind, group), _across_seconds(cluster, kind, group)),
         slowest.fit.ramp,
     )

@@ -67,8 +67,11 @@ class Fabric:
     With `least`, dynamic sizes are priced at their minimum. The layouts and their order stay.
     """
 
-    def __init__(self, cluster: Cluster, mesh: Mesh, *, least: bool = False) -> None:
+    def __init__(
+        self, cluster: Cluster, mesh: Mesh, doubling_seconds: float = 0.0, *, least: bool = False
+    ) -> None:
         self.cluster, self.mesh, self.least = cluster, mesh, least
+        self.doubling_seconds = doubling_seconds  # as `collective_cost` takes it
         self.active = tuple(axis for axis, size in enumerate(mesh.sizes) if size > 1)
         self._costs: dict[tuple[CollectiveKind, tuple[int, ...]], CollectiveCost] = {}
         self._reshardings: dict[tuple[object, ...], Resharding] = {}
@@ -80,8 +83,8 @@ class Fabric:
     def bucketed(self, bucket_bytes: float) -> "Fabric":
         """The same links, for buffers that travel together in buckets of this size, if any."""
         if bucket_bytes and bucket_bytes not in self._bucketed:
-            self._bucketed[bucket_bytes] = Fabric(self.cluster, self.mesh, least=self.least)
-            self._bucketed[bucket_bytes]._bucket_bytes = bucket_bytes
+            own = Fabric(self.cluster, self.mesh, self.doubling_seconds, least=self.least)
+            own._bucket_bytes, self._bucketed[bucket_bytes] = bucket_bytes, own
         return self._bucketed.get(bucket_bytes, self)
 
     def ticks(self, kind: CollectiveKind, axes: tuple[int, ...], buffer_bytes: Amount) -> Table:
@@ -89,7 +92,9 @@ class Fabric:
         if (kind, axes) not in self._costs:
             stages = Mesh.unnamed([self.cluster.devices // self.mesh.devices, *self.mesh.sizes])
             group = stages.group([axis + 1 for axis in axes], self.cluster.per_node)
-            self._costs[kind, axes] = collective_cost(self.cluster, kind, group)
+            self._costs[kind, axes] = collective_cost(
+                self.cluster, kind, group, self.doubling_seconds
+            )
         seconds = self._costs[kind, axes].seconds(buffer_bytes, self._bucket_bytes)
         return np.asarray(np.ceil(seconds * TICKS_PER_SECOND))
 

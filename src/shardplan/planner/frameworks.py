@@ -1,7 +1,7 @@
-"""How each training framework departs from the plain prices, and the one home of those constants.
+"""How frameworks and serving engines depart from the plain prices: the one home of those constants.
 
-`tests/benchmarks/fit_frameworks.py` fits the ones that it lists. The others are assumed, from how
-the framework works. `docs/accuracy.md` gives the errors.
+`fit_frameworks.py` and `fit_serving.py` in `tests/benchmarks` fit the ones that they list. The
+others are assumed, from how the framework works. `docs/accuracy.md` gives the errors.
 """
 
 import math
@@ -55,12 +55,25 @@ class Framework:
     # For each element of a gradient, a wider buffer that it is added to.
     accumulator_bytes: int = 0
 
-    # In serving: the share of each other request's prefill that a request waits for.
-    prompt_share: float = 1.0
+    # The share of a kernel's launch that is left when kernels are merged and replayed as a graph.
+    launch_share: float = 1.0
+    # With an all-reduce of its own over NVLink: the latency for each doubling of the group.
+    doubling_seconds: float = 0.0
+    # The host's time for each sequence in a decoding step: scheduling, sampling and streaming.
+    sequence_seconds: float = 0.0
+    # One step takes prompts of this many tokens in all, which then don't wait for each other.
+    step_tokens: int = 0
 
 
 PLAIN = Framework()
-SERVING = Framework(title="a serving engine")
+# vLLM, SGLang and TensorRT-LLM share it: the measured runs support no constant for one alone.
+SERVING = Framework(
+    title="a serving engine",
+    launch_share=0.781,
+    doubling_seconds=2.55e-6,
+    sequence_seconds=1.5e-5,
+    step_tokens=8192,  # assumed: a usual budget for chunked prefill
+)
 
 # Assumed: about one layer of a model of a few billion parameters.
 _BUCKETED = Framework(bucket_bytes=2e8, reruns_whole_layers=True)

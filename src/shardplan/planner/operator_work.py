@@ -27,6 +27,9 @@ def work_seconds(
         )
         shard = shard.scaled({at: narrow / wide for at, narrow, wide in widths})
     kernels = info.forward(shard, usage) if again else info.kernels(shard, usage)
+    if framework.launch_share != 1:
+        launch_seconds = framework.launch_share * device.fit.launch_seconds
+        device = replace(device, fit=replace(device.fit, launch_seconds=launch_seconds))
     if operator.fp8:
         kernels = [
             replace(k, product=k.product and replace(k.product, dtype="fp8")) for k in kernels

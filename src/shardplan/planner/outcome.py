@@ -127,7 +127,8 @@ def _smallest_seconds(found: Found, tables: Tables) -> float | None:
     step, schedule = found.pricing.step, found.schedule
     if not ranges(size for route in step.routes for size in route.shape):
         return None
-    least = unmasked(Pricing(Options(step, Fabric(tables.cluster, found.mesh, least=True))))
+    fabric = Fabric(tables.cluster, found.mesh, step.framework.doubling_seconds, least=True)
+    least = unmasked(Pricing(Options(step, fabric)))
     costs = [
         least.problem(tables.stages.stage(chunks), schedule.passes, 1, math.inf)
         .evaluate(point.choices)

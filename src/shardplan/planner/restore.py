@@ -37,7 +37,8 @@ def restored(plan: Plan, engine: str | None = None) -> tuple[Found, Stages]:
         devices = cluster.devices // plan.stages
         pins = Pins.on(graph, request.pins, devices, request.mesh, request.allow_uneven)
         stages = Stages(whole := Step(graph, request, pins))
-        fabric = Fabric(cluster, Mesh(tuple(plan.mesh), tuple(plan.mesh_axes)))
+        mesh = Mesh(tuple(plan.mesh), tuple(plan.mesh_axes))
+        fabric = Fabric(cluster, mesh, whole.framework.doubling_seconds)
         pricing = Pricing(Options(MicroBatches(whole, stages)[plan.micro_batches], fabric))
         cuts, points, every = [], [], unmasked(pricing)
         for number, layouts in enumerate(plan._context.stages):

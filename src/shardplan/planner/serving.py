@@ -1,19 +1,26 @@
 """What a decoding step's plan means for a service: its latencies, and its largest batch."""
 
 import math
+import pickle
+from collections import Counter
 from dataclasses import replace
+from hashlib import sha256
 
 from shardplan.graph.batch import first_input
 from shardplan.graph.decoding import prefill
+from shardplan.graph.document import to_document
 from shardplan.graph.linears import linears
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.layout import Layout
+from shardplan.operators.families.cached_attention import Cached
 from shardplan.planner.knobs import Knobs
+from shardplan.planner.operator_work import work_seconds
 from shardplan.planner.pins import Pins, TensorPin
 from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import ServingRecord
 from shardplan.planner.readout import Readout
+from shardplan.planner.request import Serving
 from shardplan.planner.search import free_search
 from shardplan.planner.step import Step
 from shardplan.planner.tables import Tables
@@ -21,6 +28,9 @@ from shardplan.planner.tables import Tables
 # Engines take a long prompt in chunks, so a prompt's activations are not held to the limit.
 _NO_LIMIT = 2**61
 _GAP = 0.001
+# A prompt takes the same time at any batch, so a run of plans solves it once.
+_PREFILLS: dict[bytes, float] = {}
+_MOST_PREFILLS = 10_000
 
 
 def serving_record(found: Found, tables: Tables) -> ServingRecord | None:
@@ -29,21 +39,25 @@ def serving_record(found: Found, tables: Tables) -> ServingRecord | None:
     if not ((asked := step.request.serving) and (first := first_input(step.graph))):
         return None
     batch, ways = first.shape[0], _batch_ways(readout, found)
-    seconds = found.ticks / TICKS_PER_SECOND
+    replicas = next((ways[each.node.name] for each in linears(step.graph)), 1)
+    engine, sequences = step.framework, batch / replicas
+    seconds = busy = found.ticks / TICKS_PER_SECOND + engine.sequence_seconds * sequences
     first_token = shared = None
     if asked.prompt_tokens:
-        replicas = next((ways[each.node.name] for each in linears(step.graph)), 1)
         first_token = _prefill_seconds(found, tables, readout, replicas, asked.prompt_tokens)
         if asked.output_tokens and first_token:
-            prompts = step.framework.prompt_share * batch / replicas / asked.output_tokens
-            shared = seconds + prompts * first_token
+            # While a request lasts, each place in the batch takes one new prompt.
+            added = max(0.0, first_token - _reading_seconds(found, readout)) / asked.output_tokens
+            # Its own comes before its first token, with half a step of others on each side.
+            together = min(sequences, 1 + engine.step_tokens / asked.prompt_tokens)
+            shared, busy = seconds + (sequences - together) * added, seconds + sequences * added
     unit = math.lcm(*ways.values()) * found.schedule.micro_batches
     return ServingRecord(
         context=asked.context,
         token_seconds=seconds,
         first_token_seconds=first_token,
         shared_token_seconds=shared,
-        tokens_per_second_per_device=batch / (shared or seconds) / tables.cluster.devices,
+        tokens_per_second_per_device=batch / busy / tables.cluster.devices,
         largest_batch=_largest_batch(readout, step.request.memory_limit_bytes, batch, unit),
     )
 
@@ -66,6 +80,20 @@ def _largest_batch(readout: Readout, limit: int, batch: int, unit: int) -> int:
     return min(most) // unit * unit
 
 
+def _reading_seconds(found: Found, readout: Readout) -> float:
+    """A step's launches and its reading of the weights, which a prompt that joins it is spared."""
+    step, options = found.pricing.step, found.pricing.options
+    device = replace(options.fabric.cluster.device, flops_per_second=math.inf)
+    uses = Counter((kind, at) for stage in readout.stages for *_, kind, at in stage.operators())
+    total = 0.0
+    for (kind, at), count in uses.items():
+        operator, own = step.operators[kind], options.operators[kind]
+        if not isinstance(operator.info, Cached):
+            seconds = work_seconds(operator, own.shard, device, step.framework) * own.turns
+            total += count * float(seconds[at])
+    return total
+
+
 def _prefill_seconds(
     found: Found, tables: Tables, readout: Readout, prompts: int, length: int
 ) -> float | None:
@@ -83,14 +111,21 @@ def _prefill_seconds(
         if (tensor := step.graph.tensors[name]).parameter
     }
     request = replace(step.request, mesh=mesh, pins={}, knobs=Knobs(), memory_limit_bytes=_NO_LIMIT)
+    request = replace(request, gap=_GAP, serving=Serving(length))
     graph = prefill(step.graph._source, prompts, length)
+    facts = to_document(graph), request, pins, tables.cluster, step.framework, found.schedule
+    if (key := sha256(pickle.dumps(facts)).digest()) in _PREFILLS:
+        return _PREFILLS[key]
     one_stage = replace(tables.cluster, devices=mesh.devices)  # it passes through each in turn
-    own = Tables(Step(graph, replace(request, gap=_GAP), Pins(tensors=pins)), one_stage)
+    own = Tables(Step(graph, request, Pins(tensors=pins)), one_stage)
     for zero in (0, None):
         search = free_search(own.under(replace(own.step.request, zero=zero)))
         search.run()
         if search.best:
-            return (search.ticks + _crossing_ticks(found, own.step)) / TICKS_PER_SECOND
+            if len(_PREFILLS) >= _MOST_PREFILLS:
+                _PREFILLS.clear()
+            seconds = (search.ticks + _crossing_ticks(found, own.step)) / TICKS_PER_SECOND
+            return _PREFILLS.setdefault(key, seconds)
     return None
 
 

@@ -52,9 +52,10 @@ class Tables:
         return other
 
     def borrow_paths(self, other: "Tables") -> None:
-        """Paths between layouts depend only on the cluster and on a tensor's shape."""
+        """Paths between layouts depend only on the collectives' prices and on a tensor's shape."""
         fabrics = (each.pricing.options.fabric for each in other._kept.values())
-        self._borrowed = {each.mesh: each for each in fabrics if each.cluster == self.cluster}
+        own = self.cluster, self.step.framework.doubling_seconds
+        self._borrowed = {f.mesh: f for f in fabrics if (f.cluster, f.doubling_seconds) == own}
 
     @cached_property
     def least_ticks(self) -> int:
@@ -105,5 +106,6 @@ class Tables:
     def _priced(self, mesh: Mesh, micro_batches: int) -> Masks:
         """Parameters' paths are the same for any number of micro-batches."""
         known = (own.pricing.options.fabric for (m, _), own in self._kept.items() if m == mesh)
-        fabric = next(known, None) or self._borrowed.pop(mesh, None) or Fabric(self.cluster, mesh)
+        fabric = next(known, None) or self._borrowed.pop(mesh, None)
+        fabric = fabric or Fabric(self.cluster, mesh, self.step.framework.doubling_seconds)
         return Masks(Pricing(Options(self._steps[micro_batches], fabric)))
