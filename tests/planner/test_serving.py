@@ -93,7 +93,9 @@ def test_a_batch_reads_only_the_experts_that_it_chooses(tokens):
     assert seconds[1] / seconds[0] == pytest.approx(sum(draws) / 300 / 4, rel=0.03)
 
 
-@pytest.mark.parametrize("flags", [{"dp": 4}, {"tp": 4}, {"tp": 2, "dp": 2}])
+@pytest.mark.parametrize(
+    "flags", [{"dp": 4}, {"tp": 4}, {"tp": 2, "dp": 2}, {"tp": 4, "compute": "float16"}]
+)
 def test_the_largest_batch_fits_and_the_next_does_not(tmp_path, flags):
     def at(batch):
         return decoded(llama(tmp_path, batch=batch), 4, memory="100MiB", **flags)
@@ -105,7 +107,7 @@ def test_the_largest_batch_fits_and_the_next_does_not(tmp_path, flags):
 def test_the_first_token_takes_a_forward_pass_over_the_prompt(tmp_path):
     """The vocabulary is small, since only the last token goes through the head."""
     sizes = {"hidden_size": 8192, "intermediate_size": 32768, "vocab_size": 8}
-    plan = decoded(llama(tmp_path, **sizes), 4, tp=2, prompt_tokens=8192, output_tokens=100)
+    plan = decoded(llama(tmp_path, **sizes), 4, 8192, tp=2, prompt_tokens=8192, output_tokens=100)
     prompts = llama(tmp_path, batch=2, seq=8192, **sizes)
     forward = sp.estimate(prompts, h100(4), tp=2, inference=True).step_seconds
     own = plan.serving
@@ -119,7 +121,7 @@ def test_the_first_token_takes_a_forward_pass_over_the_prompt(tmp_path):
 
 
 def test_a_lone_request_waits_for_no_prompt(tmp_path):
-    own = decoded(llama(tmp_path, batch=1), prompt_tokens=30_000, output_tokens=2).serving
+    own = decoded(llama(tmp_path, batch=1), 1, None, prompt_tokens=30_000, output_tokens=2).serving
     assert own["shared_token_seconds"] == own["token_seconds"]
     assert own["tokens_per_second_per_device"] < 1 / own["token_seconds"]
 
@@ -172,6 +174,27 @@ def test_a_saved_plan_is_explained_drawn_and_replanned(command, tmp_path, change
     assert plan.replan(batch=2).serving == json.loads(command(*words, "--json")[1])["serving"]
 
 
+def test_a_pipeline_has_one_micro_batch_for_each_stage(tmp_path):
+    assert decoded(llama(tmp_path, batch=64), 4, dp=2, pp=2).micro_batches == 2
+
+
+def test_a_device_stores_only_the_weights_that_it_reads(tmp_path):
+    graph = llama(tmp_path, hidden_size=4096, intermediate_size=8192)
+    free = sp.plan(graph, h100(2), mesh="2", decode=True, context=8192)
+    assert free.memory_bytes_by_kind["weights"] < 1.1 * free.parameter_count
+
+
+def test_a_checkpoint_may_narrow_some_layers_and_the_cache(tmp_path):
+    scheme = {"weights": {"num_bits": 4, "group_size": 128}, "targets": ["re:.*mlp.*"]}
+    config = {"quant_method": "compressed-tensors", "config_groups": {"all": scheme}}
+    graph = llama(tmp_path, quantization_config=config | {"kv_cache_scheme": {"type": "float"}})
+    plan = decoded(graph)
+    narrow = {name.split(".")[3] for name, own in plan.tensors.items() if own["dtype"] == "int4"}
+    assert narrow == {"mlp"} and 2 * cache_bytes(plan) == cache_bytes(decoded(llama(tmp_path)))
+    with pytest.warns(UserWarning, match="--tp 4 would cut quantisation groups"):
+        decoded(graph, 4, tp=4)
+
+
 def test_a_context_past_the_models_own_gets_a_warning():
     with pytest.warns(UserWarning, match="1,025 tokens is longer than gpt2's own 1,024"):
         decoded(sp.load("gpt2"), context=1025)
@@ -183,6 +206,7 @@ def test_a_context_past_the_models_own_gets_a_warning():
         (MLP, "--decode --context 8", "no attention cache"),
         (LLAMA, "--decode", "give --context"),
         (LLAMA, "--context 8", "add --decode"),
+        (LLAMA, "--decode --context 8 --prompt-tokens 9", "can't hold a prompt"),
         (LLAMA, "--decode --context 0", "--context is 0"),
         (LLAMA, f"--decode --context {2**40}", "past the limit"),
         (LLAMA, "--decode --context 8 --seq 8", "not --seq"),

@@ -9,6 +9,7 @@ from shardplan.exploring.budget import Budget
 from shardplan.exploring.points import Point
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.planner.outcome import ideal_seconds
+from shardplan.planner.plan import time_per_token
 from shardplan.planner.serving import serving_record
 from shardplan.report.tables import Column, Table, bytes_column, count_column, seconds_column
 
@@ -113,8 +114,7 @@ def row_of(point: Point, budget: Budget) -> Row:
     seconds, tokens = found.ticks / TICKS_PER_SECOND, tables.step.graph.tokens
     speed = int(tokens) / seconds if tokens and seconds else None
     if serving := serving_record(found, tables):
-        waited = serving["shared_token_seconds"] or serving["token_seconds"]
-        row |= serving | {"token_seconds": waited}
+        row |= serving | {"token_seconds": time_per_token(serving)}
         speed = serving["tokens_per_second_per_device"] * cluster.devices
     row |= budget.figures(cluster, speed)
     return row | {

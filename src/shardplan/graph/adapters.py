@@ -77,15 +77,20 @@ def _chosen(graph: Graph, patterns: Sequence[str]) -> list[Linear]:
         own = [
             each
             for each in every
-            if any(fnmatchcase(n, g) for n in (each.node.name, each.module) for g in globs)
+            if any(fnmatchcase(n, g) for n in (each.node.name, _layer(each)) for g in globs)
         ]
         if not own:
-            last = (each.module.rpartition(".")[2] for each in every)
+            last = (_layer(each).rpartition(".")[2] for each in every)
             raise ShardplanError(
                 f"--lora's {pattern!r} matches no linear layer; {suggest(pattern, last)}"
             )
         found += own
     return found
+
+
+def _layer(linear: Linear) -> str:
+    """A tied head's weight has the embedding's name."""
+    return linear.node.name if linear.is_head else linear.module
 
 
 def _takes_one(graph: Graph, linear: Linear) -> bool:
@@ -111,10 +116,9 @@ def _products(graph: Graph, linear: Linear, x: str, rank: int, document: Entry) 
     *experts, rows, columns = weight.shape
     inputs, outputs = (columns, rows) if linear.depth == len(weight.shape) - 1 else (rows, columns)
     rank *= len(info.outputs)
-    module = linear.node.name if linear.is_head else linear.module
     entries: list[Entry] = []
     for half, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
-        name = f"{module}.lora_{half}.weight"
+        name = f"{_layer(linear)}.lora_{half}.weight"
         tensor = {"shape": [*experts, *shape], "dtype": weight.dtype, "parameter": True}
         document["tensors"][name] = tensor
         form: Entry = {"op": "MatMul", "transpose_b": True}

@@ -1,11 +1,14 @@
 """`shardplan.estimate`: price one recipe through the tables that the search reads."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, first_few
+from shardplan.graph.batch import first_input
 from shardplan.graph.graph import Graph, Tensor
+from shardplan.graph.slots import INNER_ROLES
 from shardplan.hardware.cluster import Cluster
 from shardplan.planner.candidates import Candidate
 from shardplan.planner.fallbacks import describe_fallbacks
@@ -17,6 +20,7 @@ from shardplan.planner.plan import Plan
 from shardplan.planner.precision import DEFAULT_OPTIMIZER, Precision
 from shardplan.planner.preparation import plain_request, tables_for, with_framework
 from shardplan.planner.request import checked_zero
+from shardplan.planner.step import Step
 from shardplan.planner.targets.find import find_target
 from shardplan.planner.tuning import Baseline, Tuner
 
@@ -61,6 +65,7 @@ def estimate(
 
     The arguments are those of `shardplan estimate`. `dp` takes the devices that are left.
     `micro_batch` is by default a replica's whole share of the batch, or 1 in a pipeline.
+    A decoding pipeline has one micro-batch for each stage.
     """
     inference = inference or decode
     types = Precision(weights, compute, gradients, optimizer_state)
@@ -80,6 +85,8 @@ def estimate(
     counts |= {f: 1 for f, n in counts.items() if n is None and f not in ("dp", "micro_batch")}
     engine = find_target(request.target)
     knobs = checked_knobs(graph, engine, not inference, recompute or "none", **counts)
+    if decode and knobs.micro_batch == "auto":
+        knobs = replace(knobs, micro_batch=_one_for_each_stage(graph, cluster, knobs))
     request = replace(request, gap=_GAP, zero=checked_zero(zero) or 0, knobs=_completed(knobs))
     tables = tables_for(graph, cluster, request)
     splits_sequence = _checked_switch(sequence_parallel) and not tables.space.decodes
@@ -94,7 +101,32 @@ def estimate(
     found = make_estimate(search, tables)
     if found.fallbacks:
         warnings.warn(describe_fallbacks(found), stacklevel=2)
+    _warn_of_whole_weights(found, tables.step)
     return found
+
+
+def _one_for_each_stage(graph: Graph, cluster: Cluster, knobs: Knobs) -> int | None:
+    """The micro-batch of a serving engine's pipeline, or the nearest that divides the batch."""
+    fixed, first = knobs.fixed, first_input(graph)
+    dp = fixed.get("dp") or cluster.devices // math.prod(fixed[flag] for flag in ("tp", "cp", "pp"))
+    share = max(1, (first.shape[0] if first else 1) // max(1, dp))
+    return share // math.gcd(share, fixed["pp"]) if fixed["pp"] > 1 else None
+
+
+def _warn_of_whole_weights(found: Plan, step: Step) -> None:
+    axes = [axis for axis, name in enumerate(found.mesh_axes) if name.startswith("tp")]
+    whole = [
+        node.name
+        for node, kind in zip(step.graph.nodes, step.operator_kinds, strict=False)
+        if (own := step.operators[kind]).narrow and "features" in own.roles
+        if any(found.operators[node.name]["roles"][axis] not in INNER_ROLES for axis in axes)
+    ]
+    if whole and found.recipe and found.recipe["tp"] > 1:
+        warnings.warn(
+            f"--tp {found.recipe['tp']} would cut quantisation groups, so the weights of"
+            f" {first_few(whole)} stay whole; use a smaller --tp, or --ep for experts",
+            stacklevel=3,
+        )
 
 
 def _checked_switch(sequence_parallel: object) -> bool:

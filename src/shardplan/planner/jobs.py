@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.adapters import Adapters
@@ -35,10 +35,18 @@ def with_job(
             raise ShardplanError(f"--lora trains adapters, and {flag} trains nothing; drop one")
         request = replace(request, adapters=Adapters.parse(lora))
     if decode:
+        if given.kv_cache is None and request.quantization and request.quantization.fp8_cache:
+            given = given._replace(kv_cache="fp8")
         request = replace(request, serving=_serving(graph, given))
     elif stray := [flag for flag, value in given._asdict().items() if value is not None]:
         raise ShardplanError(f"{spelled(stray[0])} describes decoding; add --decode, or drop it")
     return _under_target(request) if request.target else request
+
+
+def language_config(graph: Graph) -> dict[str, Any]:
+    """The part of its config that describes the language model; empty if it came from none."""
+    config = graph._config or {}
+    return config.get("text_config") or config
 
 
 def _serving(graph: Graph, given: Decoding) -> Serving:
@@ -53,8 +61,13 @@ def _serving(graph: Graph, given: Decoding) -> Serving:
             "--decode needs the tokens in each sequence's cache; give --context, like 8192, or"
             " --prompt-tokens and --output-tokens"
         )
-    longest, config = max(context, (prompt or 0) + (output or 0)), graph._config or {}
-    positions = (config.get("text_config") or config).get("max_position_embeddings")
+    if prompt and context < prompt:
+        raise ShardplanError(
+            f"--context {context:,} can't hold a prompt of {prompt:,} tokens; raise it, or leave"
+            " it out"
+        )
+    longest = max(context, (prompt or 0) + (output or 0))
+    positions = language_config(graph).get("max_position_embeddings")
     if isinstance(positions, int) and longest > positions:
         warnings.warn(
             f"a context of {longest:,} tokens is longer than {graph.name}'s own {positions:,}",

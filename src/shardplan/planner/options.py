@@ -102,6 +102,8 @@ class RouteOptions:
             )
             keeps = partial(route.storage.keeps_groups, route.shape, mesh_sizes=sizes)
             self.stored = [each for each in self.stored if keeps(each.weights)]
+            if step.caches:  # a tie goes to the first, and the caches can use what that frees
+                self.stored.sort(key=lambda each: each.weights.count(REPLICATED))
             weights, _, states = map(list, zip(*self.stored, strict=True))
             self.stops["source"] = StopOptions(weights, states)
         elif not route.producer:

@@ -118,6 +118,11 @@ class ServingRecord(TypedDict):
     largest_batch: int
 
 
+def time_per_token(serving: ServingRecord) -> float:
+    """With the prompts that share a step, if their lengths are known."""
+    return serving["shared_token_seconds"] or serving["token_seconds"]
+
+
 class OperatorLayouts(TypedDict):
     """Layouts as `Layout` prints them."""
 

@@ -52,6 +52,8 @@ def plain_request(
     quantization = FORMATS[narrow] if narrow else None
     if types.weights is None and precision is None:
         quantization = of_config(graph._config)
+    if quantization and types.compute and not in_fp8:
+        quantization = replace(quantization, fp8_products=False)
     wide = replace(types, weights=None) if narrow else types
     wide = replace(wide, compute=None) if in_fp8 else wide
     return Request(

@@ -27,6 +27,8 @@ class Quantization:
     fp8_products: bool = False
     skipped: tuple[str, ...] = ()
     method: str | None = None  # a config's; with no `dtype`, one that is not known
+    targets: tuple[str, ...] = ("*",)
+    fp8_cache: bool = False
 
 
 # A group of int4 is that of most GPTQ and AWQ checkpoints: a 16-bit scale and a 4-bit zero point.
@@ -53,6 +55,7 @@ class _Numbers(msgspec.Struct):
 class _Scheme(msgspec.Struct):
     weights: _Numbers | None = None
     input_activations: dict[str, Any] | None = None
+    targets: list[str] = []
 
 
 class _Config(msgspec.Struct):
@@ -65,6 +68,7 @@ class _Config(msgspec.Struct):
     bnb_4bit_quant_type: str = "fp4"
     bnb_4bit_use_double_quant: bool = False
     config_groups: dict[str, _Scheme] = {}
+    kv_cache_scheme: _Numbers | None = None
     modules_to_not_convert: list[str] | None = None
     llm_int8_skip_modules: list[str] | None = None
     ignored_layers: list[str] | None = None
@@ -97,7 +101,10 @@ def _compressed(config: _Config) -> Quantization:
     outputs, inputs = own.block_structure or (1, max(0, own.group_size or 0))
     scale_bytes = 1 if dtype == "fp4" else 2 + own.num_bits / 8 * (not own.symmetric)
     in_fp8 = dtype == "fp8" and bool(schemes[0].input_activations)
-    return Quantization(dtype, inputs, outputs, scale_bytes, in_fp8)
+    named = (name for each in schemes for name in each.targets or ["Linear"])
+    targets = tuple("*" if name.lower() == "linear" else name for name in named)
+    fp8_cache = bool(config.kv_cache_scheme and config.kv_cache_scheme.num_bits == 8)
+    return Quantization(dtype, inputs, outputs, scale_bytes, in_fp8, (), None, targets, fp8_cache)
 
 
 _METHODS: dict[str, Callable[[_Config], Quantization]] = {
@@ -122,11 +129,14 @@ def of_config(config: Mapping[str, Any] | None) -> Quantization | None:
     if not (content := (config or {}).get("quantization_config")):
         return None
     with naming("quantization_config"):
+        content = msgspec.convert(content, dict[str, Any])
+        is_bitsandbytes = content.get("load_in_4bit") or content.get("load_in_8bit")  # if unnamed
+        method = str(content.get("quant_method", "bitsandbytes" * bool(is_bitsandbytes))).lower()
+        if method not in _METHODS:
+            return Quantization("", method=method)
         own = msgspec.convert(content, _Config, strict=False)
-    is_bitsandbytes = own.load_in_4bit or content.get("load_in_8bit")  # its oldest name no method
-    method = str(content.get("quant_method", "bitsandbytes" * bool(is_bitsandbytes))).lower()
     lists = (own.modules_to_not_convert, own.llm_int8_skip_modules, own.ignored_layers, own.ignore)
-    found = _METHODS[method](own) if method in _METHODS else Quantization("")
+    found = _METHODS[method](own)
     return replace(found, method=method, skipped=tuple(n for each in lists for n in each or ()))
 
 
@@ -144,6 +154,7 @@ def narrowed(graph: Graph, asked: Quantization | None, trained: Collection[str])
         if not (each.is_head or each.is_router or readings[each.weight])
         and is_float(graph.tensors[each.weight].dtype)
         and (can_train or each.weight not in trained)
+        and any(_names(pattern, each.module) for pattern in asked.targets)
         and not any(_names(pattern, each.module) for pattern in asked.skipped)
     ]
     if found and not asked.dtype:
@@ -158,6 +169,8 @@ def narrowed(graph: Graph, asked: Quantization | None, trained: Collection[str])
 
 def _unknown_method(method: str | None) -> ShardplanError:
     remedy = "To plan it in another format, give --weights"
+    if not method:
+        return ShardplanError(f"quantization_config has no quant_method. {remedy}")
     if method in _METHODS:
         return ShardplanError(f"quantization_config has no one format for all weights. {remedy}")
     cause = str(unknown("quantisation method", method, _METHODS))
@@ -171,4 +184,4 @@ def _names(pattern: str, module: str) -> bool:
     try:
         return bool(re.match(pattern[3:], module))
     except re.error as error:
-        raise ShardplanError(f"quantization_config ignores {pattern!r}: {error}") from None
+        raise ShardplanError(f"quantization_config names {pattern!r}: {error}") from None

@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from hashlib import sha256
 
+import numpy as np
+
 from shardplan.graph.batch import first_input
 from shardplan.graph.decoding import prefill
 from shardplan.graph.document import to_document
@@ -71,12 +73,12 @@ def _batch_ways(readout: Readout, found: Found) -> dict[str, int]:
 
 
 def _largest_batch(readout: Readout, limit: int, batch: int, unit: int) -> int:
-    """A multiple of `unit`. All but the weights are taken to grow with the batch."""
+    """A multiple of `unit`. All but the weights and their copies grow with the batch."""
     most = []
     for stage in readout.stages:
-        held = stage.memory_bytes_by_kind()
-        weights = held.pop("weights")
-        most.append(max(0, limit - weights) * batch // (sum(held.values()) or 1))
+        fixed = stage.parameter_profile()
+        growing = np.maximum(1, sum(stage.memory_profile().values()) - fixed)
+        most.append(max(0, int(((limit - fixed) * batch // growing).min())))
     return min(most) // unit * unit
 
 

@@ -11,7 +11,7 @@ from shardplan.graph.recomputation import MODES, Mode, Modes
 from shardplan.hardware.collectives import CollectiveKind
 from shardplan.layout.layout import Layout
 from shardplan.layout.resharding import Move
-from shardplan.planner.keys import Boundary, CostKey, Extra, memory_kind
+from shardplan.planner.keys import Boundary, CostKey, Extra, OnRoute, memory_kind
 from shardplan.planner.lifetimes import MemoryKind
 from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import OperatorLayouts, Phase, StageLayouts
@@ -250,17 +250,29 @@ class StageReadout:
 
     def memory_profile(self) -> dict[str, Table]:
         """The bytes of each kind, at every moment."""
-        stage = self._stage
-        tables = stage.with_waiting(list(map(self._pricing.use, stage.use_keys)), self.in_flight)
-        held = [
-            (memory_kind(key), sites.entries(table, self._point.choices))
-            for key, sites, table in zip(stage.use_keys, stage.structure.uses, tables, strict=True)
-        ]
+        kinds = list(map(memory_kind, self._stage.use_keys))
         return {
-            kind: stage.structure.profile([amounts * (own == kind) for own, amounts in held])
+            kind: self._profile([own == kind for own in kinds])
             for kind in get_args(MemoryKind)
             if kind != "kv_cache" or self._step.caches
         }
+
+    def parameter_profile(self) -> Table:
+        """The same for all that parameters hold, gathered and cast copies too."""
+        routes, keys = self._step.routes, self._stage.use_keys
+        return self._profile(
+            [isinstance(k, OnRoute) and bool(routes[k.route].storage) for k in keys]
+        )
+
+    def _profile(self, counted: list[bool]) -> Table:
+        return self._stage.structure.profile(list(map(np.multiply, self._held, counted)))
+
+    @cached_property
+    def _held(self) -> list[Table]:
+        stage = self._stage
+        tables = stage.with_waiting(list(map(self._pricing.use, stage.use_keys)), self.in_flight)
+        pairs = zip(stage.structure.uses, tables, strict=True)
+        return [sites.entries(table, self._point.choices) for sites, table in pairs]
 
     @property
     def turn(self) -> int | None:

@@ -10,7 +10,7 @@ from shardplan.hardware.units import show_bytes, show_seconds
 from shardplan.layout.layout import Layout
 from shardplan.planner.knobs import Recipe
 from shardplan.planner.pins import pin_of
-from shardplan.planner.plan import Plan, spelled
+from shardplan.planner.plan import Plan, ServingRecord, spelled, time_per_token
 from shardplan.planner.restore import check_plan
 from shardplan.report.folding import fold
 from shardplan.report.tables import (
@@ -36,7 +36,9 @@ def difference(before: Plan, after: Plan) -> Page:
         ("Step time", [_change(*times, show_seconds)]),
         ("Memory", [_change(*peaks, show_bytes)]),
     ]
-    if before.tokens_per_second and after.tokens_per_second:
+    if before.serving and after.serving:
+        facts.insert(1, ("Serving", [*_serving(before.serving, after.serving)]))
+    elif before.tokens_per_second and after.tokens_per_second:
         speeds = before.tokens_per_second, after.tokens_per_second
         facts.insert(1, ("Speed", [_change(*speeds, "{:,.0f} tokens/s".format)]))
     facts.append(("Asked", [*_changes(_asked(before), _asked(after))] or ["The same."]))
@@ -54,6 +56,16 @@ def difference(before: Plan, after: Plan) -> Page:
             "layouts": _layouts(before, after),
         },
     )
+
+
+def _serving(before: ServingRecord, after: ServingRecord) -> Iterator[str]:
+    yield f"Time per token: {_change(time_per_token(before), time_per_token(after), show_seconds)}"
+    if (old := before["first_token_seconds"]) and (new := after["first_token_seconds"]):
+        yield f"First token: {_change(old, new, show_seconds)}"
+    speeds = before["tokens_per_second_per_device"], after["tokens_per_second_per_device"]
+    yield f"Tokens/s per device: {_change(*speeds, '{:,.0f}'.format)}"
+    batches = before["largest_batch"], after["largest_batch"]
+    yield f"Largest batch: {_change(*batches, '{:,.0f}'.format)}"
 
 
 def _change(before: float, after: float, show: Callable[[float], str]) -> str:

@@ -126,6 +126,8 @@ def _serving(plan: Plan) -> Iterator[str]:
     yield f"{per_token}; {own['tokens_per_second_per_device']:,.0f} tokens/s per device"
     if first := own["first_token_seconds"]:
         yield f"{show_seconds(first)} to the first token of a prompt of {asked.prompt_tokens:,}"
+    if shared and not plan.recipe and plan._context.cluster.devices > 1:
+        yield "The layout is the quickest without prompts; sweep --latency tries smaller replicas."
     largest = own["largest_batch"]
     yield (
         f"The largest batch that fits this layout is {largest:,}." if largest else "No batch fits."

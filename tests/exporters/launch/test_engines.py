@@ -53,7 +53,7 @@ def test_servers_split_as_an_estimate_does(export, tmp_path, engines, model, rec
         assert (batch * servers, *others) == ways(priced, ATTENTION, "batch", "heads", "sequence")
         assert not model or server.experts == ways(priced, EXPERTS, "expert", "features")
         assert (f"Start {servers} such servers" in verdict) == (servers > 1)
-        assert show_seconds(priced.step_seconds) in verdict
+        assert show_seconds(priced.serving["token_seconds"]) in verdict
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -62,7 +62,8 @@ def test_stages_get_the_layers_that_they_were_priced_with(export, tmp_path, engi
     server, verdict = export(priced, engine, layers=6)
     assert server.chunks == [len(stage["layers"]) for stage in priced.pipeline]
     assert server.sequences == 8 and "in flight" not in verdict
-    assert "not the 8 micro-batches" in export(decoded(tmp_path, 2, pp=2), engine)[1]
+    finer = decoded(tmp_path, 2, pp=2, micro_batch=1)
+    assert "not the 8 micro-batches" in export(finer, engine)[1]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -86,8 +87,17 @@ def test_a_plan_gives_the_quickest_recipe_that_an_engine_has(export, tmp_path):
     for engine, best in zip(ENGINES, (split, repeated), strict=True):
         server, verdict = export(plan, engine)
         assert server.attention == (1, best.recipe["tp"], best.recipe["cp"])
-        slower = best.step_seconds / plan.step_seconds - 1
-        assert f"{show_seconds(best.step_seconds)}, {slower:.1%} slower than the free" in verdict
+        own, free = (each.serving["token_seconds"] for each in (best, plan))
+        assert f"{show_seconds(own)}, {own / free - 1:.1%} slower than the free" in verdict
+
+
+def test_prompts_count_in_the_choice_of_a_recipe(export, tmp_path):
+    graph = llama(tmp_path, hidden_size=4096, intermediate_size=8192, max_position_embeddings=2**14)
+    job = {"decode": True, "prompt_tokens": 8000, "output_tokens": 8}
+    one, two = (sp.estimate(graph, h100(2), dp=dp, tp=2 // dp, **job).serving for dp in (1, 2))
+    assert one["token_seconds"] < two["token_seconds"]
+    assert one["shared_token_seconds"] > two["shared_token_seconds"]
+    assert "Recipe: --dp 2" in export(sp.plan(graph, h100(2), **job), "vllm")[1]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

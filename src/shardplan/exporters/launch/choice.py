@@ -9,11 +9,12 @@ from functools import partial
 from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.exporters.launch.framework import Framework, Run
 from shardplan.exporters.launch.workload import Workload
+from shardplan.hardware.mesh import divisors
 from shardplan.hardware.units import show_bytes
 from shardplan.planner.knobs import Recipe
 from shardplan.planner.outcome import make_estimate
 from shardplan.planner.pipeline import Found
-from shardplan.planner.plan import Plan
+from shardplan.planner.plan import Plan, time_per_token
 from shardplan.planner.preparation import tables_for
 from shardplan.planner.recipes import ExpertLayout
 from shardplan.planner.tuning import BEST_RECIPE, Tuner, baselines_of
@@ -29,6 +30,11 @@ def chosen(framework: Framework, workload: Workload, plan: Plan) -> tuple[Run, P
     if plan.recipe:
         _check_estimate(framework, run, plan)
     return run, priced
+
+
+def seconds_of(plan: Plan) -> float:
+    """What recipes are compared by."""
+    return time_per_token(plan.serving) if plan.serving else plan.step_seconds
 
 
 def _check_estimate(framework: Framework, run: Run, plan: Plan) -> None:
@@ -58,7 +64,9 @@ def _quickest(framework: Framework, workload: Workload, plan: Plan) -> tuple[Pla
     tables = tables_for(workload.graph, plan._context.cluster, request)
     reasons: dict[tuple[ExpertLayout, Recipe], list[str]] = {}
 
-    def allows(experts: ExpertLayout, recipe: Recipe) -> bool:
+    def allows(experts: ExpertLayout, dp: int | None, recipe: Recipe) -> bool:
+        if dp not in (None, recipe.dp):
+            return False
         if experts and (recipe.ep if experts == "sliced" else recipe.tp * recipe.cp) == 1:
             return False  # it is the recipe's own layout
         if (experts, recipe) not in reasons:
@@ -66,15 +74,21 @@ def _quickest(framework: Framework, workload: Workload, plan: Plan) -> tuple[Pla
             reasons[experts, recipe] = framework.faults(run) + framework.cautions(run)
         return not reasons[experts, recipe]
 
-    tuner, known = Tuner(tables, deadline), list[Found]()
+    tuner, estimates = Tuner(tables, deadline), []
     is_open = workload.has_experts and request.knobs.ep == "auto"
-    for experts in framework.expert_layouts if is_open else (None,):
-        family = replace(baselines_of(tables)[BEST_RECIPE], experts=experts)
-        search = tuner.search(family, known, allows=partial(allows, experts))
-        search.run()
-        known = [search.best] if search.best else []
-    if search.best and (splitting := search.best.mask.splitting):
-        return make_estimate(search, tables), splitting.experts
+    # More replicas each take fewer prompts, which the time of a bare step doesn't show.
+    devices, has_prompts = tables.cluster.devices, request.serving and request.serving.output_tokens
+    for dp in divisors(devices, devices) if has_prompts else [None]:
+        known: list[Found] = []
+        for experts in framework.expert_layouts if is_open else (None,):
+            family = replace(baselines_of(tables)[BEST_RECIPE], experts=experts)
+            search = tuner.search(family, known, allows=partial(allows, experts, dp))
+            search.run()
+            known = [search.best] if search.best else []
+        if search.best and (splitting := search.best.mask.splitting):
+            estimates.append((make_estimate(search, tables), splitting.experts))
+    if estimates:
+        return min(estimates, key=lambda each: seconds_of(each[0]))
     loosen = "with fewer pins or flags"
     if reasons and all(reasons.values()):
         ((commonest, _),) = Counter(r for each in reasons.values() for r in each).most_common(1)

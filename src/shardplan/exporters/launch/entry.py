@@ -2,7 +2,7 @@
 
 import textwrap
 
-from shardplan.exporters.launch.choice import chosen
+from shardplan.exporters.launch.choice import chosen, seconds_of
 from shardplan.exporters.launch.framework import Framework, Run
 from shardplan.exporters.launch.workload import Workload
 from shardplan.exporters.literals import quoted
@@ -38,14 +38,15 @@ def written(framework: Framework, plan: Plan) -> tuple[str, str]:
 
 
 def _compared(priced: Plan, plan: Plan) -> str:
-    own = f"Predicted step: {show_seconds(priced.step_seconds)}"
+    seconds, free = seconds_of(priced), seconds_of(plan)
+    own = f"Predicted {'time per token' if plan.serving else 'step'}: {show_seconds(seconds)}"
     if priced is plan:
         return f"{own}. This is the estimate's own recipe; shardplan plan may find a quicker one."
-    excess = priced.step_seconds / max(plan.step_seconds, 1e-9) - 1
-    # A recipe is quicker only than a plan that stopped short of the best.
+    excess = seconds / max(free, 1e-9) - 1
+    # A recipe is quicker only than a plan that stopped short of the best, or where prompts count.
     change = f"{abs(excess):.1%} {'quicker' if round(excess, 3) < 0 else 'slower'}"
     stopped = " The search for a recipe stopped at the plan's time limit." * priced.stopped_early
-    return f"{own}, {change} than the free plan's {show_seconds(plan.step_seconds)}.{stopped}"
+    return f"{own}, {change} than the free plan's {show_seconds(free)}.{stopped}"
 
 
 def _memory(priced: Plan) -> str:

@@ -15,6 +15,7 @@ from shardplan.graph.slots import SlotMap
 from shardplan.hardware.cluster import Cluster
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.grouped_matmul import GroupedMatMul
+from shardplan.planner.jobs import language_config
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import Storage
 from shardplan.planner.quantization import narrowed
@@ -89,22 +90,22 @@ class Workload:
     @property
     def config(self) -> dict[str, Any]:
         """Its language model's; empty for a graph that came from none."""
-        config = self.graph._config or {}
-        return config.get("text_config") or config
+        return language_config(self.graph)
 
     @cached_property
     def most_slices(self) -> tuple[int, int]:
         """Of dense MLPs, and of experts: an even split of their features must divide this, or it
         cuts a quantisation group. It is 0 where there are no groups.
         """
-        counts, asked = [0, 0], self.request.quantization
+        dense, routed, asked = 0, 0, self.request.quantization
         if asked and asked.inputs:
             features, heads = map(SlotMap(self.graph).dimensions_with, ("features", "heads"))
             for each in narrowed(self.graph, asked, ()):
                 if each.depth in features.get(each.weight, ()) and each.weight not in heads:
                     depth = self.graph.tensors[each.weight].shape[each.depth]
-                    at = isinstance(each.node.info, GroupedMatMul)
-                    counts[at] = math.gcd(
-                        counts[at], 1 if depth % asked.inputs else depth // asked.inputs
-                    )
-        return counts[0], counts[1]
+                    groups = 1 if depth % asked.inputs else depth // asked.inputs
+                    if isinstance(each.node.info, GroupedMatMul):
+                        routed = math.gcd(routed, groups)
+                    else:
+                        dense = math.gcd(dense, groups)
+        return dense, routed
