@@ -69,9 +69,9 @@ PLAIN = Framework()
 # vLLM, SGLang and TensorRT-LLM share it: the measured runs support no constant for one alone.
 SERVING = Framework(
     title="a serving engine",
-    launch_share=0.781,
-    doubling_seconds=2.55e-6,
-    sequence_seconds=1.5e-5,
+    launch_share=0.803,
+    doubling_seconds=2.18e-6,
+    sequence_seconds=1.4e-5,
     step_tokens=8192,  # assumed: a usual budget for chunked prefill
 )
 
