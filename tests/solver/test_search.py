@@ -44,7 +44,7 @@ def random_problem(seed, density=0.4):
 
 
 def solve(problem):
-    search = Search(problem, gap=0)
+    search = Search(problem, gap=0, roams=False)
     search.price()
     search.branch()
     search.close()

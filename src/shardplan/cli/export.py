@@ -14,14 +14,14 @@ from shardplan.planner.plan import Plan
 
 # Each module's `written` gives the text of a plan. None needs its framework.
 _WRITERS = {"torch": "torch.source", "jax": "jax.source", "mindspore": "mindspore.strategy_file"}
-_WRITERS |= {"html": "html"}
+_WRITERS |= {"html": "html", "iopddl": "iopddl"}
 # Each module's `FRAMEWORK` has the rules and the form of its launch settings.
 _LAUNCHED = ("megatron", "torchtitan", "vllm", "sglang")
 _TO = (
     "html: a report in one file, which works offline. "
     "torch or jax: a Python module of placements or partition specs. mindspore: its operator"
     " strategy file. megatron or torchtitan for training, vllm or sglang for decoding: the settings"
-    " of the best recipe that it can express."
+    " of the best recipe that it can express. iopddl: the solver's problem, for shardplan solve."
 )
 
 

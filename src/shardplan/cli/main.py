@@ -3,6 +3,8 @@
 import gc
 import os
 import sys
+import threading
+import time
 import warnings
 from typing import Annotated
 
@@ -14,6 +16,7 @@ from shardplan.cli.estimate import estimate
 from shardplan.cli.explore import diff, explain, sweep
 from shardplan.cli.export import export
 from shardplan.cli.plan import plan
+from shardplan.cli.solve import solve
 from shardplan.cli.strategies import strategies
 from shardplan.errors import NoPlanFitsError, ShardplanError
 
@@ -24,7 +27,7 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 app = typer.Typer(
     help="Decide how to split a neural network over many accelerators.",
-    epilog="Exit status: 0 done, 2 bad input, 3 no plan fits.",
+    epilog="Exit status: 0 done, 2 bad input, 3 no plan fits, 1 solve has no answer in time.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
@@ -39,6 +42,7 @@ app.command()(sweep)
 app.command()(strategies)
 app.command()(export)
 app.command()(calibrate)
+app.command()(solve)
 
 
 def _show_version(wanted: bool) -> None:
@@ -59,10 +63,21 @@ def _options(
 def main(arguments: list[str] | None = None) -> None:
     """Run one command, and exit."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    try:
+        _run(arguments)
+    except SystemExit as ending:
+        if arguments is None and threading.active_count() > 1:  # a solver's step may take long
+            sys.stdout.flush()
+            os._exit(int(ending.code or 0))
+        raise
+
+
+def _run(arguments: list[str] | None) -> None:
+    started = time.monotonic() - (time.process_time() if arguments is None else 0)  # the process's
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: typer.echo(f"warning: {message}", err=True)
         try:
-            app(arguments, prog_name="shardplan")
+            app(arguments, prog_name="shardplan", obj=started)
         except ShardplanError as error:
             typer.echo(f"error: {error}", err=True)
             sys.exit(NO_PLAN_FITS if isinstance(error, NoPlanFitsError) else BAD_INPUT)

@@ -73,7 +73,8 @@ class Alternatives:
         pairs = set(zip(kinds, self.found.points[stage].choices.tolist(), strict=True))
         return all(choice in masked.kept[kind] for kind, choice in pairs)
 
-    def _problem(self, stage: int) -> Problem:
+    def problem(self, stage: int) -> Problem:
+        """What the solver was given for a stage."""
         schedule, own = self.found.schedule, self._stages.stage(self.found.cuts[stage])
         limit = self._plan.memory_limit_bytes if self._plan.fits else math.inf
         return self._masked.problem(own, schedule.passes, schedule.in_flight(stage), limit)
@@ -81,7 +82,7 @@ class Alternatives:
     def prices(self, stage: int) -> Prices:
         """What a byte is worth to a stage, in ticks, at each moment where memory binds."""
         if stage not in self._prices:
-            search = Search(self._problem(stage), _PRICE_GAP)
+            search = Search(self.problem(stage), _PRICE_GAP)
             search.price(self.found.points[stage].cost)
             self._prices[stage] = search.prices
         return self._prices[stage]
@@ -95,7 +96,7 @@ class Alternatives:
         if name not in self._marginals:
             stage, node = self.stage_of(name), self.step.tensors[name].nodes["source"]
             place = int(self._stages.nodes(self.found.cuts[stage]).searchsorted(node))
-            self._marginals[name] = stage, Marginals(self._problem(stage), place)
+            self._marginals[name] = stage, Marginals(self.problem(stage), place)
         return self._marginals[name]
 
     def options(self, name: str) -> list[Option]:

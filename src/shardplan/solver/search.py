@@ -1,19 +1,24 @@
 """Solve one problem: reduce it, put a price on memory, and close what gap remains."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from shardplan.solver.branching import halves
 from shardplan.solver.least_memory import least_memory
+from shardplan.solver.pairwise import pairwise
 from shardplan.solver.prices import next_prices, ranked, worst_row
-from shardplan.solver.problem import Indices, Point, Problem
+from shardplan.solver.problem import Indices, Point, Problem, Table
 from shardplan.solver.program import Row
 from shardplan.solver.reductions import possible_options, undominated_options
 from shardplan.solver.relaxation import Prices, Relaxation
 from shardplan.solver.splicing import splice
+from shardplan.solver.wide.board import Board
+from shardplan.solver.wide.folding import InfeasibleError
 
 _MAX_PRICE_ROUNDS = 50
 _MAX_ROWS = 12
@@ -25,6 +30,8 @@ _MAX_BRANCH_DEPTH = 4
 _WORTH_BRANCHING = 1e-4
 # Each core's entries, and the work that CP-SAT may spend on it, in its own deterministic seconds.
 _CORES = ((1_000, 2.0), (4_000, 4.0), (16_000, 8.0), (64_000, 16.0))
+# The same for a graph that is too wide to eliminate, in rounds of pricing and local steps.
+_ROAMING_STEPS = 600
 
 
 class Search:
@@ -32,15 +39,18 @@ class Search:
 
     `price` is quick and usually enough; `branch` and then `close` go on from it. Each stops once
     `bound` is within `gap` of `best`, or of `rival`, the cost of an answer known from elsewhere.
+    A caller that roams the graph itself turns `roams` off.
     """
 
-    def __init__(self, problem: Problem, gap: float, deadline: float = math.inf) -> None:
+    def __init__(
+        self, problem: Problem, gap: float, deadline: float = math.inf, *, roams: bool = True
+    ) -> None:
         self.best: Point | None = None
         self.bound: float = 0
         self.prices: Prices = {}
         self._original = self._problem = problem
         self._options = [np.arange(size) for size in problem.sizes]
-        self._gap, self._deadline = gap, deadline
+        self._gap, self._deadline, self._roams = gap, deadline, roams
         self._seen: list[Point] = []
         self._rows: list[Row] = []
         self._halves: list[tuple[list[Indices], Search]] = []
@@ -141,7 +151,12 @@ class Search:
             return
         parts = halves(self._problem, self.prices, self._seen, _WORTH_BRANCHING * self.bound)
         self._halves = [
-            (kept, Search(self._problem.restricted(kept), self._gap, self._deadline))
+            (
+                kept,
+                Search(
+                    self._problem.restricted(kept), self._gap, self._deadline, roams=self._roams
+                ),
+            )
             for kept in parts
         ]
         for _, half in self._halves:
@@ -158,25 +173,27 @@ class Search:
                 self._raise_bound(min(self._cost, *(each.bound for _, each in self._halves)))
 
     def close(self, rival: float = math.inf, effort: float = 1.0) -> None:
-        """Search ever larger cores with OR-Tools, up to `effort` times a fixed amount of work."""
+        """Roam a wide graph, then give OR-Tools ever larger cores. `effort` scales the work."""
         if self._done(rival):
             return
         if self._halves:
             self._in_halves(rival, lambda half, known: self._close_half(half, known, effort))
             return
-        from shardplan.solver.core import Core, threshold_for  # CP-SAT is slow to load
-
         self._seen.clear()
         self._reduce(undominated_options(self._problem))
         relaxation = Relaxation(self._problem, self.prices)
         regrets = relaxation.regrets()
+        if self._roams and not relaxation.program.schedule.exact:
+            self._roam(relaxation, regrets, rival, effort)
+            if self._done(rival):
+                return
+        from shardplan.solver.core import Core, threshold_for  # CP-SAT is slow to load
+
         moments = {row[0] for row in self._rows}
         for entries, work in _CORES:
             if self._done(rival) or time.monotonic() >= self._deadline:
                 return
-            # Plans that cost this much or more would not change the verdict.
-            target = min(rival, self._cost)
-            enough = math.ceil(target / (1 + self._gap)) + 1 if target < math.inf else target
+            enough = self._enough(rival)
             threshold = min(threshold_for(relaxation, regrets, entries), enough - relaxation.bound)
             floor = relaxation.bound + threshold
             core = Core(relaxation, regrets, floor, threshold + relaxation.rounding)
@@ -185,6 +202,38 @@ class Search:
             self._offer(outcome.point)
             self._raise_bound(min(outcome.bound, self._cost))
             if not outcome.finished and min(rival, self._cost) < math.inf:
+                return
+
+    def _enough(self, rival: float) -> float:
+        """Plans that cost this much or more would not change the verdict."""
+        target = min(rival, self._cost)
+        return math.ceil(target / (1 + self._gap)) + 1 if target < math.inf else target
+
+    def _roam(
+        self, relaxation: Relaxation, regrets: list[Table], rival: float, effort: float
+    ) -> None:
+        """Fold the options that may matter, and search what is left as a wide graph."""
+        from shardplan.solver.wide.packed import Packed  # numba is slow to load
+        from shardplan.solver.wide.roaming import roam
+
+        enough, nodes = self._enough(rival), len(self._problem.structure.kinds)
+        # Where memory has no price, the best plan without it is likely to fit.
+        folded = pairwise(self._problem if self.prices else replace(self._problem, limit=math.inf))
+        most = enough - relaxation.bound + relaxation.rounding
+        for node, given in enumerate(relaxation.program.given_of_factor[:nodes]):
+            folded.costs[node] = np.where(regrets[given] < most, folded.costs[node], np.inf)
+        try:
+            board = Board(folded, self._deadline)
+        except InfeasibleError:
+            self._raise_bound(min(enough, self._cost))
+            return
+        cost = math.inf
+        for _ in itertools.islice(roam(Packed(board.core), board, 0), int(effort * _ROAMING_STEPS)):
+            if board.cost < cost and (choices := board.whole_choices()) is not None:
+                cost = board.cost
+                self._offer(self._problem.evaluate(choices[:nodes]))
+            self._raise_bound(min(board.whole_bound, enough, self._cost))
+            if self._done(rival) or board.bound >= board.cost:
                 return
 
     def _close_half(self, half: "Search", rival: float, effort: float) -> None:

@@ -1,0 +1,118 @@
+"""A pairwise problem in flat arrays, as the compiled loops read it."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar, cast
+
+import numba
+import numpy as np
+
+from shardplan.solver.pairwise import Pairwise
+from shardplan.solver.problem import Indices, Sites, Structure, Table
+from shardplan.solver.schedule import schedule
+
+# Past this many neighbours, the order of elimination stops tracking who meets whom.
+_WIDTH = 12
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def compiled(function: F) -> F:
+    """At its first call, and kept on disk. Threads run it side by side."""
+    return cast(F, numba.njit(function, cache=True, nogil=True, error_model="numpy"))
+
+
+class Graph(NamedTuple):
+    """A `first_` array has each node's first item, and one entry more.
+
+    An arc is one end of an edge. No entry is `inf`: a forbidden one costs more than any answer.
+    """
+
+    first_option: Indices
+    costs: Table
+    first_arc: Indices
+    neighbours: Indices
+    first_entry: Indices  # by arc; its table has a row for each of its own node's options
+    entries: Table
+
+
+class Memory(NamedTuple):
+    """Uses are sorted by node, and hold nothing under their leanest option."""
+
+    first_use: Indices
+    starts: Indices
+    ends: Indices
+    first_amount: Indices
+    amounts: Table
+    room: Table
+
+
+def firsts(counts: Iterable[int]) -> Indices:
+    """Where each of some runs starts, and where the last ends."""
+    return np.cumsum([0, *counts], dtype=np.intp)
+
+
+def _flat(tables: Iterable[Table]) -> Table:
+    return np.concatenate([np.zeros(0), *(table.ravel() for table in tables)])
+
+
+class Packed:
+    """With what the search needs of it in numpy."""
+
+    def __init__(self, problem: Pairwise) -> None:
+        self.sizes = np.array(list(map(len, problem.costs)), dtype=np.intp)
+        self.owners = np.repeat(np.arange(len(self.sizes)), self.sizes)  # by option
+        tables = (*problem.costs, *(table for *_, table in problem.edges))
+        self.forbidden = 1 + 2 * sum(own.max(initial=0, where=own < np.inf) for own in tables)
+        arcs = [*problem.edges, *((b, a, table.T) for a, b, table in problem.edges)]
+        arcs.sort(key=lambda arc: arc[:2])
+        self._tails, heads = (np.array([a[end] for a in arcs], dtype=np.intp) for end in (0, 1))
+        self.mirrors = np.lexsort((self._tails, heads))  # each arc's other end
+        self.first_message = firsts(self.sizes[self._tails].tolist())
+        nodes = np.arange(len(self.sizes) + 1)
+        self.graph = Graph(
+            firsts(self.sizes.tolist()),
+            np.minimum(_flat(problem.costs), self.forbidden),
+            self._tails.searchsorted(nodes),
+            heads,
+            firsts(table.size for *_, table in arcs),
+            np.minimum(_flat(table for *_, table in arcs), self.forbidden),
+        )
+        self._users = np.array([use.node for use in problem.uses], dtype=np.intp)
+        starts, ends = map(np.ascontiguousarray, problem.spans.T)
+        first_amount = firsts(lengths := self.sizes[self._users])
+        amounts = _flat(use.amounts for use in problem.uses)
+        self.memory = Memory(
+            self._users.searchsorted(nodes), starts, ends, first_amount, amounts, problem.room
+        )
+        self._use_of_amount = np.repeat(np.arange(len(lengths)), lengths)
+        shifts = self.graph.first_option[self._users] - first_amount[:-1]
+        self._option_of_amount = np.arange(len(amounts)) + shifts[self._use_of_amount]
+        self._problem = problem
+        ends = np.stack([self._tails, heads], axis=1)[self._tails < heads]
+        structure = Structure(nodes[:-1], [Sites(ends)], [], 1)
+        buckets = schedule(structure, _WIDTH).buckets
+        self.order = np.array([bucket.node for bucket in buckets], dtype=np.intp)  # to eliminate in
+        self.places = self.order.argsort()
+
+    def cost(self, choices: Indices) -> float:
+        """At least `forbidden` if any entry is."""
+        graph, heads = self.graph, self.graph.neighbours
+        places = graph.first_entry[:-1] + choices[self._tails] * self.sizes[heads] + choices[heads]
+        own = graph.costs[graph.first_option[:-1] + choices].sum()
+        return float(own + graph.entries[places[self._tails < heads]].sum())
+
+    def excess(self, choices: Indices) -> Table:
+        """How far over the limit each moment is; below 0 where it has room."""
+        held = self.memory.amounts[self.memory.first_amount[:-1] + choices[self._users]]
+        return self._problem.profile(held) - self.memory.room
+
+    def priced(self, prices: Table) -> Table:
+        """Each option's cost, with its memory at a price for each moment."""
+        memory, totals = self.memory, np.concatenate([[0], prices.cumsum()])
+        rates = (totals[memory.ends] - totals[memory.starts])[self._use_of_amount]
+        charges = np.bincount(self._option_of_amount, rates * memory.amounts, len(self.owners))
+        return self.graph.costs + charges
+
+    def ranked(self, scores: Table) -> Indices:
+        """Each node's options, lowest score first."""
+        return np.lexsort((scores, self.owners)) - self.graph.first_option[self.owners]

@@ -1,0 +1,15 @@
+"""Compiles the loops and leaves them on disk. `anytime` runs it in a process of its own."""
+
+import numpy as np
+
+from shardplan.solver.pairwise import Pairwise, Use
+from shardplan.solver.wide.ascent import Ascent
+from shardplan.solver.wide.packed import Packed
+from shardplan.solver.wide.walk import Walk
+
+if __name__ == "__main__":
+    costs = np.arange(2.0)
+    packed = Packed(Pairwise([costs] * 2, [(0, 1, np.eye(2))], [Use(0, 0, 1, costs)], np.ones(1)))
+    ascent, walk = Ascent(packed), Walk(packed, 0)
+    walk.start(ascent.choices, ascent.prices)
+    walk.step()

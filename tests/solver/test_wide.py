@@ -1,0 +1,107 @@
+"""The parts for wide graphs, against brute force."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shardplan.solver import relaxation
+from shardplan.solver.pairwise import Pairwise, as_problem, pairwise
+from shardplan.solver.problem import Problem, Sites, Structure, UseSites
+from shardplan.solver.search import Search
+from shardplan.solver.wide.board import Board
+from shardplan.solver.wide.folding import InfeasibleError
+from tests.solver.test_search import optimum, plain_answer, random_problem, solve
+
+
+def with_a_triple(problem, seed):
+    """One more cost table and one more memory table, each over three nodes."""
+    rng, old = np.random.default_rng(seed), problem.structure
+    if len(old.kinds) < 3:
+        return problem
+    nodes = rng.permutation(len(old.kinds))[np.newaxis, :3]
+    shape = [problem.sizes[kind] for kind in old.kinds[nodes[0]]]
+    held = UseSites(nodes, np.array([1]), np.array([3]))
+    structure = Structure(old.kinds, [*old.costs, Sites(nodes)], [*old.uses, held], old.moments)
+    costs, uses = (rng.integers(0, most, shape).astype(float) for most in (50, 4))
+    return replace(
+        problem, structure=structure, costs=[*problem.costs, costs], uses=[*problem.uses, uses]
+    )
+
+
+def plain_cost(core, choices):
+    held = np.zeros(len(core.room))
+    for node, start, end, amounts in core.uses:
+        held[start:end] += amounts[choices[node]]
+    cost = sum(own[k] for own, k in zip(core.costs, choices, strict=True))
+    cost += sum(table[choices[a], choices[b]] for a, b, table in core.edges)
+    return cost if (held <= core.room).all() else math.inf
+
+
+def dense(seed, count=7, size=3):
+    """Every pair of nodes has a table, and memory binds."""
+    rng, nodes = np.random.default_rng(seed), np.arange(count)
+    pairs = [Sites(np.array([pair])) for pair in itertools.combinations(nodes, 2)]
+    starts = rng.integers(0, 3, count)
+    uses = [UseSites(np.array([[n]]), starts[[n]], starts[[n]] + 2) for n in nodes]
+    costs = [rng.integers(0, 100, (size, size)).astype(float) for _ in pairs]
+    held = [rng.permutation(size) * 10.0 for _ in nodes]
+    return Problem(Structure(nodes, pairs, uses, 4), [size] * count, costs, held, 4.0 * count)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_folding_keeps_the_optimum(seed):
+    problem = with_a_triple(random_problem(seed), seed)
+    try:
+        board = Board(pairwise(problem))
+    except InfeasibleError:
+        assert optimum(problem) == math.inf
+        return
+    if best := solve(as_problem(board.core)).best:
+        board.offer(best.choices[:-1], plain_cost(board.core, best.choices[:-1]))
+    assert board.whole_cost == optimum(problem)
+    if board.choices is not None:
+        cost, peak = plain_answer(problem, board.whole_choices())
+        assert cost == board.whole_cost and peak <= problem.limit
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("budget", [20, 10**5])
+def test_a_part_is_solved_exactly_within_its_budget_and_never_made_worse(seed, budget):
+    from shardplan.solver.wide.elimination import solve_part, work_for
+    from shardplan.solver.wide.packed import Packed
+
+    whole, rng = pairwise(dense(seed)), np.random.default_rng(seed)
+    packed = Packed(core := Pairwise(whole.costs, whole.edges, [], np.zeros(0)))
+    start, nodes, costs = rng.integers(0, 3, 7), rng.permutation(7)[:5], packed.graph.costs
+    found, ranked = start.copy(), packed.ranked(costs)
+    solve_part(packed.graph, work_for(packed), nodes, costs, ranked, 3, budget, start, found)
+    options = [range(3) if node in nodes else [start[node]] for node in range(7)]
+    best = min(plain_cost(core, each) for each in itertools.product(*options))
+    assert plain_cost(core, found) <= (best if budget > 3**5 else plain_cost(core, start))
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("seed", range(20))
+def test_roaming_finds_the_optimum_and_bounds_it(seed):
+    from shardplan.solver.wide.packed import Packed
+    from shardplan.solver.wide.roaming import roam
+
+    board, best = Board(pairwise(problem := dense(seed))), optimum(dense(seed))
+    for _ in itertools.islice(roam(Packed(board.core), board, seed % 2), 3_000):
+        pass
+    cost, peak = plain_answer(problem, board.whole_choices())
+    assert 0 < board.whole_bound <= best == cost == board.whole_cost and peak <= problem.limit
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("seed", range(10))
+def test_a_search_that_roams_ends_at_the_optimum(monkeypatch, seed):
+    monkeypatch.setattr(relaxation, "_MAX_WIDTH", 2)
+    search = Search(problem := with_a_triple(dense(seed), seed), gap=0)
+    search.price()
+    search.close()
+    assert search.bound == search.best.cost == optimum(problem)
