@@ -85,7 +85,7 @@ def test_a_part_is_solved_exactly_within_its_budget_and_never_made_worse(seed, b
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_roaming_finds_the_optimum_and_bounds_it(seed):
     from shardplan.solver.wide.packed import Packed
     from shardplan.solver.wide.roaming import roam

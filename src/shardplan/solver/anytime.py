@@ -94,7 +94,8 @@ class Anytime:
     def _prove(self, board: Board) -> None:
         search = Search(as_problem(board.core), self._gap, self._deadline, roams=False)
         steps: list[Callable[[float], None]] = [search.price, search.branch]
-        for work in (*steps, *(partial(search.close, effort=4**power) for power in range(4))):
+        steps += [partial(search.close, effort=4**power) for power in range(4)]
+        for work in steps:
             if self._is_over():
                 return
             work(board.cost)
