@@ -10,6 +10,16 @@ from shardplan.cli.main import main
 from shardplan.operators.info import FAMILIES
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests go to one worker, and so do all that share an engine's processes."""
+    for item in items:
+        is_shared = item.path.parent.parent.name == "exporters"
+        item.add_marker(
+            pytest.mark.xdist_group(item.path.parent.name if is_shared else item.path.stem)
+        )
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of published configs and measurements, which the repository doesn't hold."""

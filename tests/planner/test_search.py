@@ -205,8 +205,8 @@ def test_tensors_stand_for_their_names():
     [
         ({"progress": True}, "give a function"),
         ({"freeze": True}, "give names or globs"),
-        ({"weights": "int4"}, "can't be int4; use bfloat16"),
-        ({"pins": {"w.0": "[2,1]"}}, r"w.0='\[2,1\]' is not a list"),
+        ({"weights": "int4"}, "trains all its linear layers"),
+        ({"pins": {"w.0": "[2,1"}}, r"w.0='\[2,1' is not a list"),
         ({"pins": {"layers.{0-1}": [[2, 1], [1, 1]]}}, r"write \* for"),
         ({"pins": {"w.0": [1, 1]}, "zero": 3}, "contradict each other"),
         ({"pins": {"x": ["y+x", 1]}, "mesh": "2x2", "zero": 3}, "out of mesh order"),

@@ -75,7 +75,7 @@ class Anytime:
     def _lead(self) -> None:
         problem = self._load()
         if sum(len(each.nodes) for each in problem.structure.costs) > _MIN_PLACES_TO_COMPILE_AHEAD:
-            command = [sys.executable, "-m", "shardplan.solver.wide.warming"]
+            command = [sys.executable, "-Pm", "shardplan.solver.wide.warming"]
             self._compiler = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         try:
             self.board = board = Board(pairwise(problem), self._deadline)
