@@ -76,7 +76,7 @@ class Pictures:
 
         def rank(group: tuple[str, list[str], str]) -> tuple[bool, float]:
             _, names, type = group
-            is_product = type.startswith(PRODUCTS) and type != "Attention"
+            is_product = type.startswith(PRODUCTS) and not type.endswith("Attention")
             return is_product, sum(operators[name]["seconds"] for name in names)
 
         return max(fold({name: own["type"] for name, own in operators.items()}), key=rank)[1][0]
