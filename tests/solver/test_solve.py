@@ -69,6 +69,12 @@ def test_a_total_past_64_bits_is_exact(solve):
     assert 0.999 * answer["cost"] < answer["lower_bound"] <= answer["cost"] == 30 * (FORBIDDEN - 1)
 
 
+def test_a_node_may_have_very_many_options(solve):
+    costs = list(range(30_000))
+    nodes = {"intervals": [[0, 1]], "costs": [costs], "usages": [costs[::-1]]}
+    assert solve({"nodes": nodes, "usage_limit": 9})[1]["cost"] == 29_990
+
+
 @pytest.mark.parametrize("encode", [gzip.compress, codecs.BOM_UTF8.__add__])
 def test_a_file_may_be_gzipped_or_marked(solve, encode):
     problem = random_problem(1) | {"usage_limit": None}
@@ -92,6 +98,7 @@ def two_nodes(**changes):
         (two_nodes(intervals=[[0, 1]]), bytes, "nodes has 1 intervals, 2 costs"),
         (two_nodes(intervals=[[0, 1], [3, 2]]), bytes, "node 1's interval"),
         (two_nodes() | {"usage_limt": 1}, bytes, "usage_limt"),
+        (two_nodes() | {"edges": {"node": [[0, 1]]}}, bytes, "unknown field node"),
         (two_nodes(), lambda text: text[:-9], "whole JSON file"),
         (two_nodes(), lambda text: gzip.compress(text)[:-9], "cut short"),
     ],

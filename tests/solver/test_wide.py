@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shardplan.solver import relaxation
-from shardplan.solver.pairwise import Pairwise, as_problem, pairwise
+from shardplan.solver.pairwise import Pairwise, Use, as_problem, pairwise
 from shardplan.solver.problem import Problem, Sites, Structure, UseSites
 from shardplan.solver.search import Search
 from shardplan.solver.wide.board import Board
@@ -105,3 +105,17 @@ def test_a_search_that_roams_ends_at_the_optimum(monkeypatch, seed):
     search.price()
     search.close()
     assert search.bound == search.best.cost == optimum(problem)
+
+
+@pytest.mark.engine
+def test_the_bound_holds_where_one_price_dwarfs_another():
+    from shardplan.solver.wide.ascent import Ascent
+    from shardplan.solver.wide.packed import Packed
+
+    first, second, room = 1_253_228_484, 1_325_890_608, np.array([1, 1e12])
+    costs = [np.array([cost, 0.0]) for cost in (first, 9 * first, second, 9 * second)]
+    uses = [Use(n, n // 2, n // 2 + 1, np.array([0, room[n // 2]])) for n in range(4)]
+    ascent = Ascent(Packed(Pairwise(costs, [], uses, room)))
+    for _ in range(80):
+        ascent.step()
+    assert 0.9 * (first + second) < ascent.bound <= first + second

@@ -55,11 +55,11 @@ def solve(
             _follow(search, started)
     finally:
         search.stop()
-    if search.is_infeasible:
+    if (bound := search.bound) == math.inf:
         raise NoPlanFitsError(
             f"{problem} has no feasible answer: all choices overflow usage_limit or are forbidden"
         )
-    if not search.board or (choices := search.board.whole_choices()) is None:
+    if (choices := search.choices()) is None:
         spent = time.monotonic() - started
         cause = "ran out of time" if spent >= seconds else "stopped"
         typer.echo(
@@ -69,7 +69,7 @@ def solve(
         )
         raise typer.Exit(NO_ANSWER_YET)
     cost = read[0].cost(choices)
-    bound = min(cost, math.floor(search.board.whole_bound))
+    bound = min(cost, math.floor(bound))
     if json:
         answer = {"cost": cost, "lower_bound": bound, "choices": choices.tolist()}
         typer.echo(msgspec.json.encode(answer))
@@ -82,13 +82,15 @@ def _follow(search: "Anytime", started: float) -> None:
     shown, is_over = ("", math.inf), False
     while not is_over:
         is_over = search.wait(_SECONDS_BETWEEN_LINES)
-        if (board := search.board) and not search.is_infeasible:
-            line = _standing(board.whole_cost, board.whole_bound)
-            if shown != (shown := (line.rpartition(",")[2], board.whole_cost)):
+        cost, bound = search.cost, search.bound
+        if bound < math.inf and (bound or cost < math.inf):
+            line = _standing(cost, bound)
+            if shown != (shown := (line.rpartition(",")[2], cost)):
                 typer.echo(f"{time.monotonic() - started:6.1f} s  {line}", err=True)
 
 
 def _standing(cost: float, bound: float) -> str:
     if cost == math.inf:
         return f"lower bound {int(bound)}, no answer yet"
-    return f"cost {int(cost)}, lower bound {int(bound)}, gap {(cost - bound) / max(1, bound):.2%}"
+    gap = f"{(cost - bound) / max(1, bound):.2%}" if cost <= 11 * bound else "over 1000%"
+    return f"cost {int(cost)}, lower bound {int(bound)}, gap {gap}"

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import math
 import zlib
 from collections import defaultdict
@@ -20,13 +21,13 @@ MAX_BYTES = 2**31  # once unpacked
 _MAX_MEMORY = 2**53  # floats hold every whole number up to this
 
 
-class _Nodes(msgspec.Struct):
+class _Nodes(msgspec.Struct, forbid_unknown_fields=True):
     intervals: list[tuple[int, int]]
     costs: list[msgspec.Raw]  # most repeat, and are read once
     usages: list[msgspec.Raw]
 
 
-class _Edges(msgspec.Struct):
+class _Edges(msgspec.Struct, forbid_unknown_fields=True):
     nodes: list[tuple[int, int]] = []
     costs: list[msgspec.Raw] = []
 
@@ -38,7 +39,7 @@ class _Problem(msgspec.Struct, forbid_unknown_fields=True):
     name: Any = None
 
 
-class _File(msgspec.Struct):
+class _File(msgspec.Struct, forbid_unknown_fields=True):
     problem: _Problem
 
 
@@ -66,9 +67,8 @@ class Contest:
         nodes, edges = given.nodes, given.edges
         _check_counts("nodes", intervals=nodes.intervals, costs=nodes.costs, usages=nodes.usages)
         _check_counts("edges", nodes=edges.nodes, costs=edges.costs)
-        numbers: dict[
-            tuple[int, int], int
-        ] = {}  # a kind of node has one row of costs and of usages
+        # A kind of node has one row of costs and one of usages.
+        numbers: dict[tuple[int, int], int] = {}
         kinds = [
             numbers.setdefault(self._node(node, *own), len(numbers))
             for node, own in enumerate(zip(nodes.intervals, nodes.costs, nodes.usages, strict=True))
@@ -104,7 +104,9 @@ class Contest:
                 " every option, and one option or more"
             )
         if interval[0] > interval[1]:
-            raise ShardplanError(f"node {node}'s interval {[*interval]} ends before it starts")
+            raise ShardplanError(
+                f"node {node}'s interval {[*interval]} ends before it starts; swap its ends"
+            )
         return found
 
     def _edges(
@@ -147,10 +149,11 @@ def _unpacked(path: Path) -> bytes:
     """A gzip file ends with its size, less any multiple of 4 GiB."""
     size, content = path.stat().st_size, b""
     if size <= MAX_BYTES:
-        content = path.read_bytes()
+        with path.open("rb") as file:  # a pipe has no size
+            size = len(content := file.read(size or MAX_BYTES + 1))
     if content.startswith(b"\x1f\x8b"):
         try:
-            with gzip.open(path) as packed:
+            with gzip.open(io.BytesIO(content)) as packed:
                 if (size := int.from_bytes(content[-4:], "little")) <= MAX_BYTES:
                     size = len(content := packed.read(MAX_BYTES + 1))
                 else:
@@ -158,7 +161,9 @@ def _unpacked(path: Path) -> bytes:
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ShardplanError(f"{error}; the file is cut short or damaged") from None
     if size > MAX_BYTES:
-        raise ShardplanError(f"it is past the limit of {MAX_BYTES:,} bytes, once unpacked")
+        raise ShardplanError(
+            f"it is past the limit of {MAX_BYTES:,} bytes, once unpacked; give a smaller one"
+        )
     return content
 
 
@@ -176,5 +181,7 @@ def _limit(given: int | None, most: float) -> float:
     if given is not None and given < 0:
         raise ShardplanError(f"usage_limit is {given}; use 0 or more")
     if given is not None and most >= _MAX_MEMORY:
-        raise ShardplanError(f"usages can add up to {most:.3g}, past the limit of 2^53")
+        raise ShardplanError(
+            f"usages can add up to {most:.3g}, past the limit of 2^53; use a larger unit"
+        )
     return math.inf if given is None or given >= most else float(given)

@@ -29,7 +29,8 @@ class Ascent:
         """One round."""
         packed, prices, room = self._packed, self.prices, self._packed.memory.room
         self._messages.sweep(costs := packed.priced(prices), 2)
-        self.bound = max(self.bound, self._messages.bound(costs, float(prices @ room)))
+        charged = np.diff(prices.cumsum(), prepend=0)  # a small price after a large one is rounded
+        self.bound = max(self.bound, self._messages.bound(costs, float(charged @ room)))
         self.choices = min(
             self.choices,
             self._messages.choices.copy(),

@@ -42,12 +42,12 @@ class Board:
 
     @property
     def whole_bound(self) -> float:
-        """The same."""
+        """What no answer to that problem costs less than."""
         bound = min(self.bound, self.cost) + self._constant
         return bound if bound < _EXACT else bound * (1 - _ROUNDING)
 
     def whole_choices(self) -> Indices | None:
-        """The same."""
+        """For each node of that problem."""
         choices = self.choices
         for folding in self._foldings:
             choices = None if choices is None else folding.unfolded(choices)

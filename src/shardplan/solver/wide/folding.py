@@ -12,6 +12,8 @@ from shardplan.solver.problem import Indices, Table
 
 # Dominance is tested, and a node between two others removed, up to this many sums.
 _MAX_SUMS = 2_000_000
+# Memory that matters, of a node with too many options to compare them all.
+_UNCOMPARED = np.zeros((0, 0), dtype=bool)
 _HUGE = 1e200  # stands for `inf` where two are subtracted
 
 
@@ -42,7 +44,7 @@ class Folding:
                 if node in self._costs and time.monotonic() < deadline:
                     self._waiting.discard(node)
                     self._reduce(node)
-            self._waiting.intersection_update(self._costs)
+            self._waiting = {node for node in self._waiting if node in self._costs}
         self._nodes = sorted(self._costs)
         self.core = self._core()
 
@@ -67,7 +69,7 @@ class Folding:
     def _weigh_memory(self) -> None:
         """Forbid what is too big alone, and ignore what is held only while nothing can overflow."""
         problem = self._problem
-        ends = np.array([(min(own := u.amounts.tolist()), max(own)) for u in problem.uses])
+        ends = np.array([(min(own := use.amounts.tolist()), max(own)) for use in problem.uses])
         least, most = map(problem.profile, ends.reshape(-1, 2).T)
         self._room = problem.room - least
         if self._room.min(initial=0) < 0:
@@ -78,12 +80,13 @@ class Folding:
             if high > low and (room := self._room[use.start : use.end].min()) < np.inf:
                 self._uses.append(use._replace(amounts=(more := use.amounts - low)))
                 self._costs[use.node] = np.where(more > room, np.inf, self._costs[use.node])
-                self._hold(use.node, more[:, np.newaxis] <= more)
+                is_small = len(more) ** 2 <= _MAX_SUMS
+                self._hold(use.node, more[:, np.newaxis] <= more if is_small else _UNCOMPARED)
 
     def _hold(self, node: int, leaner: NDArray[np.bool_]) -> None:
         if (own := self._leaner[node]) is not None:
-            leaner = leaner & own
-        self._leaner[node] = None if leaner.all() else leaner
+            leaner = leaner & own if leaner.size and own.size else _UNCOMPARED
+        self._leaner[node] = None if leaner.size and leaner.all() else leaner
 
     def _reduce(self, node: int) -> None:
         edges, costs = self._edges[node], self._costs[node]
@@ -107,7 +110,7 @@ class Folding:
         self._costs[node], self._options[node] = self._costs[node][kept], self._options[node][kept]
         if (leaner := self._leaner[node]) is not None:
             self._leaner[node] = None
-            self._hold(node, leaner[kept][:, kept])
+            self._hold(node, _among(leaner, np.flatnonzero(kept)))
         for other, table in (edges := self._edges[node]).items():
             edges[other] = table[kept]
             self._edges[other][node] = edges[other].T
@@ -126,7 +129,7 @@ class Folding:
         follows = edges[into].argmin(axis=0)
         self._costs[into] = self._costs[into] + costs[follows]
         if (leaner := self._leaner[node]) is not None:
-            self._hold(into, leaner[follows][:, follows])
+            self._hold(into, _among(leaner, follows))
         for other, own in self._remove(node, (into,), follows).items():
             self._join(into, other, own[follows])
         return True
@@ -168,7 +171,8 @@ class Folding:
     def _undominated(self, node: int) -> NDArray[np.bool_]:
         """An option goes if another holds no more, and costs no more whatever its neighbours do."""
         costs, tables = self._costs[node], list(self._edges[node].values())
-        if len(costs) * sum(table.size for table in tables) > _MAX_SUMS:
+        entries = len(costs) + sum(table.size for table in tables)
+        if len(costs) * entries > _MAX_SUMS or self._leaner[node] is _UNCOMPARED:
             return np.ones(len(costs), dtype=bool)
         worst = costs[:, np.newaxis] - costs
         if tables:
@@ -211,6 +215,11 @@ class Folding:
             raise InfeasibleError
         costs = [self._costs[node] for node in self._nodes]
         return _with_fewer_moments(Pairwise(costs, edges, sorted(uses, key=lambda u: u[:3]), room))
+
+
+def _among(leaner: NDArray[np.bool_], options: Indices) -> NDArray[np.bool_]:
+    is_small = leaner.size and len(options) ** 2 <= _MAX_SUMS
+    return leaner[options][:, options] if is_small else _UNCOMPARED
 
 
 def _decides(table: Table) -> bool:

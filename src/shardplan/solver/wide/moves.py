@@ -1,4 +1,4 @@
-"""The compiled steps of local search: choose some nodes, price them, and take what gains."""
+"""The compiled steps of local search: choose some nodes, and take what gains."""
 
 import numpy as np
 
@@ -31,25 +31,6 @@ def grow(
     for place in range(count):
         marks[nodes[place]] = 0
     return count
-
-
-@compiled
-def price(graph: Graph, memory: Memory, nodes: Indices, prices: Table, costs: Table) -> None:
-    """Sets the costs of some nodes' options, with their memory at a price for each moment."""
-    totals = np.zeros(len(prices) + 1)
-    for moment in range(len(prices)):
-        totals[moment + 1] = totals[moment] + prices[moment]
-    for node in nodes:
-        first, size = (
-            graph.first_option[node],
-            graph.first_option[node + 1] - graph.first_option[node],
-        )
-        for option in range(first, first + size):
-            costs[option] = graph.costs[option]
-        for use in range(memory.first_use[node], memory.first_use[node + 1]):
-            rate = totals[memory.ends[use]] - totals[memory.starts[use]]
-            for option in range(size if rate else 0):
-                costs[first + option] += rate * memory.amounts[memory.first_amount[use] + option]
 
 
 @compiled

@@ -79,14 +79,11 @@ class Packed:
         )
         self._users = np.array([use.node for use in problem.uses], dtype=np.intp)
         starts, ends = map(np.ascontiguousarray, problem.spans.T)
-        first_amount = firsts(lengths := self.sizes[self._users])
+        first_amount = firsts(self.sizes[self._users].tolist())
         amounts = _flat(use.amounts for use in problem.uses)
         self.memory = Memory(
             self._users.searchsorted(nodes), starts, ends, first_amount, amounts, problem.room
         )
-        self._use_of_amount = np.repeat(np.arange(len(lengths)), lengths)
-        shifts = self.graph.first_option[self._users] - first_amount[:-1]
-        self._option_of_amount = np.arange(len(amounts)) + shifts[self._use_of_amount]
         self._problem = problem
         ends = np.stack([self._tails, heads], axis=1)[self._tails < heads]
         structure = Structure(nodes[:-1], [Sites(ends)], [], 1)
@@ -106,13 +103,34 @@ class Packed:
         held = self.memory.amounts[self.memory.first_amount[:-1] + choices[self._users]]
         return self._problem.profile(held) - self.memory.room
 
+    def allows(self, cost: float, excess: Table) -> bool:
+        """Whether choices with that cost and that excess are an answer."""
+        return bool(cost < self.forbidden and excess.max(initial=0) <= 0)
+
     def priced(self, prices: Table) -> Table:
         """Each option's cost, with its memory at a price for each moment."""
-        memory, totals = self.memory, np.concatenate([[0], prices.cumsum()])
-        rates = (totals[memory.ends] - totals[memory.starts])[self._use_of_amount]
-        charges = np.bincount(self._option_of_amount, rates * memory.amounts, len(self.owners))
-        return self.graph.costs + charges
+        price(self.graph, self.memory, self.order, prices, costs := np.empty(len(self.owners)))
+        return costs
 
     def ranked(self, scores: Table) -> Indices:
         """Each node's options, lowest score first."""
         return np.lexsort((scores, self.owners)) - self.graph.first_option[self.owners]
+
+
+@compiled
+def price(graph: Graph, memory: Memory, nodes: Indices, prices: Table, costs: Table) -> None:
+    """Sets the costs of some nodes' options, with their memory at a price for each moment."""
+    totals = np.zeros(len(prices) + 1)
+    for moment in range(len(prices)):
+        totals[moment + 1] = totals[moment] + prices[moment]
+    for node in nodes:
+        first, size = (
+            graph.first_option[node],
+            graph.first_option[node + 1] - graph.first_option[node],
+        )
+        for option in range(first, first + size):
+            costs[option] = graph.costs[option]
+        for use in range(memory.first_use[node], memory.first_use[node + 1]):
+            rate = totals[memory.ends[use]] - totals[memory.starts[use]]
+            for option in range(size if rate else 0):
+                costs[first + option] += rate * memory.amounts[memory.first_amount[use] + option]

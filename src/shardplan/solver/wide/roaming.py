@@ -25,7 +25,7 @@ def roam(packed: Packed, board: Board, worker: int) -> Iterator[None]:
             ascent.step()
             board.raise_bound(ascent.bound if ascent.bound < packed.forbidden / 2 else math.inf)
             cost, excess = packed.cost(ascent.choices), packed.excess(ascent.choices)
-            if cost < packed.forbidden and excess.max(initial=0) <= 0:
+            if packed.allows(cost, excess):
                 board.offer(ascent.choices.copy(), cost)
             yield
         way = "priced" if is_first else chance.choice(["priced", "jolted", "jolted best"])

@@ -8,8 +8,8 @@ import numpy as np
 from shardplan.solver.problem import Indices, Table
 from shardplan.solver.wide.elimination import solve_part, solve_whole, work_for
 from shardplan.solver.wide.messages import Messages
-from shardplan.solver.wide.moves import grow, price, take
-from shardplan.solver.wide.packed import Packed
+from shardplan.solver.wide.moves import grow, take
+from shardplan.solver.wide.packed import Packed, price
 
 _ALL = 2**30
 # Each step draws its own: the nodes in its part, the options of each, the sums that one
@@ -122,10 +122,7 @@ class Walk:
             prices = np.maximum(prices, blocking)
 
     def _keep_if_best(self) -> None:
-        if (
-            self._cost < min(self.best_cost, self._packed.forbidden)
-            and not (self._excess > 0).any()
-        ):
+        if self._cost < self.best_cost and self._packed.allows(self._cost, self._excess):
             self.best, self.best_cost = self.choices.copy(), self._cost
 
     def _reweigh(self) -> None:
