@@ -1,7 +1,9 @@
 """What all the tests share."""
 
 import importlib
+import itertools
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -10,14 +12,22 @@ from shardplan.cli.main import main
 from shardplan.operators.info import FAMILIES
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="Run every case of the slow tests.")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A file's tests go to one worker, and so do all that share an engine's processes."""
+    cases, kept, dropped = defaultdict(itertools.count), [], []
     for item in items:
-        is_shared = item.path.parent.parent.name == "exporters"
-        item.add_marker(
-            pytest.mark.xdist_group(item.path.parent.name if is_shared else item.path.stem)
-        )
+        folder, sample = item.path.parent, item.get_closest_marker("sample")
+        group = folder.name if folder.parent.name == "exporters" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+        is_spare = sample and next(cases[item.function]) not in sample.args
+        (dropped if is_spare and not config.getoption("thorough") else kept).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ PUBLISHED = [
 
 
 @pytest.mark.parametrize(("folder", "name", "count", "devices", "mesh"), PUBLISHED)
+@pytest.mark.sample(1, 5)
 def test_a_published_config_plans_within_memory_and_its_gap(
     data, folder, name, count, devices, mesh
 ):

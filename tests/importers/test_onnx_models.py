@@ -36,6 +36,7 @@ def real(request, engine, torch, tmp_path_factory):
     return module, export(torch, module, inputs, path)
 
 
+@pytest.mark.sample(0, 3, 6)
 def test_a_real_model_plans_with_no_fallback(real):
     module, path = real
     graph = sp.load(path)
@@ -64,6 +65,7 @@ def test_every_node_has_the_shape_that_onnx_infers(engine, real):
 
 
 @pytest.mark.parametrize("opset", [20, 23])
+@pytest.mark.sample(0)
 def test_a_llama_has_the_operators_that_it_has_from_torch(engine, torch, tmp_path, opset):
     module, inputs = build(torch, engine("transformers"), SMALL_LLAMA)
     ours = sp.load(export(torch, module, inputs, tmp_path / "llama.onnx", opset_version=opset))

@@ -56,6 +56,7 @@ def mismatches(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name in REAL if name != "mixtral"])
+@pytest.mark.sample(*range(0, 15, 3))
 def test_a_real_model_plans_with_no_fallback(model, mismatches, name):
     module, inputs = model(REAL[name], training=name in ("resnet50", "bert", "gpt2", "t5"))
     plan = sp.plan(sp.from_torch(module, inputs), h100(8), mesh="8", memory="80GiB")
@@ -76,6 +77,7 @@ def test_mixtrals_only_unknown_nodes_become_grouped_products(model, mismatches):
 
 
 @pytest.mark.parametrize("name", ["llama3-8b", "qwen3-8b", "gpt2", "mixtral-8x7b", "qwen3-30b-a3b"])
+@pytest.mark.sample(0, 3)
 def test_a_traced_model_plans_like_its_config(model, tmp_path, name):
     shapes = {"input_ids": (16, 1024), "labels": (16, 1024)}
     module, inputs = model(("AutoModelForCausalLM", BUILT_IN[name], shapes))

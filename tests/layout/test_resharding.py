@@ -66,6 +66,7 @@ def run_step(step, shards, shape, mesh):
 
 @pytest.mark.parametrize(("shape", "mesh", "extra", "uneven"), SPACES)
 @pytest.mark.parametrize("element_bytes", [2, 2**22])
+@pytest.mark.sample(*range(0, 16, 3))
 def test_paths_end_in_their_target_layout(shape, mesh, extra, uneven, element_bytes):
     paths = resharding(shape, mesh, [extra], element_bytes, uneven, per_node=4)
     rng = np.random.default_rng(0)

@@ -10,6 +10,7 @@ from tests.models import chain, h100, llama
 
 
 @pytest.mark.parametrize("devices", [4, 6, 7])
+@pytest.mark.sample(0)
 def test_the_plan_is_never_slower_than_a_baseline_that_fits(tmp_path, devices):
     graph = llama(tmp_path, batch=2 * devices)
     free = sp.plan(graph, h100(devices))

@@ -64,6 +64,7 @@ def language_model(folder, config, batch, seq):
 
 
 @pytest.mark.parametrize("seed", range(50))
+@pytest.mark.sample(*range(16))
 def test_random_graphs(seed):
     rng = random.Random(seed)
     graph = random_graph(rng)
@@ -82,6 +83,7 @@ def test_random_graphs(seed):
         (GPT2, (4,), {"zero": 2, "optimizer": "momentum", "gradients": "float32"}),
     ],
 )
+@pytest.mark.sample(0, 3)
 def test_language_models(tmp_path, config, mesh, options):
     at_size = language_model(tmp_path, config, 4, 512)
     cluster = sp.Cluster.preset("h100", math.prod(mesh), per_node=4)

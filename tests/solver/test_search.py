@@ -73,6 +73,7 @@ def optimum(problem):
 
 
 @pytest.mark.parametrize("seed", range(100))
+@pytest.mark.sample(*range(40))
 def test_equals_brute_force(seed):
     problem = random_problem(seed)
     expected, search = optimum(problem), solve(problem)

@@ -86,6 +86,7 @@ def test_a_part_is_solved_exactly_within_its_budget_and_never_made_worse(seed, b
 
 @pytest.mark.engine
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sample(0, 1, 7)
 def test_roaming_finds_the_optimum_and_bounds_it(seed):
     from shardplan.solver.wide.packed import Packed
     from shardplan.solver.wide.roaming import roam
@@ -99,6 +100,7 @@ def test_roaming_finds_the_optimum_and_bounds_it(seed):
 
 @pytest.mark.engine
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.sample(0, 1, 2)
 def test_a_search_that_roams_ends_at_the_optimum(monkeypatch, seed):
     monkeypatch.setattr(relaxation, "_MAX_WIDTH", 2)
     search = Search(problem := with_a_triple(dense(seed), seed), gap=0)

@@ -87,6 +87,7 @@ def assert_as_listed(issued, plan, repeated=0):
         ("gpt2", GPT2 | {"batch": 8}, "solved", {"mesh": (8, 8), "precision": "bf16-mixed"}),
     ],
 )
+@pytest.mark.sample(0, 2, 7)
 def test_a_training_step_on_64_devices(on_64_devices, model, sizes, how, asked):
     issued, plan = on_64_devices("compiled.in_a_training_step", model, sizes, how, **asked)
     assert_as_listed(issued, plan)
@@ -102,6 +103,7 @@ def test_each_micro_batch_issues_an_equal_part_of_the_list(on_8_devices):
 
 
 @pytest.mark.parametrize(("seed", "name"), [*enumerate(FORMS)], ids=FORMS)
+@pytest.mark.sample(*range(0, 30, 2))
 def test_a_form_computes_what_one_device_does_and_sends_what_is_listed(on_8_devices, seed, name):
     issued, plan = on_8_devices("forms.matches_one_device", name, seed, [(2, 4), (4, 2)][seed % 2])
     assert plan.collectives

@@ -20,6 +20,7 @@ RECIPE = {"dp": 2, "tp": 4, "zero": 3}
     ("model", "mode"),
     [*(("llama", mode) for mode in ("selective", "full", "mixed")), ("gpt2", "full")],
 )
+@pytest.mark.sample(0)
 def test_it_trains_as_one_device_does(on_8_devices, model, mode):
     on_8_devices("training.follows_one_device", model, mode, mesh=(2, 4))
 
@@ -34,6 +35,7 @@ def test_it_trains_as_one_device_does(on_8_devices, model, mode):
         ("full", {"mesh": (2, 4)}),
     ],
 )
+@pytest.mark.sample(0, 1)
 def test_xla_issues_the_plans_collectives(on_8_devices, how, asked):
     sizes = LLAMA if how == "partly" else LLAMA | {"layers": 1}
     issued, plan = on_8_devices("compiled.in_a_training_step", "llama", sizes, how, **asked)
@@ -42,6 +44,7 @@ def test_xla_issues_the_plans_collectives(on_8_devices, how, asked):
     assert total(issued) == pytest.approx(total(listed(plan)), rel=0.05)
 
 
+@pytest.mark.sample()
 def test_xla_keeps_less(on_8_devices):
     none, selective, full = (
         on_8_devices("compiled.temporary_bytes", "llama", LLAMA, "solved", **RECIPE, recompute=mode)

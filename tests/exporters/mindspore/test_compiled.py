@@ -19,6 +19,7 @@ def assert_trains_as_listed(outcome):
 @pytest.mark.parametrize("how", ["solved", "tight", "random"])
 @pytest.mark.parametrize(("seed", "net"), list(enumerate(["mlp", "attention", "transformer"])))
 @pytest.mark.parametrize("devices", [8, 32])
+@pytest.mark.sample(0, 2, 4, 6, 9, 11)
 def test_collectives_are_the_plans(mindspore, devices, seed, net, how):
     mesh = None if how == "solved" else MESHES[devices][how == "random" and net != "transformer"]
     outcome = mindspore(devices)("apply", net, seed if how == "random" else how, mesh=mesh)
@@ -26,6 +27,7 @@ def test_collectives_are_the_plans(mindspore, devices, seed, net, how):
 
 
 @pytest.mark.parametrize("net", ["dropout", "vision", "assorted", "half precision"])
+@pytest.mark.sample(3)
 def test_other_layers_compile_as_planned(mindspore, net):
     assert_trains_as_listed(mindspore(8)("apply", net, 2, mesh=(4, 2)))
 
@@ -36,6 +38,7 @@ def test_inference_compiles_as_planned(mindspore):
 
 
 @pytest.mark.parametrize("net", ["layer", "language", "vision", "assorted"])
+@pytest.mark.sample(0)
 def test_the_net_computes_what_it_did(mindspore, net):
     assert max(mindspore()("results", net)) < 1e-5
 
@@ -96,6 +99,7 @@ def test_other_shapes_and_modes_are_refused_as_the_net_compiles(mindspore):
         ("tagger", {"*Divs*": [[8, 1, 1]]}),
     ],
 )
+@pytest.mark.sample(0)
 def test_a_file_gives_the_plans_collectives(mindspore, fresh, tmp_path, net, pins):
     request = {"mesh": (2, 4), "zero": 0, "pins": pins}
     mindspore(8)("write_file", net, "solved", str(tmp_path), True, **request)
@@ -112,6 +116,7 @@ def test_a_file_lays_out_the_primitives_that_were_merged(mindspore, fresh, tmp_p
 
 
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.sample(0)
 def test_a_file_gives_each_operator_its_own_strategy(mindspore, fresh, tmp_path, training):
     """Between operators, MindSpore takes its own route where a plan's has several steps."""
     mindspore(8)("write_file", "attention", 0, str(tmp_path), training, mesh=(2, 4), zero=0)
@@ -120,6 +125,7 @@ def test_a_file_gives_each_operator_its_own_strategy(mindspore, fresh, tmp_path,
 
 
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.sample(0)
 def test_a_file_that_mindspore_saved_pins_every_operator(fresh, tmp_path, training):
     found = fresh(8)("price_saved_file", str(tmp_path), training)
     assert all(pinned for *_, pinned in found)

@@ -26,6 +26,7 @@ def config_graph(folder, name):
         ("gpt2", 4, {"r": 4, "target_modules": "all-linear"}),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_configs_plan_gives_one_devices_gradients(job, engine, tmp_path, name, lora, settings):
     engine("peft")
     graph, asked = config_graph(tmp_path, name), {"lora": lora, "target": "torch", **IN_FLOAT64}

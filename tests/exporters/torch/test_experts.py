@@ -31,6 +31,7 @@ def from_config(folder, name):
 
 @pytest.mark.parametrize("target", ["torch", None])
 @pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.sample(0)
 def test_a_random_plan_of_a_trace(job, name, target):
     plan = random_plan(traced(name), h100(4), 0, target=target, allow_uneven=True, **REQUEST)
     assert not plan.fallbacks
@@ -38,6 +39,7 @@ def test_a_random_plan_of_a_trace(job, name, target):
 
 
 @pytest.mark.parametrize("name", ["mixtral", "deepseek_v3, plain", "granitemoe"])
+@pytest.mark.sample()
 def test_a_float32_module(job, name):
     """Granite's router is of another kind, and stays as it was written."""
     plan = random_plan(traced(name, "float32"), h100(4), 2, target="torch", **REQUEST)
@@ -45,12 +47,14 @@ def test_a_float32_module(job, name):
     job.run("mixtures.compare", name, plan, "float32")
 
 
+@pytest.mark.sample()
 def test_experts_with_biases_run_unsplit(job):
     with pytest.warns(UserWarning, match="grouped_mm"):
         plan = sp.plan(traced("gpt_oss", "float32"), h100(4), target="torch", **REQUEST)
     job.run("mixtures.compare", "gpt_oss", plan, "float32")
 
 
+@pytest.mark.sample()
 def test_a_balancing_loss_counts_choices_unsplit(job):
     with pytest.warns(UserWarning, match="histc"):
         plan = random_plan(traced("balanced", "float32"), h100(4), 3, target="torch", **REQUEST)
@@ -59,6 +63,7 @@ def test_a_balancing_loss_counts_choices_unsplit(job):
 
 
 @pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.sample(1)
 def test_a_plan_from_a_config(job, name, tmp_path):
     plan = random_plan(from_config(tmp_path, name), h100(4), 1, target="torch", **REQUEST)
     job.run("mixtures.compare", name, plan)

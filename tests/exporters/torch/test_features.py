@@ -36,6 +36,7 @@ def test_a_configs_plan_runs_the_models_dropout_and_its_logits_alone(job, tmp_pa
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.sample(0)
 def test_a_checkpoint_of_one_plan_resumes_under_another(job, name, tmp_path):
     first, second = (random_plan(traced(name), h100(4), 7, mesh=mesh) for mesh in [(2, 2), (4,)])
     job.run("features.resume", name, first, second, str(tmp_path))
@@ -112,6 +113,7 @@ def test_ranks_with_different_plans_all_say_so(job):
         "serves_in_inference_mode",
     ],
 )
+@pytest.mark.sample(0, 4, 8)
 def test_a_habit_of_real_code(job, habit):
     job.run(f"habits.{habit}")
 

@@ -39,6 +39,7 @@ def test_llama_8b_on_256_ranks_issues_the_plans_collectives(fake_ranks, tmp_path
 
 @pytest.mark.parametrize("planner", PLANNERS)
 @pytest.mark.parametrize("name", ["llama", "gpt2", "mlp", "resnet"])
+@pytest.mark.sample(0, 4, 8, 9, 10, 11)
 def test_collectives_and_peak_memory(fake_ranks, tmp_path, name, planner):
     from tests.exporters.torch.measuring import listed, measured, traced_on_meta
 

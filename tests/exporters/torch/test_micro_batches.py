@@ -21,6 +21,7 @@ pytestmark = pytest.mark.engine
         ("gpt2", {"dp": 1, "tp": 2, "cp": 2}),
     ],
 )
+@pytest.mark.sample(0)
 def test_they_train_as_on_one_device(job, name, asked):
     plan = random_plan(traced(name), h100(4), 0, micro_batch=1, target="torch", **asked)
     assert plan.micro_batches > 1
@@ -37,6 +38,7 @@ def test_a_configs_plan_takes_them(job, tmp_path):
 
 
 @pytest.mark.parametrize("zero", [1, 3])
+@pytest.mark.sample(0)
 def test_collectives_and_peak_memory(fake_ranks, tmp_path, zero):
     from tests.exporters.torch.measuring import listed, measured
 

@@ -27,6 +27,7 @@ def one_devices_losses(torch, model, tokens):
     return [each.item() for each in losses]
 
 
+@pytest.mark.sample()
 def test_gpt2_follows_one_devices_loss_curve(engine, command, tmp_path, monkeypatch):
     torch, transformers = engine("torch"), engine("transformers")
     try:

@@ -15,11 +15,13 @@ MODES = ("selective", "full", "mixed")
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["deep", "gpt2", "resnet"])
+@pytest.mark.sample(2)
 def test_it_trains_as_one_device_does(job, name, mode):
     plan = recomputing(traced(name), h100(4), mode, MODES.index(mode), mesh=(2, 2), target="torch")
     job.run("training.compare", name, plan, TOLERANCES.get(name, TOLERANCES["llama"]))
 
 
+@pytest.mark.sample()
 def test_a_padding_mask_serves_again(job):
     plan = recomputing(traced("padded"), h100(4), "full", 0, mesh=(2, 2), target="torch")
     job.run("training.compare", "padded", plan, TOLERANCES["llama"])
@@ -27,6 +29,7 @@ def test_a_padding_mask_serves_again(job):
 
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("source", ["traced", "config"])
+@pytest.mark.sample(0)
 def test_dropout_draws_the_same_masks_again(job, tmp_path, source, mode):
     from tests.exporters.torch import models
 
@@ -40,6 +43,7 @@ def test_dropout_draws_the_same_masks_again(job, tmp_path, source, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.sample(0)
 def test_collectives_and_peak_memory(fake_ranks, tmp_path, name, mode):
     """With so small a vocabulary, the layers' activations are most of the memory."""
     from tests.exporters.torch.measuring import listed, measured
@@ -63,6 +67,7 @@ def test_collectives_and_peak_memory(fake_ranks, tmp_path, name, mode):
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.sample(0)
 def test_a_random_plans_collectives(fake_ranks, tmp_path, mode):
     from tests.exporters.torch.measuring import listed, measured
 

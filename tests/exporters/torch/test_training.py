@@ -40,6 +40,7 @@ def slow_devices():
 
 
 @pytest.mark.parametrize("name", TOLERANCES)
+@pytest.mark.sample(0, 3)
 def test_a_plan_under_tight_memory(job, name):
     recompute = "none" if name == "resnet" else None  # whose search would take minutes
     request = {"mesh": (2, 2), "gap": "50%", "recompute": recompute, "target": "torch"}
@@ -49,6 +50,7 @@ def test_a_plan_under_tight_memory(job, name):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("name", TOLERANCES)
+@pytest.mark.sample(*range(0, 30, 7))
 def test_a_random_plan(job, name, seed):
     request = {"target": "torch" if seed % 2 else None, "allow_uneven": seed % 4 == 1}
     plan = random_plan(traced(name), h100(4), seed, mesh=MESHES[seed % 4], **request)
@@ -61,6 +63,7 @@ def test_a_padding_mask_is_kept(job):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen2", "qwen3", "mistral", "gemma2"])
+@pytest.mark.sample(0)
 def test_a_plan_from_a_config(job, name, tmp_path):
     from tests.exporters.torch.models import CONFIGS
 
