@@ -41,6 +41,7 @@ def test_graphs_have_mindspores_shapes_and_edges(data):
                 assert_no_slower(graph, case, *observed(case))
 
 
+@pytest.mark.sample()
 def test_a_plan_is_no_slower_than_mindspores_search(data):
     for case in cases(data, "search"):
         with showing(case):

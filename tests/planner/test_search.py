@@ -39,6 +39,7 @@ def test_a_baseline_that_a_pin_contradicts_has_no_time():
     assert not plan.baselines["data parallel"]["fits"]
 
 
+@pytest.mark.sample()
 def test_the_least_memory_is_exact(tmp_path):
     graph = llama(tmp_path, tie_word_embeddings=True, vocab_size=4096)
     with pytest.raises(sp.NoPlanFitsError, match=r"^no plan fits") as error:

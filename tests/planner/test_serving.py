@@ -160,6 +160,7 @@ def test_an_engines_all_reduce_needs_nvlink(under, device, doublings):
 
 
 @pytest.mark.parametrize("changes", [{}, LATENT], ids=["dense", "latent"])
+@pytest.mark.sample(0)
 def test_a_saved_plan_is_explained_drawn_and_replanned(command, tmp_path, changes):
     path, flags = tmp_path / "plan.json", "--decode --prompt-tokens 900 --output-tokens 200"
     model = saved(tmp_path, LLAMA | changes)
