@@ -2,6 +2,8 @@
 
 import math
 
+import pytest
+
 import shardplan as sp
 from shardplan.graph.document import from_document
 from tests.operators.mindspore_cases import cases, needs_resharding, showing, transposes
