@@ -14,7 +14,7 @@ from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
 from shardplan.graph.slots import SlotMap
 from shardplan.hardware.cluster import Cluster, check_cluster
-from shardplan.hardware.mesh import Mesh, MeshLike
+from shardplan.hardware.mesh import MeshLike
 from shardplan.importers.config import from_config
 from shardplan.planner.lessons import Lessons, without_limits
 from shardplan.planner.pins import WrittenPins, name_of, written_pins
@@ -27,6 +27,7 @@ from shardplan.planner.request import (
     memory_limit,
     parse_gap,
 )
+from shardplan.planner.restore import mesh_of
 from shardplan.planner.solving import lessons_of, solved
 from shardplan.planner.tables import Tables
 from shardplan.sizes import Dynamic
@@ -72,7 +73,7 @@ def changed_request(plan: Plan, changes: Changes) -> Request:
     if changes.pins is not None:
         request = replace(request, pins=_joined(request.pins, changes.pins))
         if plan.recipe and cluster.devices == old.devices:  # its axes have the flags' names
-            request = replace(request, mesh=Mesh(tuple(plan.mesh), tuple(plan.mesh_axes)))
+            request = replace(request, mesh=mesh_of(plan))
     if changes.mesh is not None:
         mesh = None if str(changes.mesh).strip().lower() == "auto" else changes.mesh
         stages_given = request.knobs.pp != 1

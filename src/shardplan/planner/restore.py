@@ -37,7 +37,7 @@ def restored(plan: Plan, engine: str | None = None) -> tuple[Found, Stages]:
         devices = cluster.devices // plan.stages
         pins = Pins.on(graph, request.pins, devices, request.mesh, request.allow_uneven)
         stages = Stages(whole := Step(graph, request, pins))
-        mesh = Mesh(tuple(plan.mesh), tuple(plan.mesh_axes))
+        mesh = mesh_of(plan)
         fabric = Fabric(cluster, mesh, whole.framework.doubling_seconds)
         pricing = Pricing(Options(MicroBatches(whole, stages)[plan.micro_batches], fabric))
         cuts, points, every = [], [], unmasked(pricing)
@@ -52,6 +52,11 @@ def restored(plan: Plan, engine: str | None = None) -> tuple[Found, Stages]:
             f"the plan is damaged: its layouts don't fit its graph ({error!r}); plan it again"
         ) from None
     return Found(pricing, schedule, cuts, points), stages
+
+
+def mesh_of(plan: Plan) -> Mesh:
+    """One stage's, with the names of its axes."""
+    return Mesh(tuple(plan.mesh), tuple(plan.mesh_axes))
 
 
 def check_plan(plan: object) -> None:

@@ -14,11 +14,10 @@ from shardplan.graph.document import to_document
 from shardplan.graph.linears import linears
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.units import TICKS_PER_SECOND
-from shardplan.layout.layout import Layout
 from shardplan.operators.families.cached_attention import Cached
 from shardplan.planner.knobs import Knobs
 from shardplan.planner.operator_work import work_seconds
-from shardplan.planner.pins import Pins, TensorPin
+from shardplan.planner.pins import Pins, pin_of
 from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import ServingRecord
 from shardplan.planner.readout import Readout
@@ -37,9 +36,10 @@ _MOST_PREFILLS = 10_000
 
 def serving_record(found: Found, tables: Tables) -> ServingRecord | None:
     """None unless the request decodes."""
-    step, readout = tables.step, Readout(found, tables.stages)
+    step = tables.step
     if not ((asked := step.request.serving) and (first := first_input(step.graph))):
         return None
+    readout = Readout(found, tables.stages)
     batch, ways = first.shape[0], _batch_ways(readout, found)
     replicas = next((ways[each.node.name] for each in linears(step.graph)), 1)
     engine, sequences = step.framework, batch / replicas
@@ -102,12 +102,8 @@ def _prefill_seconds(
     """For one prompt on each replica, with the weights where they lie; if it can, as they lie."""
     step, mesh = tables.step, found.mesh
     assert step.graph._source
-
-    def pin(layout: Layout, rank: int) -> TensorPin:
-        return tuple("+".join(mesh.names[a] for a in axes) or 1 for axes in layout.axes(rank))
-
     pins = {
-        name: pin(stage.source(name), len(tensor.shape))
+        name: tuple(pin_of(stage.source(name), len(tensor.shape), mesh.names))
         for stage in readout.stages
         for name in stage.tensors
         if (tensor := step.graph.tensors[name]).parameter

@@ -11,7 +11,7 @@ from shardplan.layout.layout import Layout
 from shardplan.planner.knobs import Recipe
 from shardplan.planner.pins import pin_of
 from shardplan.planner.plan import Plan, ServingRecord, spelled, time_per_token
-from shardplan.planner.restore import check_plan
+from shardplan.planner.restore import check_plan, mesh_of
 from shardplan.report.folding import fold
 from shardplan.report.tables import (
     Column,
@@ -120,7 +120,7 @@ def _fields(value: Any) -> str:
 def _chosen(plan: Plan) -> dict[str, object]:
     modes = list(plan.recomputed.values())
     return {
-        "mesh": ",".join(f"{a}={n}" for a, n in zip(plan.mesh_axes, plan.mesh, strict=True)),
+        "mesh": str(mesh_of(plan)),
         "stages": plan.stages,
         "virtual stages": plan.virtual_stages,
         "micro-batches": plan.micro_batches,

@@ -15,6 +15,7 @@ from shardplan.planner.alternatives import Alternatives, Option, Reason
 from shardplan.planner.pins import name_of, show_pins
 from shardplan.planner.plan import Plan, spelled
 from shardplan.planner.recipes import role_of
+from shardplan.planner.restore import mesh_of
 from shardplan.planner.stage_readout import Run
 from shardplan.planner.targets.find import find_target
 from shardplan.report.folding import fold
@@ -233,8 +234,7 @@ def _next_best(plan: Plan, name: str, others: list[Option], are_exact: bool) -> 
     if not are_exact:
         yield "Times that are not exact are estimates, at the solver's price of memory."
     if not plan.recipe:
-        mesh = ",".join(f"{a}={n}" for a, n in zip(plan.mesh_axes, plan.mesh, strict=True))
-        flags = ["--mesh", mesh] + ["--pp", str(plan.stages)] * (plan.stages > 1)
+        flags = ["--mesh", str(mesh_of(plan))] + ["--pp", str(plan.stages)] * (plan.stages > 1)
         pin = f"{name}={compact(best.pin)}"
         yield f"To try it, plan again with {shlex.join([*flags, '--pin', pin])}"
 

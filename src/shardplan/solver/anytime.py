@@ -153,8 +153,7 @@ def _leanest(problem: Problem) -> Point | None:
 def _suits_the_exact_search(core: Pairwise) -> bool:
     costs = [*core.costs, *(table for *_, table in core.edges)]
     entries = sum(table.size for table in (*costs, *(use.amounts for use in core.uses)))
-    most = sum(table.max(initial=0, where=table < np.inf) for table in costs)
-    return bool(entries <= _MAX_EXACT_ENTRIES and most < _MAX_EXACT_COST)
+    return entries <= _MAX_EXACT_ENTRIES and core.most_cost < _MAX_EXACT_COST
 
 
 def _cores() -> int:

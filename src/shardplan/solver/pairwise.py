@@ -35,6 +35,12 @@ class Pairwise:
         return np.cumsum(starts - ends, dtype=float)[:-1]
 
     @cached_property
+    def most_cost(self) -> float:
+        """What no choices cost more than, unless they are forbidden."""
+        tables = (*self.costs, *(table for *_, table in self.edges))
+        return float(sum(table.max(initial=0, where=table < np.inf) for table in tables))
+
+    @cached_property
     def spans(self) -> Indices:
         """Each use's start and end."""
         return np.array([use[1:3] for use in self.uses], dtype=np.intp).reshape(-1, 2)

@@ -61,8 +61,7 @@ class Packed:
     def __init__(self, problem: Pairwise) -> None:
         self.sizes = np.array(list(map(len, problem.costs)), dtype=np.intp)
         self.owners = np.repeat(np.arange(len(self.sizes)), self.sizes)  # by option
-        tables = (*problem.costs, *(table for *_, table in problem.edges))
-        self.forbidden = 1 + 2 * sum(own.max(initial=0, where=own < np.inf) for own in tables)
+        self.forbidden = 1 + 2 * problem.most_cost
         arcs = [*problem.edges, *((b, a, table.T) for a, b, table in problem.edges)]
         arcs.sort(key=lambda arc: arc[:2])
         self._tails, heads = (np.array([a[end] for a in arcs], dtype=np.intp) for end in (0, 1))
