@@ -6,16 +6,16 @@ import pytest
 
 from shardplan import Cluster, ShardplanError
 
-# Each device's memory in GiB, rounded, as its maker states it.
-MEASURED = {"a100-40gb": 40, "a100-80gb": 80, "h100": 80, "h200": 141, "b200": 180}
-APPROXIMATE = {"mi300x": 192, "l40s": 45, "rtx4090": 24, "ascend-910b": 64}
+# Each device's memory in GiB: what CUDA reports, or else what its maker states.
+MEASURED = {"a100-40gb": 39.5, "a100-80gb": 79.25, "h100": 79.1, "h200": 139.8, "b200": 178.35}
+APPROXIMATE = {"mi300x": 192, "l40s": 44.4, "rtx4090": 23.64, "ascend-910b": 64}
 APPROXIMATE |= {"tpu-v4": 32, "tpu-v5e": 16, "tpu-v5p": 96, "tpu-v6e": 32}
 
 
 @pytest.mark.parametrize(("name", "gib"), (MEASURED | APPROXIMATE).items())
 def test_a_preset_has_its_memory_and_says_if_it_is_approximate(name, gib):
     cluster = Cluster.preset(name, 7)
-    assert round(cluster.device.memory_bytes / 2**30) == gib
+    assert round(cluster.device.memory_bytes / 2**30, 2) == gib
     assert 0 < cluster.device.reserve_bytes < cluster.device.memory_bytes / 10
     assert ("approximate" in repr(cluster)) == (name in APPROXIMATE)
     rates = [each.bytes_per_second for each in (cluster.link, cluster.network)]

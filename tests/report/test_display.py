@@ -101,7 +101,7 @@ def test_a_layout_a_cluster_and_a_graph_show_their_figures(tmp_path):
         "S1/3",
         "splits each of 3 blocks of dimension 1",
     ]
-    assert f"{16 * 76:,}.00 GiB in all" in h100(16)._repr_html_()
+    assert f"{16 * 79.1 * 0.95:,.2f} GiB in all" in h100(16)._repr_html_()
     assert "4,718,592 parameters (9.00 MiB)" in chain(2)._repr_html_()
     assert "model.layers.{0-1}.mlp.up_proj" in [row[0] for row in rows(llama(tmp_path))]
     assert "0 parameters" in sp.Graph()._repr_html_()

@@ -76,19 +76,20 @@ _HCCS = _link("HCCS", 196, DIRECT, "full_mesh")
 # The best MI300X product that ml-engineering measured reaches 668 of 1,307 TFLOP/s.
 _MI300X_KERNELS = replace(H100_KERNELS, compute_efficiency=0.51)
 
+# An NVIDIA device has the memory that CUDA reports, which is less than its name says.
 # On a TPU, a "node" is a pod: all that the torus joins.
 PRESETS = {
-    "a100-40gb": Preset(_device("A100 40GB", 312, 40, 1555, A100_KERNELS),
+    "a100-40gb": Preset(_device("A100 40GB", 312, 39.5, 1555, A100_KERNELS),
                         8, _NVLINK_3, _network(200)),
-    "a100-80gb": Preset(_device("A100 80GB", 312, 80, 2039, A100_KERNELS),
+    "a100-80gb": Preset(_device("A100 80GB", 312, 79.25, 2039, A100_KERNELS),
                         8, _NVLINK_3, _network(200)),
-    "h100": Preset(_device("H100", 989, 80, 3350, fp8=2.0), 8, _NVLINK_4, _network(400)),
-    "h200": Preset(_device("H200", 989, 141, 4800, fp8=2.0), 8, _NVLINK_4, _network(400)),
-    "b200": Preset(_device("B200", 2250, 180, 7700, fp8=2.0), 8, _NVLINK_5, _network(400)),
+    "h100": Preset(_device("H100", 989, 79.1, 3350, fp8=2.0), 8, _NVLINK_4, _network(400)),
+    "h200": Preset(_device("H200", 989, 139.8, 4800, fp8=2.0), 8, _NVLINK_4, _network(400)),
+    "b200": Preset(_device("B200", 2250, 178.35, 7700, fp8=2.0), 8, _NVLINK_5, _network(400)),
     "mi300x": Preset(_unmeasured("MI300X", 1307, 192, 5300, _MI300X_KERNELS, fp8=2.0),
                      8, _INFINITY_FABRIC, _network(400)),
-    "l40s": Preset(_unmeasured("L40S", 362, 48e9 / GIB, 864, fp8=2.0), 8, _PCIE, _network(100)),
-    "rtx4090": Preset(_unmeasured("RTX 4090", 165, 24, 1008, fp8=2.0), 8, _PCIE, _network(25)),
+    "l40s": Preset(_unmeasured("L40S", 362, 44.4, 864, fp8=2.0), 8, _PCIE, _network(100)),
+    "rtx4090": Preset(_unmeasured("RTX 4090", 165, 23.64, 1008, fp8=2.0), 8, _PCIE, _network(25)),
     "tpu-v4": Preset(_unmeasured("TPU v4", 275, 32, 1200), 4096, _torus(3, 45), _network(50)),
     "tpu-v5e": Preset(_unmeasured("TPU v5e", 197, 16, 810), 256, _torus(2, 45), _network(25)),
     "tpu-v5p": Preset(_unmeasured("TPU v5p", 459, 96, 2800), 8960, _torus(3, 90), _network(50)),
