@@ -17,7 +17,7 @@ from shardplan.hardware.cluster import Cluster, check_cluster
 from shardplan.hardware.mesh import MeshLike
 from shardplan.importers.config import from_config
 from shardplan.planner.lessons import Lessons, without_limits
-from shardplan.planner.pins import WrittenPins, name_of, written_pins
+from shardplan.planner.pins import WrittenPins, device_orders, name_of, written_pins
 from shardplan.planner.plan import OPTIMAL_GAP, Plan
 from shardplan.planner.preparation import tables_for, with_mesh
 from shardplan.planner.request import (
@@ -37,7 +37,7 @@ from shardplan.sizes import Dynamic
 class Changes:
     """None leaves a thing as it is."""
 
-    pins: Mapping[Any, Sequence[Any] | None] | None = None
+    pins: Mapping[Any, Any] | None = None
     memory: str | float | None = None
     batch: int | None = None
     cluster: Cluster | None = None
@@ -51,7 +51,8 @@ def replan(plan: Plan, changes: Changes, progress: Callable[[int, int], None] | 
     started, report = time.monotonic(), checked_progress(progress)
     tables, earlier = changed_tables(plan, changes, changed_request(plan, changes))
     found = solved(tables, started, report, earlier)
-    if not earlier or found.stopped_early or found.gap <= tables.step.request.gap + OPTIMAL_GAP:
+    is_settled = found._gap_without_left_out <= tables.step.request.gap + OPTIMAL_GAP
+    if not earlier or found.stopped_early or is_settled:
         return found
     # At the edge of what fits, the order of the search matters, and the lessons changed it.
     fresh = solved(
@@ -71,7 +72,10 @@ def changed_request(plan: Plan, changes: Changes) -> Request:
     if changes.time_limit is not None:
         request = replace(request, time_limit_seconds=checked_time_limit(changes.time_limit))
     if changes.pins is not None:
-        request = replace(request, pins=_joined(request.pins, changes.pins))
+        pins = _joined(request.pins, changes.pins)
+        unchanged = pins.keys() - set(map(name_of, changes.pins))
+        kept = {name: order for name, order in request.device_orders.items() if name in unchanged}
+        request = replace(request, pins=pins, device_orders=kept | device_orders(changes.pins))
         if plan.recipe and cluster.devices == old.devices:  # its axes have the flags' names
             request = replace(request, mesh=mesh_of(plan))
     if changes.mesh is not None:

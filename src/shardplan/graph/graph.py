@@ -83,6 +83,25 @@ def check_tokens(tokens: object) -> None:
         raise ShardplanError(f"tokens is {tokens!r}; use a positive whole number, or leave it out")
 
 
+def _check_operands(info: OperatorInfo, operands: list[Tensor], attributes: dict[str, Any]) -> None:
+    """In the operator's shapes, a size of -1 stands for any."""
+    if attributes:
+        raise ShardplanError(
+            f"an OperatorInfo has its own attributes; give {min(attributes)} to operator_info"
+        )
+    if len(operands) != len(info.inputs):
+        raise ShardplanError(
+            f"{info!r} has {len(info.inputs)} inputs, not {len(operands)}; give a tensor for each"
+        )
+    for position, (shape, tensor) in enumerate(zip(info.inputs, operands, strict=True)):
+        sizes = zip(shape, tensor.shape, strict=False)
+        if len(shape) != len(tensor.shape) or any(own not in (-1, size) for own, size in sizes):
+            raise ShardplanError(
+                f"input {position} of {info!r} has shape {shape}, but {tensor.name} has"
+                f" {tensor.shape}; build the operator with the tensors' shapes"
+            )
+
+
 class Graph:
     """A model's forward pass over the global batch. Operators run in the order they are added.
 
@@ -136,12 +155,22 @@ class Graph:
         return self.tensors[name]
 
     def op(
-        self, type: str, /, *inputs: Tensor | str, name: str | None = None, **attributes: Any
+        self,
+        type: str | OperatorInfo,
+        /,
+        *inputs: Tensor | str,
+        name: str | None = None,
+        **attributes: Any,
     ) -> Any:
         """Add an operator. Returns its result `Tensor`, or a tuple of them if it has several.
 
+        An `OperatorInfo` gives the type and the attributes, and must have the inputs' shapes.
         An unknown type runs unsplit. State its result's `shape` and `dtype`, or its `outputs`.
         """
+        if isinstance(type, OperatorInfo):
+            with naming(name or type.type):
+                _check_operands(type, list(map(self._find, inputs)), attributes)
+            return self.op(type.type, *inputs, name=name, **type.attributes)
         name = f"{type}_{len(self.nodes)}".lower() if name is None else name
         check_operator_count(len(self.nodes) + 1)
         self._check_new(name)

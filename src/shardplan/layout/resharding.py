@@ -139,7 +139,8 @@ def check_layout_count(shape: Shape, slots: int, fabric: Fabric) -> None:
     if count > MAX_LAYOUTS:
         raise TooManyLayoutsError(
             f"a tensor of shape {shape} has {count:,} layouts on mesh {fabric.mesh}, past the"
-            f" limit of {MAX_LAYOUTS:,}; use a mesh with fewer axes"
+            f" limit of {MAX_LAYOUTS:,}; use a mesh with fewer axes, or pin a strategy that"
+            " splits fewer dimensions"
         )
 
 

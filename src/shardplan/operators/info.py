@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from functools import cache, cached_property
@@ -37,9 +37,20 @@ def load_families() -> None:
         importlib.import_module(f"{families.__name__}.{module.name}")
 
 
+class _BuiltByType(ABCMeta):
+    """Calling the abstract base builds the family that its first argument names."""
+
+    def __call__(cls, /, *arguments: Any, **keywords: Any) -> Any:
+        if cls is not OperatorInfo:
+            return super().__call__(*arguments, **keywords)
+        from shardplan.operators.registry import operator_info  # it lists this class's subclasses
+
+        return operator_info(*arguments, **keywords)
+
+
 @dataclass(frozen=True, repr=False)
-class OperatorInfo(ABC):
-    """One operator with its shapes. `shardplan.operator_info` builds it.
+class OperatorInfo(metaclass=_BuiltByType):
+    """One operator with its shapes. `OperatorInfo(...)` is `shardplan.operator_info(...)`.
 
     A subclass lists its `types`, adds its attributes as fields, and writes `declare`. A user's
     is named after its class by default, and needs no decorator.
@@ -182,6 +193,11 @@ class OperatorInfo(ABC):
         """The output shapes, with dynamic sizes at their maximum."""
         return tuple(at_end(self.rule.shape(each)) for each in self.rule.outputs)
 
+    @property
+    def with_ranges(self) -> "OperatorInfo":
+        """The same operator, with each size of -1 as the range that it stands for."""
+        return self
+
     @cached_property
     def attributes(self) -> dict[str, Any]:
         """The attributes that differ from their defaults."""
@@ -229,7 +245,7 @@ class OperatorInfo(ABC):
         if mesh is not None:
             fabric = Fabric(cluster, parse_mesh(mesh, cluster.devices))
             layouts = arrangements(rule.sizes, rule.slots, fabric.mesh.sizes)
-            priced = (self._priced(fabric, each) for each in layouts)
+            priced = (self.priced(fabric, each) for each in layouts)
             return Strategies(sorted(priced, key=_cheapest_first))._of(self, cluster)
         found = (self._alone(cluster, s) for s in every_factor_split(rule, cluster.devices))
         by_splits: dict[Splits, Strategy] = {}
@@ -248,9 +264,10 @@ class OperatorInfo(ABC):
 
     def _alone(self, cluster: Cluster, factor_splits: Sequence[int]) -> Strategy:
         matrix, layout = on_device_matrix(self.rule, factor_splits, cluster.devices)
-        return self._priced(Fabric(cluster, Mesh.unnamed(matrix)), layout)
+        return self.priced(Fabric(cluster, Mesh.unnamed(matrix)), layout)
 
-    def _priced(self, fabric: Fabric, layout: Layout) -> Strategy:
+    def priced(self, fabric: Fabric, layout: Layout) -> Strategy:
+        """The strategy with this layout of the factors on a mesh."""
         least = None
         if ranges(self.rule.sizes):
             least = sum(self._seconds(fabric, layout, least=True)[:2])

@@ -31,7 +31,7 @@ class OpenInfo(OperatorInfo):
     bounded: bool = False
 
     @property
-    def _with_bounds(self) -> OperatorInfo:
+    def with_ranges(self) -> OperatorInfo:
         if not self.inner or not self.bounded:
             raise ShardplanError(
                 f"{self.type} of {list(self.inputs)} needs bounds for this; give every input's"
@@ -40,7 +40,7 @@ class OpenInfo(OperatorInfo):
         return self.inner
 
     def declare(self) -> Rule:
-        return self._with_bounds.rule
+        return self.with_ranges.rule
 
     @cached_property
     def outputs(self) -> Shapes:
@@ -64,10 +64,10 @@ class OpenInfo(OperatorInfo):
         return self.inner._repr_html_() if self.inner and self.bounded else None
 
     def strategies(self, *arguments: Any, **options: Any) -> Strategies:
-        return self._with_bounds.strategies(*arguments, **options)
+        return self.with_ranges.strategies(*arguments, **options)
 
     def strategy(self, *arguments: Any, **options: Any) -> Strategy:
-        return self._with_bounds.strategy(*arguments, **options)
+        return self.with_ranges.strategy(*arguments, **options)
 
 
 def bounded(shapes: Shapes, least: Bounds | None, most: Bounds | None, unit: Any) -> Shapes:

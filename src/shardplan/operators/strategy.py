@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardplan.hardware.units import show_seconds
+from shardplan.layout.device_order import DeviceOrder, device_order
 from shardplan.layout.layout import REPLICATED, Layout, Shape
 from shardplan.operators.rule import Rule
 from shardplan.operators.splits import Splits
@@ -18,9 +19,13 @@ if TYPE_CHECKING:
 TensorMap = tuple[int | tuple[int, ...], ...]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Strategy:
-    """A split operator and its forward time. Tuples hold an entry for each input, or output."""
+    """A split operator and its forward time. Tuples hold an entry for each input, or output.
+
+    Two are equal if each device holds the same shards and takes the same time, however their
+    device matrices group the devices into axes.
+    """
 
     splits: Splits
     device_matrix: tuple[int, ...]
@@ -34,14 +39,29 @@ class Strategy:
     compute_seconds: float
     reduction_seconds: float  # to finish the result by all-reduce
     reduce_scatter_seconds: float  # to finish it by reduce-scatter instead
-    _rule: Rule = field(compare=False)
-    _layout: Layout = field(compare=False)  # of the rule's factors
+    _rule: Rule
+    _layout: Layout  # of the rule's factors
     smallest_seconds: float | None = None  # `seconds`, with any dynamic sizes at their minimum
 
     @property
     def seconds(self) -> float:
         """Forward compute, plus finishing any pending sum."""
         return self.compute_seconds + self.reduction_seconds
+
+    @property
+    def _device_order(self) -> DeviceOrder:
+        return device_order(self._layout, self.device_matrix)
+
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        shards = self.splits, self.slice_shapes, self.output_slice_shapes, self._device_order
+        return *shards, self.compute_seconds, self.reduction_seconds
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Strategy) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
     def picture(self) -> "Picture":
         """Its operands, cut into shards and labelled by device."""
@@ -79,6 +99,23 @@ def on_device_matrix(
     return matrix, Layout(placements)
 
 
+def operand_fields(
+    layouts: Sequence[Layout], shapes: Sequence[Shape], mesh_sizes: Sequence[int]
+) -> tuple[Splits, tuple[TensorMap, ...], tuple[Shape, ...]]:
+    """The splits, tensor maps and slices of some operands."""
+
+    def tensor_map(layout: Layout, shape: Shape) -> TensorMap:
+        lists = ([len(mesh_sizes) - 1 - axis for axis in axes] for axes in layout.axes(len(shape)))
+        return tuple(tuple(axes) if len(axes) > 1 else axes[0] if axes else -1 for axes in lists)
+
+    operands = list(zip(layouts, shapes, strict=True))
+    return (
+        tuple(layout.splits(len(shape), mesh_sizes) for layout, shape in operands),
+        tuple(tensor_map(layout, shape) for layout, shape in operands),
+        tuple(layout.shard_shape(shape, mesh_sizes) for layout, shape in operands),
+    )
+
+
 def strategy_on(
     rule: Rule,
     layout: Layout,
@@ -89,26 +126,25 @@ def strategy_on(
     smallest_seconds: float | None,
 ) -> Strategy:
     """Spell out a layout of the factors."""
-    inputs = [
-        (rule.input_layouts(i, [layout])[0], rule.shape(o)) for i, o in enumerate(rule.inputs)
-    ]
-    outputs = [
-        (rule.output_layouts(i, [layout])[0], rule.shape(o)) for i, o in enumerate(rule.outputs)
-    ]
-
-    def tensor_map(own: Layout, shape: Shape) -> TensorMap:
-        lists = ([len(mesh_sizes) - 1 - axis for axis in axes] for axes in own.axes(len(shape)))
-        return tuple(tuple(axes) if len(axes) > 1 else axes[0] if axes else -1 for axes in lists)
-
+    splits, tensor_maps, slice_shapes = operand_fields(
+        [rule.input_layouts(at, [layout])[0] for at in range(len(rule.inputs))],
+        list(map(rule.shape, rule.inputs)),
+        mesh_sizes,
+    )
+    output_splits, output_tensor_maps, output_slice_shapes = operand_fields(
+        [rule.output_layouts(at, [layout])[0] for at in range(len(rule.outputs))],
+        list(map(rule.shape, rule.outputs)),
+        mesh_sizes,
+    )
     reducing = (*rule.axes_on("summed", layout), *rule.axes_on("reduced", layout))
     return Strategy(
-        splits=tuple(own.splits(len(shape), mesh_sizes) for own, shape in inputs),
+        splits=splits,
         device_matrix=mesh_sizes,
-        tensor_maps=tuple(tensor_map(*each) for each in inputs),
-        slice_shapes=tuple(own.shard_shape(shape, mesh_sizes) for own, shape in inputs),
-        output_splits=tuple(own.splits(len(shape), mesh_sizes) for own, shape in outputs),
-        output_tensor_maps=tuple(tensor_map(*each) for each in outputs),
-        output_slice_shapes=tuple(own.shard_shape(shape, mesh_sizes) for own, shape in outputs),
+        tensor_maps=tensor_maps,
+        slice_shapes=slice_shapes,
+        output_splits=output_splits,
+        output_tensor_maps=output_tensor_maps,
+        output_slice_shapes=output_slice_shapes,
         repeats=math.prod(mesh_sizes[axis] for axis in layout.axes_with(REPLICATED)),
         reduction_size=math.prod(mesh_sizes[axis] for axis in reducing),
         compute_seconds=compute_seconds,

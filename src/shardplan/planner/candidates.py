@@ -50,6 +50,7 @@ class Space:
     def __init__(self, step: Step, cluster: Cluster) -> None:
         self._request, self._devices = step.request, cluster.devices
         self._per_node, self._target = cluster.per_node, step.target
+        self.mesh = step.request.mesh or step.pins.fine_mesh  # the only one, if there is no choice
         roles = {role for operator in step.operators for role in operator.roles}
         first = first_input(step.graph)
         shape = (*(first.shape if first else ()), 1, 1)
@@ -80,7 +81,7 @@ class Space:
 
     def free(self) -> list[Candidate]:
         """Those of the request itself."""
-        knobs, mesh = self._request.knobs, self._request.mesh
+        knobs, mesh = self._request.knobs, self.mesh
         if knobs.shapes_products:
             return self.checked_recipes(knobs)
         found = [
@@ -106,6 +107,8 @@ class Space:
 
     def schedules(self, knobs: Knobs, stages: int, micro_batches: int) -> list[Schedule]:
         """Interleaving takes micro-batches in groups, one for each stage."""
+        if self.decodes and stages == 1 and micro_batches > 1 and knobs.micro_batch == "auto":
+            return []  # they would read the weights again, and have no bubble to fill
         counts = [count for count in range(2, MAX_VIRTUAL_STAGES + 1) if stages > 1]
         counts = [1, *(v for v in counts if -self.layers % (stages * v) <= _MAX_SHORT_CHUNKS)]
         if knobs.virtual_stages != "auto":
@@ -130,7 +133,7 @@ class Space:
         return -(-self.batch // (candidate.degrees()["dp"] * candidate.micro_batches))
 
     def _stage_counts(self, knobs: Knobs) -> list[int]:
-        mesh = self._request.mesh
+        mesh = self.mesh
         counts = divisors(self._devices, max(1, self.layers) + 2 * (knobs.pp != "auto"))
         counts = [count for count in counts if knobs.pp in ("auto", count)]
         return [count for count in counts if not mesh or count * mesh.devices == self._devices]
@@ -147,7 +150,7 @@ class Space:
         return [n for n in counts if n == 1 or self.batch // n >= self._target.least_micro_batch]
 
     def _meshes(self, stages: int) -> Iterator[Candidate]:
-        if mesh := self._request.mesh:
+        if mesh := self.mesh:
             found = (Candidate(mesh, stages, 1, purposes) for purposes in _purposes(mesh))
             yield from (each for each in found if self._divides(**each.degrees()))
             return

@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from shardplan import files
-from shardplan.graph.graph import Graph, Tensor
+from shardplan.graph.chain import Model, as_graph
+from shardplan.graph.graph import Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import MeshLike
+from shardplan.operators.strategy import Strategy
 from shardplan.planner.jobs import Decoding, with_job
 from shardplan.planner.knobs import Count, checked_knobs
+from shardplan.planner.pins import device_orders
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import DEFAULT_OPTIMIZER, Precision
 from shardplan.planner.preparation import (
@@ -26,12 +29,12 @@ from shardplan.planner.targets.find import find_target
 
 
 def plan(
-    graph: Graph,
+    graph: Model,
     cluster: Cluster,
     *,
     mesh: MeshLike | None = None,
     memory: str | float | None = None,
-    pins: Mapping[Any, Sequence[Any]] | files.PathLike | None = None,
+    pins: Mapping[Any, Sequence[Any] | Strategy] | files.PathLike | None = None,
     gap: str | float = "1%",
     time_limit: float | None = None,
     inference: bool = False,
@@ -64,13 +67,15 @@ def plan(
 ) -> Plan:
     """The quickest layout of a graph that fits in each device's memory, with a bound on the best.
 
-    The arguments are those of `shardplan plan`. `pins` may be the path of MindSpore's operator
-    strategy file. `progress` is called with the number of candidates done and their total. Once
-    there is a plan, Ctrl-C or `time_limit` returns the best so far.
+    In place of a graph it takes an `OperatorInfo`, or a list or dict of them, which form a chain.
+    The other arguments are those of `shardplan plan`. A pin may be a `Strategy`, and `pins` may be
+    the path of MindSpore's operator strategy file. `progress` is called with the number of
+    candidates done and their total. Once there is a plan, Ctrl-C or `time_limit` returns the best
+    so far.
     """
     started = time.monotonic()
     report = checked_progress(progress)
-    inference = inference or decode
+    graph, inference = as_graph(graph), inference or decode
     types = Precision(weights, compute, gradients, optimizer_state)
     request = plain_request(
         graph, cluster, memory, inference, optimizer, precision, types, freeze, allow_uneven, target
@@ -81,12 +86,13 @@ def plan(
     counts = {"dp": dp, "tp": tp, "cp": cp, "ep": ep, "pp": pp}
     counts |= {"virtual_stages": virtual_stages, "micro_batch": micro_batch}
     knobs, free_knobs = (
-        checked_knobs(graph, find_target(engine), not inference, recompute, **counts)
+        checked_knobs(graph, find_target(engine), not inference, decode, recompute, **counts)
         for engine in (request.target, None)
     )
     request = replace(
         request,
         pins=written(pins, graph),
+        device_orders=device_orders(pins),
         gap=parse_gap(gap),
         time_limit_seconds=checked_time_limit(time_limit),
         zero=checked_zero(zero),

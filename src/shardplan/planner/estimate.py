@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from shardplan.errors import ShardplanError, first_few
 from shardplan.graph.batch import first_input
+from shardplan.graph.chain import Model, as_graph
 from shardplan.graph.graph import Graph, Tensor
 from shardplan.graph.slots import INNER_ROLES
 from shardplan.hardware.cluster import Cluster
@@ -29,7 +30,7 @@ _GAP = 1e-3
 
 
 def estimate(
-    graph: Graph,
+    graph: Model,
     cluster: Cluster,
     *,
     dp: int | None = None,
@@ -67,7 +68,7 @@ def estimate(
     `micro_batch` is by default a replica's whole share of the batch, or 1 in a pipeline.
     A decoding pipeline has one micro-batch for each stage.
     """
-    inference = inference or decode
+    graph, inference = as_graph(graph), inference or decode
     types = Precision(weights, compute, gradients, optimizer_state)
     request = plain_request(
         graph, cluster, memory, inference, optimizer, precision, types, freeze, allow_uneven, target
@@ -84,7 +85,7 @@ def estimate(
             checked_count(spelled(flag), value, "or leave it out")
     counts |= {f: 1 for f, n in counts.items() if n is None and f not in ("dp", "micro_batch")}
     engine = find_target(request.target)
-    knobs = checked_knobs(graph, engine, not inference, recompute or "none", **counts)
+    knobs = checked_knobs(graph, engine, not inference, decode, recompute or "none", **counts)
     if decode and knobs.micro_batch == "auto":
         knobs = replace(knobs, micro_batch=_one_for_each_stage(graph, cluster, knobs))
     request = replace(request, gap=_GAP, zero=checked_zero(zero) or 0, knobs=_completed(knobs))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from shardplan.layout.layout import Layout
+from shardplan.planner.legal_splits import check_splits
 
 if TYPE_CHECKING:
     from shardplan.planner.plan import Plan
@@ -19,6 +20,7 @@ class _Tensor(msgspec.Struct):
 
 class _Node(msgspec.Struct):
     name: str
+    op: str
     inputs: list[str]
 
 
@@ -48,6 +50,7 @@ def check_parts(plan: "Plan") -> None:
     if axes | {len(plan.mesh_axes)} != {len(plan.mesh)}:
         raise ValueError("its layouts don't fit its mesh")
     _check_figures(plan)
+    check_splits(plan)
 
 
 def _check_figures(plan: "Plan") -> None:

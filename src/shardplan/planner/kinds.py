@@ -45,6 +45,7 @@ def classified(
                 sum(math.prod(operand.shape) for operand in operands if operand.parameter),
                 narrow=tuple([(at, own) for at, own in held if own and own.groups]),
                 fp8=node.name in fp8,
+                device_order=pins.orders.get(node.name),
             )
         )
     return found

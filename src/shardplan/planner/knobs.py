@@ -76,12 +76,17 @@ def spelled(flag: str) -> str:
 
 
 def checked_knobs(
-    graph: Graph, target: Target, training: bool, recompute: str | None, **counts: Count
+    graph: Graph,
+    target: Target,
+    training: bool,
+    decoding: bool,
+    recompute: str | None,
+    **counts: Count,
 ) -> Knobs:
-    """A config's training step has every knob open. Any other keeps its caller's loop."""
+    """Decoding and a config's training have every knob open. Other steps keep the caller's loop."""
     given = {flag: _count(flag, value) for flag, value in counts.items() if value is not None}
     if target.schedules:
-        is_open = bool(graph._config) and training
+        is_open = decoding or (bool(graph._config) and training)
         stages = given.setdefault("pp", "auto" if is_open or "virtual_stages" in given else 1)
         if is_open or stages != 1:
             given.setdefault("micro_batch", "auto")

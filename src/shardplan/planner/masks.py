@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardplan.graph.recomputation import MODES, Mode
 from shardplan.hardware.mesh import Mesh
+from shardplan.layout.device_order import device_order
 from shardplan.layout.layout import REPLICATED, Layout, Placement
 from shardplan.planner.keys import CostKey, OnRoute, UseKey
 from shardplan.planner.options import Options
@@ -218,6 +219,8 @@ def _strategies(options: Options, kind: int, recipe: Splitting | None) -> list[i
     for pin, layouts in zip(pins, (*own.inputs, *own.outputs), strict=True):
         if pin is not None:
             kept = [index for index in kept if holds(pin, layouts[index], mesh)]
+    if order := operator.device_order:
+        kept = [index for index in kept if device_order(own.strategies[index], mesh.sizes) == order]
     if recipe:
         recipe = recipe.decoding(operator) if options.step.caches else recipe
         allowed = recipe.allowed(operator, own.strategies, mesh)

@@ -1,6 +1,6 @@
 """The options of every operator and every stop on one mesh."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -26,7 +26,10 @@ class OperatorOptions:
     def __init__(self, operator: Operator, fabric: Fabric, target: Target) -> None:
         rule, mesh_sizes = operator.info.rule, fabric.mesh.sizes
         pending = operator.takes_pending and not target.mirrors
-        found = arrangements(rule.sizes, operator.slots, mesh_sizes, pending=pending)
+        slots = operator.slots
+        if operator.device_order is not None:  # a pinned strategy may split what a search spares
+            slots = tuple(replace(slot, last_resort=False) for slot in slots)
+        found = arrangements(rule.sizes, slots, mesh_sizes, pending=pending)
         info = operator.info
         for at, storage in operator.narrow:
             shape, pairs = info.inputs[at], zip(found, rule.input_layouts(at, found), strict=True)

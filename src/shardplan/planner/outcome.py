@@ -111,7 +111,7 @@ def _plan(found: Found, search: CandidateSearch, tables: Tables) -> Plan:
 
 
 def _searched(search: CandidateSearch, tables: Tables) -> Searched:
-    every = [*search.bounds, *search.left_out]
+    every = list(search.bounds)
     return Searched(
         meshes=len({each.mesh for each in every}),
         solved=len({each.mesh for each in search.tried}),
@@ -119,6 +119,7 @@ def _searched(search: CandidateSearch, tables: Tables) -> Searched:
         most_stages=max(each.stages for each in every),
         most_micro_batches=max(each.micro_batches for each in every),
         left_out=len(search.left_out),
+        bound_without_left_out_seconds=search.bound_without_left_out / TICKS_PER_SECOND,
     )
 
 

@@ -15,9 +15,11 @@ from shardplan.errors import ShardplanError, first_few, suggest, unknown
 from shardplan.files import naming
 from shardplan.graph.graph import Graph, Tensor
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
+from shardplan.layout.device_order import DeviceOrder, common_mesh, sizes_of
 from shardplan.layout.layout import Layout
 from shardplan.operators.rule import Rule, named
 from shardplan.operators.splits import factor_splits_for
+from shardplan.operators.strategy import Strategy
 from shardplan.planner.strategy_file import strategies_in as strategies_in
 
 # For each dimension, a count, or axis names joined by `+`, outermost first.
@@ -25,6 +27,8 @@ TensorPin = tuple[int | str, ...]
 OperatorPin = tuple[TensorPin, ...]
 # As a user writes it, and as a plan file holds it.
 WrittenPins = dict[str, list[Any]]
+# A `Strategy` is written as its splits, and under the same name its order of the devices.
+DeviceOrders = dict[str, DeviceOrder]
 
 _CONSTANTS = {"true": "True", "false": "False", "null": "None", "none": "None"}
 
@@ -64,6 +68,8 @@ def written_pins(pins: Mapping[Any, Any]) -> WrittenPins:
         return value if isinstance(value, str) else int(value)
 
     def written(name: str, pin: Any) -> list[Any]:
+        if isinstance(pin, Strategy):
+            pin = pin.splits
         if isinstance(pin, str):
             with suppress(ValueError):
                 pin = typed_value(pin)
@@ -76,6 +82,12 @@ def written_pins(pins: Mapping[Any, Any]) -> WrittenPins:
     if not isinstance(pins, Mapping):
         raise ShardplanError(f"pins is {pins!r}; give a mapping, like {{'up': [[2, 1], [4, 1]]}}")
     return {name_of(name): written(name, pin) for name, pin in pins.items()}
+
+
+def device_orders(pins: object) -> DeviceOrders:
+    """Those of the pins that are strategies."""
+    given = pins.items() if isinstance(pins, Mapping) else ()
+    return {name_of(name): pin._device_order for name, pin in given if isinstance(pin, Strategy)}
 
 
 def show_pins(pins: WrittenPins) -> str:
@@ -110,14 +122,25 @@ def _axes(entry: str, mesh: Mesh) -> list[int] | None:
 
 @dataclass
 class Pins:
-    """The pins on each operator and tensor of a graph."""
+    """The pins on each operator and tensor of a graph.
+
+    `orders` has the operators that are pinned to a `Strategy`. An empty order leaves it to the
+    search which device holds which shard.
+    """
 
     operators: dict[str, OperatorPin] = field(default_factory=dict)
     tensors: dict[str, TensorPin] = field(default_factory=dict)
+    orders: DeviceOrders = field(default_factory=dict)
 
     @classmethod
     def on(
-        cls, graph: Graph, written: WrittenPins, devices: int, mesh: Mesh | None, uneven: bool
+        cls,
+        graph: Graph,
+        written: WrittenPins,
+        orders: DeviceOrders,
+        devices: int,
+        mesh: Mesh | None,
+        uneven: bool,
     ) -> "Pins":
         """A glob skips other ranks. An exact name beats a glob, and a later glob an earlier."""
         pins = cls()
@@ -129,13 +152,31 @@ class Pins:
                     with naming(name):
                         _check(rules[name].uneven if uneven else rules[name], pin, devices, mesh)
                     pins.operators[name] = tuple(map(tuple, pin))
+                    pins.orders.pop(name, None)
+                    if pattern in orders:
+                        is_its_own = _input_splits(rules[name], orders[pattern]) == pin
+                        pins.orders[name] = orders[pattern] if is_its_own else ()
             else:
                 ranks = {name: [len(tensor.shape)] for name, tensor in graph.tensors.items()}
                 for name in _targets(pattern, "tensor", ranks, [len(pin)]):
                     with naming(name):
                         _check_tensor(graph.tensors[name], pin, devices, mesh, uneven)
                     pins.tensors[name] = tuple(pin)
+        if not pins._orders_fit(devices, mesh):
+            pins.orders = dict.fromkeys(pins.orders, ())
         return pins
+
+    def _orders_fit(self, devices: int, mesh: Mesh | None) -> bool:
+        """Whether the given mesh, or else some mesh, has every strategy's device matrix."""
+        sizes = tuple(size for size in mesh.sizes if size > 1) if mesh else (devices,)
+        common = common_mesh([sizes, *(sizes_of(each) for each in self.orders.values() if each)])
+        return common == sizes if mesh else common is not None
+
+    @property
+    def fine_mesh(self) -> Mesh | None:
+        """The mesh that the pinned strategies need, if it has more axes than a search tries."""
+        sizes = common_mesh(sizes_of(each) for each in self.orders.values() if each)
+        return Mesh.unnamed(sizes) if sizes and len(sizes) > MAX_SEARCHED_AXES else None
 
     def includes(self, other: "Pins") -> bool:
         """Whether these take away all that the others do."""
@@ -151,6 +192,17 @@ class Pins:
                 splits = [next((each for each in own if each != 1), 1) for own in dimensions]
                 found[node.name] = tuple(splits[::-1])
         return found
+
+
+def _input_splits(rule: Rule, order: DeviceOrder) -> list[list[int]] | None:
+    """None if the order splits a factor that the rule lacks."""
+    layout, sizes = Layout(placement for placement, _ in order), [size for _, size in order]
+    if any(factor >= len(rule.factors) for factor, _ in layout):
+        return None
+    return [
+        list(rule.input_layouts(at, [layout])[0].splits(len(operand), sizes))
+        for at, operand in enumerate(rule.inputs)
+    ]
 
 
 def _targets(

@@ -18,11 +18,13 @@ from shardplan.hardware.mesh import MeshLike
 from shardplan.hardware.units import show_bytes, show_seconds
 from shardplan.layout.layout import Layout
 from shardplan.layout.shares import as_slice, share
+from shardplan.operators.strategy import Strategy
 from shardplan.planner.integrity import check_parts
 from shardplan.planner.pins import name_of
 from shardplan.planner.precision import Storage
 from shardplan.planner.request import Request
 from shardplan.planner.rings import Method
+from shardplan.planner.saved_strategies import chosen_strategy
 
 if TYPE_CHECKING:
     from shardplan.exploring.rows import Sweep
@@ -147,6 +149,8 @@ class Searched(msgspec.Struct, frozen=True):
     most_stages: int = 1
     most_micro_batches: int = 1
     left_out: int = 0  # candidates that were neither tried nor ruled out
+    # None where the plan's own bound is this one, and so says nothing of those left out.
+    bound_without_left_out_seconds: float | None = None
 
 
 class Context(msgspec.Struct, frozen=True):
@@ -232,9 +236,18 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True, rename={"_conte
     @property
     def gap(self) -> float:
         """How much slower than the best plan in the searched space this one can be, as a share."""
-        if self.step_seconds == self.lower_bound_seconds:
+        return self._gap_to(self.lower_bound_seconds)
+
+    @property
+    def _gap_without_left_out(self) -> float:
+        """The same among the candidates that were tried or ruled out."""
+        bound = self._context.searched.bound_without_left_out_seconds
+        return self.gap if bound is None else self._gap_to(bound)
+
+    def _gap_to(self, bound_seconds: float) -> float:
+        if self.step_seconds == bound_seconds:
             return 0.0
-        return self.step_seconds / max(self.lower_bound_seconds, 1e-9) - 1
+        return self.step_seconds / max(bound_seconds, 1e-9) - 1
 
     @property
     def fits(self) -> bool:
@@ -259,6 +272,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True, rename={"_conte
         own = share(tuple(shape), layout, self.mesh, tuple(device))
         return tuple(as_slice(each) or each.tolist() for each in own)
 
+    def strategy(self, name: str | Tensor) -> Strategy:
+        """The strategy that an operator was given, with its forward time alone."""
+        return chosen_strategy(self, name_of(name))
+
     def explain(self, name: str | Tensor | None = None) -> "Page":
         """What limits the plan; or what an operator or a tensor chose, and what else it could."""
         from shardplan.report.explanation import explanation
@@ -274,7 +291,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True, rename={"_conte
     def replan(
         self,
         *,
-        pins: Mapping[Any, Sequence[Any] | None] | None = None,
+        pins: Mapping[Any, Sequence[Any] | Strategy | None] | None = None,
         memory: str | float | None = None,
         batch: int | None = None,
         cluster: Cluster | None = None,

@@ -17,10 +17,10 @@ from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MeshLike, parse_mesh, read_mesh
 from shardplan.planner.frameworks import checked_framework
 from shardplan.planner.parameters import with_sparse_tables
-from shardplan.planner.pins import Pins, WrittenPins, strategies_in, written_pins
+from shardplan.planner.pins import WrittenPins, strategies_in, written_pins
 from shardplan.planner.precision import Precision, find_optimizers, find_precision
 from shardplan.planner.quantization import FORMATS, narrow_name, of_config
-from shardplan.planner.request import Request, checked_globs, memory_limit
+from shardplan.planner.request import Request, checked_globs, memory_limit, pins_of
 from shardplan.planner.step import Step
 from shardplan.planner.tables import Tables
 from shardplan.planner.targets.find import checked_target, find_target
@@ -40,8 +40,6 @@ def plain_request(
     target: str | None,
 ) -> Request:
     """What a step is, with nothing said yet of how to lay it out or how hard to search."""
-    if not isinstance(graph, Graph):
-        raise ShardplanError(f"{graph!r} is not a Graph; make one with shardplan.load or Graph()")
     check_cluster(cluster)
     check_tokens(graph.tokens)
     if not graph.nodes:
@@ -125,7 +123,7 @@ def tables_for(graph: Graph, cluster: Cluster, request: Request) -> Tables:
         source, graph = graph, decoding(graph, asked.context, asked.cache)
     graph._config, graph._source = given._config, source
     devices = request.mesh.devices if request.mesh else cluster.devices
-    pins = Pins.on(graph, request.pins, devices, request.mesh, request.allow_uneven)
+    pins = pins_of(request, graph, devices)
     find_target(request.target).check(graph, cluster.devices)
     return Tables(Step(graph, request, pins), cluster)
 

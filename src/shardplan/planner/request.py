@@ -9,12 +9,12 @@ from numbers import Real
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.adapters import Adapters
-from shardplan.graph.graph import Tensor
+from shardplan.graph.graph import Graph, Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import Mesh
 from shardplan.hardware.units import parse_bytes, show_bytes
 from shardplan.planner.knobs import Knobs
-from shardplan.planner.pins import WrittenPins, name_of
+from shardplan.planner.pins import DeviceOrders, Pins, WrittenPins, name_of
 from shardplan.planner.precision import Precision
 from shardplan.planner.quantization import Quantization
 
@@ -55,6 +55,13 @@ class Request:
     quantization: Quantization | None = None
     fp8_products: bool = False  # those of linear layers, whatever their weights are stored in
     serving: Serving | None = None
+    device_orders: DeviceOrders = field(default_factory=dict)
+
+
+def pins_of(request: Request, graph: Graph, devices: int) -> Pins:
+    """A request's pins on the operators and tensors that they name."""
+    orders, mesh = request.device_orders, request.mesh
+    return Pins.on(graph, request.pins, orders, devices, mesh, request.allow_uneven)
 
 
 def memory_limit(memory: str | float | None, cluster: Cluster) -> int:

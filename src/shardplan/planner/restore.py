@@ -13,10 +13,10 @@ from shardplan.layout.resharding import Fabric
 from shardplan.planner.masks import unmasked
 from shardplan.planner.micro_batches import MicroBatches
 from shardplan.planner.options import Options, RouteOptions
-from shardplan.planner.pins import Pins
 from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import Plan, StageLayouts
 from shardplan.planner.pricing import Pricing
+from shardplan.planner.request import pins_of
 from shardplan.planner.routes import Stop
 from shardplan.planner.schedule import Schedule
 from shardplan.planner.stages import Stages
@@ -35,7 +35,7 @@ def restored(plan: Plan, engine: str | None = None) -> tuple[Found, Stages]:
     try:
         graph = from_document(plan._context.graph)
         devices = cluster.devices // plan.stages
-        pins = Pins.on(graph, request.pins, devices, request.mesh, request.allow_uneven)
+        pins = pins_of(request, graph, devices)
         stages = Stages(whole := Step(graph, request, pins))
         mesh = mesh_of(plan)
         fabric = Fabric(cluster, mesh, whole.framework.doubling_seconds)

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 
 from shardplan.graph.recomputation import Modes
 from shardplan.layout.arrangements import Slot
+from shardplan.layout.device_order import DeviceOrder
 from shardplan.layout.layout import Shape
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.work import Usage
@@ -41,6 +42,7 @@ class Operator(NamedTuple):
     makes_logits: bool = False  # it may run a chunk of rows at a time, together with the loss
     narrow: tuple[tuple[int, Storage], ...] = ()  # its narrow weights, by position
     fp8: bool = False  # its products
+    device_order: DeviceOrder | None = None  # if it is pinned to a strategy; empty for any
 
 
 class Port(NamedTuple):

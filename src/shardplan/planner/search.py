@@ -1,5 +1,6 @@
 """The outer search: try candidates, and drop those that their bound rules out."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +27,12 @@ _EFFORTS = (1, 4, 16, 64, 256)
 # A candidate is solved at once if its bound is under this share of the best time. The others wait,
 # up to this many, since a better plan may yet rule them out.
 _PROMISING, _MAX_WAITING = 0.93, 16
-# Where stages or micro-batches are searched: how many candidates with three axes are tried, with
-# how many entries in their tables.
+# Where stages or micro-batches are searched: how many of the most promising candidates with three
+# axes are tried, with how many entries in their tables.
 _FINE_CANDIDATES, _FINE_ENTRIES = 24, 20_000_000
+# The other candidates are tried too if they are at most this many times as many, or if there is a
+# time limit. Otherwise they keep the loose bound that they started with.
+_AFFORDABLE_REST = 3
 
 
 @dataclass
@@ -71,7 +75,6 @@ class CandidateSearch:
         self.leanest: Found | None = None  # while nothing fits
         self.least_memory_bound = math.inf
         self.tried: dict[Candidate, int] = {}  # with the entries in each one's tables
-        self.left_out: list[Candidate] = []
         self.finished = False
         self._hint = Hint()
         self._lesson = Lesson(math.inf, {}, {}, None, {})
@@ -87,8 +90,19 @@ class CandidateSearch:
 
     @property
     def bound(self) -> float:
-        """What no plan on any candidate can beat, those left out aside."""
+        """What no plan on any candidate can beat, whether it was tried or not."""
         return min([self.ticks, *self._proven().values()])
+
+    @property
+    def left_out(self) -> list[Candidate]:
+        """The candidates that are neither tried nor ruled out."""
+        return [each for each in self.bounds if self._is_untried(each)]
+
+    @property
+    def bound_without_left_out(self) -> float:
+        """What no plan on any other candidate can beat."""
+        proven = self._proven()
+        return min([self.ticks, *(proven[each] for each in proven if not self._is_untried(each))])
 
     def _proven(self) -> dict[Candidate, float]:
         least = dict(self._settled)
@@ -124,49 +138,48 @@ class CandidateSearch:
         """Meshes of up to two axes first, then finer ones, then more work where doubt remains."""
         coarse = [each for each in self.bounds if len(each.mesh.sizes) <= 2]
         fine = [each for each in self.bounds if len(each.mesh.sizes) > 2]
-        is_capped = self._varies and not self._tables.step.request.mesh
-        most = min(len(fine), _FINE_CANDIDATES) if is_capped else len(fine)
-        total = len(coarse) + most
         coarse.sort(key=lambda each: (each.stages, len(each.mesh.sizes), each.mesh.sizes[::-1]))
         if (first := self._lesson.best) and first in self.bounds and not self._out_of_time():
             self._try(first)
             self._solve_waiting(0)
-        for done, candidate in enumerate(coarse):
+        for done, candidate in enumerate(itertools.chain(coarse, self._fine_to_try(fine))):
             if self._out_of_time():
                 return
-            progress(done, total)
+            progress(done, len(self.bounds))
             self._try(candidate)
+        self._finish()
+
+    def _fine_to_try(self, fine: list[Candidate]) -> Iterator[Candidate]:
+        """The most promising first. The caller tries each before it asks for the next."""
         self._solve_waiting(0)
-        spent: list[int] = []
+        is_capped = self._varies and not self._tables.space.mesh
         promise, known = Promise(fine), self._lesson.entries
         for candidate, bound in self._proven().items() if fine else ():
             if candidate in self.tried or candidate in known:
                 promise.learn(candidate, bound)
         self._favour_the_best(promise)
+        entries: list[int] = []  # in the tables of each that was tried
+        rest: list[Candidate] = []
         for candidate in promise:
-            if self._out_of_time():
-                return
-            is_spent = len(spent) >= most or sum(spent) > _FINE_ENTRIES
+            is_spent = len(entries) >= _FINE_CANDIDATES or sum(entries) > _FINE_ENTRIES
             if is_capped and (is_spent or self._mirrors_one_tried(candidate)):
-                self._leave_out(candidate)
-            else:
-                progress(min(total - 1, len(coarse) + len(spent)), total)
-                self._try(candidate)
-                self._favour_the_best(promise)
-                if entries := self.tried.get(candidate) or known.get(candidate):
-                    spent.append(entries)
-        self._solve_waiting(0)
-        self._finish()
+                rest.append(candidate)
+                continue
+            yield candidate
+            self._favour_the_best(promise)
+            if count := self.tried.get(candidate) or known.get(candidate):
+                entries.append(count)
+        if self._mask.is_recipe:  # a baseline needs no proof
+            return
+        self._branch()
+        rest = list(filter(self._is_untried, rest))
+        if len(rest) <= _AFFORDABLE_REST * len(entries) or self._effort.deadline < math.inf:
+            yield from rest
 
     def _favour_the_best(self, promise: Promise) -> None:
         """A rival's bound was raised only far enough to rule it out, so it flatters the rival."""
         if self.best:
             promise.learn(_candidate_of(self.best), self.ticks * (1 - 2 * self._effort.gap))
-
-    def _leave_out(self, candidate: Candidate) -> None:
-        if not (self._is_ruled_out(self.bounds[candidate]) or candidate in self.tried):
-            self.left_out.append(candidate)
-            del self.bounds[candidate]
 
     def _mirrors_one_tried(self, candidate: Candidate) -> bool:
         """Two axes within a node are all but interchangeable."""
@@ -176,9 +189,13 @@ class CandidateSearch:
         is_tried = mirrored in self.tried or mirrored in self._lesson.entries
         return is_alike and not self._tables.step.request.pins and is_tried
 
-    def _finish(self) -> None:
+    def _branch(self) -> None:
+        self._solve_waiting(0)
         for pipeline in self._in_doubt():
             self._advance(pipeline, pipeline.branch)
+
+    def _finish(self) -> None:
+        self._branch()
         if self.best is None and self._mask.is_recipe:
             self.finished = True
             return
@@ -189,26 +206,30 @@ class CandidateSearch:
                 self._advance(pipeline, lambda rival: pipeline.close(rival, effort))  # noqa: B023
                 if self.best and not pipeline.settled(self.ticks):
                     break  # it holds the bound down, whatever is proved of the others
-        self.finished = not ((self._open or self._waiting) and self._out_of_time())
+        self.finished = not ((self._open or self._waiting or self.left_out) and self._out_of_time())
 
     def _floor(self, stages: int, micro_batches: int) -> float:
         if self._varies and self._tables.least_bytes > self._effort.limit:
             return math.inf
         passes = self._least_passes(stages, micro_batches)
-        return math.floor(self._tables.least_ticks * passes / micro_batches)
+        return math.floor(self._tables.least_ticks(micro_batches) * passes)
 
     def _is_ruled_out(self, bound: float) -> bool:
         return self.ticks <= bound * (1 + self._effort.gap)
+
+    def _is_untried(self, candidate: Candidate) -> bool:
+        return not (candidate in self.tried or self._is_ruled_out(self.bounds[candidate]))
 
     def _out_of_time(self) -> bool:
         return self.best is not None and time.monotonic() >= self._effort.deadline
 
     def _try(self, candidate: Candidate) -> None:
-        if self._is_ruled_out(self.bounds[candidate]) or candidate in self.tried:
+        if not self._is_untried(candidate):
             return
         attempt = self._attempt(candidate, self._mask.on(candidate.purposes))
         if attempt is None:
-            self.bounds[candidate] = math.inf
+            if candidate.mesh not in self._tables.too_large:  # it has no plan at all
+                self.bounds[candidate] = math.inf
             return
         self._bound_more_micro_batches(attempt)
         self._screen(attempt)

@@ -35,6 +35,7 @@ class Tables:
         self._steps = MicroBatches(step, self.stages)
         self._kept: dict[tuple[Mesh, int], Masks] = {}
         self._room = _KEPT_ENTRIES
+        self._least_ticks: dict[int, int] = {}
         self.hints: dict[Stage, Prices] = {}  # each structure's last prices in a free search
         self._borrowed: dict[Mesh, Fabric] = {}
 
@@ -57,15 +58,16 @@ class Tables:
         own = self.cluster, self.step.framework.doubling_seconds
         self._borrowed = {f.mesh: f for f in fabrics if (f.cluster, f.doubling_seconds) == own}
 
-    @cached_property
-    def least_ticks(self) -> int:
-        """An even share of the unsplit work, which no candidate beats."""
-        step, cluster = self.step, self.cluster
-        floors = [
-            least_ticks(each, step.framework, cluster.device, cluster.devices)
-            for each in step.operators
-        ]
-        return sum(floors[kind] for kind in step.operator_kinds)
+    def least_ticks(self, micro_batches: int) -> int:
+        """An even share of one micro-batch's unsplit work, which no mesh beats."""
+        if micro_batches not in self._least_ticks:
+            step, cluster = self._steps[micro_batches], self.cluster
+            floors = [
+                least_ticks(each, step.framework, cluster.device, cluster.devices)
+                for each in step.operators
+            ]
+            self._least_ticks[micro_batches] = sum(floors[kind] for kind in step.operator_kinds)
+        return self._least_ticks[micro_batches]
 
     @cached_property
     def least_bytes(self) -> int:
@@ -89,7 +91,7 @@ class Tables:
             self._kept[key] = self._kept.pop(key) if key in self._kept else self._priced(*key)
             masked = self._kept[key].masked(mask)
         except TooManyLayoutsError:
-            if self.step.request.mesh:
+            if self.space.mesh:
                 raise
             self.too_large.add(mesh)
             return None

@@ -45,11 +45,16 @@ BASELINES = {
 # A decoding step has no state to shard, and no sequence to split between blocks.
 _DECODING = {name: BASELINES[name] for name in ("data parallel", "tensor parallel")}
 _DECODING[BEST_RECIPE] = Baseline(0, None, False)
+# What a named family has only where a flag fixes it.
+_ADDED = {"cp": "context parallel", "ep": "expert parallel", "pp": "pipeline"}
 
 
 def baselines_of(tables: Tables) -> dict[str, Baseline]:
-    """Those that suit its request."""
-    return _DECODING if tables.step.caches else BASELINES
+    """Those that suit its request. A name also says what the request's flags add to the family."""
+    families = _DECODING if tables.step.caches else BASELINES
+    fixed = tables.step.request.knobs.fixed
+    added = "".join(f" + {words}" for flag, words in _ADDED.items() if fixed.get(flag, 1) > 1)
+    return {name if name == BEST_RECIPE else name + added: own for name, own in families.items()}
 
 
 def recipe_of(space: Space, candidate: Candidate, mask: Mask, schedule: Schedule) -> Recipe:
@@ -125,7 +130,7 @@ class Tuner:
         """A named family has no stages, context or experts split unless the request fixes them."""
         space, knobs = self._tables.space, self._request.knobs
         if baseline.tensor_parallel is not None:
-            knobs = replace(knobs, **({"pp": 1, "cp": 1, "ep": 1} | knobs.fixed))  # type: ignore[arg-type]
+            knobs = replace(knobs, **(dict.fromkeys(_ADDED, 1) | knobs.fixed))  # type: ignore[arg-type]
         if knobs not in self._candidates:
             self._candidates[knobs] = space.recipes(knobs)
         wanted = baseline.tensor_parallel

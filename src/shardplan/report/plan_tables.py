@@ -110,7 +110,7 @@ def baselines(plan: Plan) -> Table:
             return [name, None, None, None, None, why]
         degree, recipe = baseline["tensor_parallel"] or 1, baseline.get("recipe")
         return [
-            name + f", {degree} ways" * (degree > 1 and name != BEST_RECIPE),
+            name if degree == 1 or name == BEST_RECIPE else _with_degree(name, degree),
             seconds,
             seconds / plan.step_seconds - 1 if plan.step_seconds else None,
             baseline["peak_memory_bytes"],
@@ -128,6 +128,11 @@ def baselines(plan: Plan) -> Table:
         Column("note", "Note" * any(each[-1] for each in rows)),
     ]
     return Table(columns, rows)
+
+
+def _with_degree(name: str, degree: int) -> str:
+    """The degree follows the part of the name that has the tensor parallelism."""
+    return name.replace("parallel", f"parallel, {degree} ways", 1)
 
 
 def _tuned(recipe: Recipe) -> str:

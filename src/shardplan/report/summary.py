@@ -11,7 +11,7 @@ from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
 from shardplan.hardware.units import GIB, show_bytes, show_seconds
 from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.frameworks import find_framework
-from shardplan.planner.knobs import Recipe
+from shardplan.planner.knobs import DEGREES, Recipe
 from shardplan.planner.pins import show_pins
 from shardplan.planner.plan import OPTIMAL_GAP, Plan, spelled
 from shardplan.planner.targets.find import find_target
@@ -51,7 +51,7 @@ def facts(plan: Plan) -> tuple[Page, Page]:
         ("Step time", [*_time(plan)]),
         ("Serving", [*_serving(plan)]) if plan.serving else ("Speed", [_speed(plan)]),
         ("Memory", [*_memory(plan)]),
-        ("Mesh", [_mesh(plan)]),
+        ("Mesh", [_mesh(plan), *_named_axes(plan)]),
         ("Plan", [*in_words(plan)]),
     ]
     if plan.target:
@@ -74,9 +74,13 @@ def facts(plan: Plan) -> tuple[Page, Page]:
 
 def tables(plan: Plan) -> list[tuple[Table, str]]:
     """The baselines and the products, each with any sentence that follows it."""
-    best = plan.baselines[BEST_RECIPE].get("recipe") if BEST_RECIPE in plan.baselines else None
-    flags = str(Recipe(**best)) if best else ""
+    flags = str(_best_recipe(plan) or "")
     return [(baselines(plan), flags and f"The best recipe is {flags}"), _products(plan)]
+
+
+def _best_recipe(plan: Plan) -> Recipe | None:
+    best = plan.baselines[BEST_RECIPE].get("recipe") if BEST_RECIPE in plan.baselines else None
+    return Recipe(**best) if best else None
 
 
 def _mesh(plan: Plan) -> str:
@@ -84,10 +88,33 @@ def _mesh(plan: Plan) -> str:
     return f"{mesh}{f', in each of {plan.stages} stages' * (plan.stages > 1)}"
 
 
+def _named_axes(plan: Plan) -> Iterator[str]:
+    """An axis that is named like a recipe's flag is not held to that role."""
+    sizes = {name.lower(): size for name, size in zip(plan.mesh_axes, plan.mesh, strict=True)}
+    counts = {flag: sizes[flag] for flag in (*DEGREES, "pp") if flag in sizes}
+    if plan.recipe or plan._context.request.knobs.shapes_products or not counts:
+        return
+    text = "The names are only labels, so any axis may split anything."
+    if "pp" in counts:
+        yield f"{text} For pipeline stages, give --pp {counts['pp']} in place of that axis."
+    elif recipe := _best_recipe(plan):
+        degrees = Recipe(recipe.dp, recipe.tp, recipe.cp, recipe.ep)
+        yield f"{text} To hold the axes to their names, add {str(degrees) or '--dp 1'}."
+    elif plan.stopped_early:
+        yield text
+    else:
+        yield f"{text} No recipe gives the axes the roles that they are named for."
+
+
 def _time(plan: Plan) -> Iterator[str]:
     gap = f"gap {plan.gap:.2%}" + ", optimal" * (plan.status == "optimal")
     bound = f"; no plan searched can beat {show_seconds(plan.lower_bound_seconds)} ({gap})"
     yield show_seconds(plan.step_seconds) + bound * (not plan.recipe)
+    if plan._gap_without_left_out < plan.gap and not plan.stopped_early:
+        yield (
+            f"That bound is loose: {counted(plan._context.searched.left_out, 'candidate')} went"
+            f" untried. On the others the gap is {plan._gap_without_left_out:.2%}."
+        )
     seconds = dict(plan.seconds_by_kind)
     hidden = seconds.pop("hidden_communication")
     parts = [f"{spelled(kind)} {show_seconds(each)}" for kind, each in seconds.items() if each]
@@ -223,10 +250,12 @@ def _quantization(plan: Plan) -> Iterator[str]:
 def _searched(plan: Plan) -> str:
     request, searched = plan._context.request, plan._context.searched
     meshes = f"{counted(searched.meshes, 'mesh', 'meshes')} of up to {MAX_SEARCHED_AXES} axes"
+    if len(plan.mesh) > MAX_SEARCHED_AXES:
+        meshes = counted(searched.meshes, "mesh", "meshes")
     splits = "even splits, uneven ones" if request.allow_uneven else "even splits"
     text = f"{splits} and parameter sharding on {'the given mesh' if request.mesh else meshes}"
     if searched.too_large:
-        text += f", less {searched.too_large} with too many layouts"
+        text += f", of which {searched.too_large} had too many layouts to try"
     if request.pins:
         text += f", under the pins {show_pins(request.pins)}"
     if request.zero is not None:
@@ -234,14 +263,15 @@ def _searched(plan: Plan) -> str:
     if request.knobs.flags:
         text += f", under {request.knobs.flags}"
     text += f"; {_knobs(plan)}"
-    if searched.left_out:
-        text += f". Of the three-axis candidates, the {searched.left_out:,} least promising were"
-        text += " left out, of the bound too"
+    if searched.left_out and searched.bound_without_left_out_seconds is None:
+        text += f". Its bound says nothing of the {searched.left_out:,} candidates left untried"
     if plan.stopped_early:
         text += f". Stopped early, with {searched.solved} of {searched.meshes} meshes tried"
-    elif plan.gap > request.gap + OPTIMAL_GAP:
+    elif plan._gap_without_left_out > request.gap + OPTIMAL_GAP:
         text += f". The solver's work ran out before a gap of {request.gap:.2%}"
         text += "; with a time limit it works for longer" * (request.time_limit_seconds is None)
+    elif plan._gap_without_left_out < plan.gap and request.time_limit_seconds is None:
+        text += ". With --time-limit, the search goes on to the untried candidates"
     return text
 
 
