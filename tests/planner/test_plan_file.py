@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import shardplan as sp
+from shardplan.operators.info import FAMILIES
 from tests.models import chain, h100, llama, saved
 
 KEYS = """format status step_seconds lower_bound_seconds peak_memory_bytes memory_limit_bytes
@@ -83,3 +84,58 @@ def test_a_failed_save_leaves_the_old_file(plan, tmp_path, monkeypatch):
     with pytest.raises(sp.ShardplanError, match=r"plan\.json: No space"):
         plan.save(tmp_path / "plan.json")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def edit_listed_splits(content, splits):
+    content["operators"]["layers.0"]["splits"] = splits
+
+
+def edit_listed_axes(content, axes):
+    content["tensors"]["w.0"]["axes"] = axes
+
+
+def edit_layout(content, stop):
+    content["private"]["stages"][0]["tensors"]["layers.0"]["held"] = stop
+
+
+def edit_layout_and_splits(content, weight):
+    """Both views agree, but the weight's columns are split and the result's are not."""
+    content["private"]["stages"][0]["operators"]["layers.0"]["inputs"][1] = weight
+    edit_listed_splits(content, [[2, 2], [1, 2]])
+
+
+def edit_size(content, rows):
+    """The same layouts, for rows that they don't divide."""
+    content["private"]["graph"]["tensors"]["x"]["shape"][0] = rows
+
+
+@pytest.mark.parametrize(
+    ("edit", "value", "message"),
+    [
+        (edit_listed_splits, [[3, 1], [1, 1]], r"layers.0 lists the splits \[\[3, 1\]"),
+        (edit_listed_splits, [[4, 1], [1, 1]], "only a pin can change them"),
+        (edit_listed_splits, [[2, 2]], "layers.0 lists the splits"),
+        (edit_listed_axes, [[7], []], "axes listed for w.0"),
+        (edit_layout, "S0 S0", "can't have the layout S0 S0"),
+        (edit_layout, "S2 R", "can't have the layout S2 R"),
+        (edit_layout, "S0/5 R", "can't have the layout S0/5 R"),
+        (edit_layout_and_splits, "R S1", "layers.0, MatMul.* can't be split as its layouts say"),
+        (edit_size, 6145, "layers.0, MatMul.* can't be split as its layouts say"),
+    ],
+)
+def test_edited_splits_are_refused_on_loading(plan, tmp_path, edit, value, message):
+    content = json.loads(plan.to_json())
+    edit(content, value)
+    with pytest.raises(sp.ShardplanError, match=rf"plan\.json: the plan is damaged: .*{message}"):
+        sp.Plan.load(saved(tmp_path, content, "plan.json"))
+
+
+def test_a_plan_opens_before_its_users_operator_is_declared(tmp_path):
+    class Scan(sp.OperatorInfo):
+        def declare(self):
+            return self.infer_rule("batch time -> batch time", whole=["time"])
+
+    plan = sp.plan(sp.operator_info("Scan", [(64, 4096)]), h100(4))
+    plan.save(tmp_path / "plan.json")
+    del FAMILIES["Scan"]
+    assert sp.Plan.load(tmp_path / "plan.json") == plan

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import shardplan as sp
 from shardplan.report.folding import fold
 from tests.models import chain, h100, llama
@@ -53,3 +55,28 @@ def test_names_stay_text():
 def test_only_layers_that_agree_are_folded():
     described = {f"h.{layer}.up": layer in (3, 4) for layer in range(12)} | {"head": False}
     assert [label for label, *_ in fold(described)] == ["h.{0-2,5-11}.up", "h.{3-4}.up", "head"]
+
+
+@pytest.mark.parametrize(
+    ("mesh", "flags"), [("dp=2,tp=2", {"dp": 2, "tp": 2}), ("CP=2,TP=2", {"tp": 2, "cp": 2})]
+)
+def test_axes_that_are_named_for_roles_come_with_the_flags_that_hold_them(tmp_path, mesh, flags):
+    graph = llama(tmp_path)
+    text = " ".join(str(sp.plan(graph, h100(4), mesh=mesh)).split())
+    typed = " ".join(f"--{flag} {count}" for flag, count in flags.items())
+    assert "only labels" in text and f"add {typed}." in text
+    held = sp.plan(graph, h100(4), mesh=mesh, **flags)
+    roles = held.operators["model.layers.0.mlp.up_proj"]["roles"]
+    assert roles == ["batch" if "dp" in flags else "sequence", "features"]
+    assert "only labels" not in str(held)
+
+
+@pytest.mark.parametrize(
+    ("flags", "added"),
+    [({"pp": 2}, " + pipeline"), ({"ep": 2, "cp": 2}, " + context parallel + expert parallel")],
+)
+def test_a_baseline_is_named_for_all_that_it_splits(tmp_path, flags, added):
+    graph = llama(tmp_path, model_type="mixtral", num_local_experts=4)
+    plan = sp.plan(graph, h100(4), **flags)
+    assert "data parallel" not in plan.baselines and f"ZeRO-1{added}" in str(plan)
+    assert plan.baselines[f"data parallel{added}"]["recipe"].items() >= flags.items()

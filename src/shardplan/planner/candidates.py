@@ -56,6 +56,7 @@ class Space:
         shape = (*(first.shape if first else ()), 1, 1)
         self._is_dynamic = isinstance(shape[0], Dynamic)
         self.batch = shape[0] if first else None
+        self.can_cut_batch = shape[0] > 1 and not self._is_dynamic
         self._rows = shape[0] if "batch" in roles else 1
         self._sequence = shape[1] if "sequence" in roles else 1
         self.decodes = bool(step.caches)
@@ -214,22 +215,23 @@ class Space:
         }
         return [fault for fault, applies in faults.items() if applies]
 
-    def checked_recipes(
-        self, knobs: Knobs, usable: Callable[[Knobs], list[Candidate]] | None = None
-    ) -> list[Candidate]:
-        """`recipes`, or those that are `usable`; or else an error with the nearest flags."""
-        usable = usable or self.recipes
-        if found := usable(knobs):
+    def checked_recipes(self, knobs: Knobs) -> list[Candidate]:
+        """`recipes`, or else an error with the nearest flags."""
+        if found := self.recipes(knobs):
             return found
-        near = (own for own in self._nearest(knobs) if usable(replace(knobs, **own)))  # type: ignore[arg-type]
+        raise self.refusal(knobs, lambda other: bool(self.recipes(other)))
+
+    def refusal(self, knobs: Knobs, works: Callable[[Knobs], bool]) -> ShardplanError:
+        """Why some flags have no plan, and the nearest that do."""
+        near = (own for own in self._nearest(knobs) if works(replace(knobs, **own)))  # type: ignore[arg-type]
         nearest = [
             " ".join(f"{spelled(f)} {n}" for f, n in own.items() if max(n, knobs.fixed[f]) > 1)
             for own in itertools.islice(near, _NEAREST)
         ]
-        remedy = f"the nearest that work: {'; '.join(nearest)}"
-        raise ShardplanError(
-            f"{self._why_not(knobs)}; {remedy if nearest else 'no recipe fits these devices'}"
-        )
+        remedy = "no recipe fits these devices, so run plan without the recipe's flags"
+        if nearest:
+            remedy = f"the nearest that work: {'; '.join(nearest)}"
+        return ShardplanError(f"{self._why_not(knobs)}; {remedy}")
 
     def _nearest(self, knobs: Knobs) -> list[dict[str, int]]:
         """Other values for the flags that are fixed, nearest first."""
@@ -282,7 +284,7 @@ class Space:
             flags = f"--tp {own.tp}" + f" x --cp {own.cp}" * (own.cp > 1)
             return f"under sequence parallelism, {flags} {why}; add --no-sequence-parallel"
         target = f" under target {self._request.target}" * bool(self._request.target)
-        return f"an operator can't be split as {own} asks{target}; let plan choose"
+        return f"an operator or a parameter can't be split as {own} asks{target}"
 
 
 def _purposes(mesh: Mesh) -> Iterator[tuple[Purpose, ...]]:

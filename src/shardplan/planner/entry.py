@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from shardplan import files
 from shardplan.graph.chain import Model, as_graph
-from shardplan.graph.graph import Tensor
+from shardplan.graph.graph import Graph, Tensor
+from shardplan.graph.layers import blocks
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import MeshLike
 from shardplan.operators.strategy import Strategy
@@ -99,5 +101,14 @@ def plan(
         knobs=knobs,
         knobs_without_target=free_knobs if request.target else None,
     )
-    request = with_mesh(request, mesh, cluster, stages_given=pp is not None)
+    most_stages = partial(_most_stages, graph, request.target)
+    request = with_mesh(
+        request, mesh, cluster, stages_given=pp is not None, most_stages=most_stages
+    )
     return solved(tables_for(graph, cluster, request), started, report)
+
+
+def _most_stages(graph: Graph, target: str | None) -> int:
+    if not find_target(target).schedules:
+        return 1
+    return sum(block.name is not None for block in blocks(graph, set()))

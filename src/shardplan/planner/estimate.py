@@ -11,16 +11,15 @@ from shardplan.graph.chain import Model, as_graph
 from shardplan.graph.graph import Graph, Tensor
 from shardplan.graph.slots import INNER_ROLES
 from shardplan.hardware.cluster import Cluster
-from shardplan.planner.candidates import Candidate
 from shardplan.planner.fallbacks import describe_fallbacks
 from shardplan.planner.jobs import Decoding, with_job
 from shardplan.planner.knobs import Count, Knobs, checked_count, checked_knobs, spelled
-from shardplan.planner.masks import Mask
 from shardplan.planner.outcome import make_estimate
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import DEFAULT_OPTIMIZER, Precision
 from shardplan.planner.preparation import plain_request, tables_for, with_framework
 from shardplan.planner.request import checked_zero
+from shardplan.planner.search import CandidateSearch
 from shardplan.planner.step import Step
 from shardplan.planner.targets.find import find_target
 from shardplan.planner.tuning import Baseline, Tuner
@@ -91,14 +90,13 @@ def estimate(
     request = replace(request, gap=_GAP, zero=checked_zero(zero) or 0, knobs=_completed(knobs))
     tables = tables_for(graph, cluster, request)
     splits_sequence = _checked_switch(sequence_parallel) and not tables.space.decodes
-    mask = Mask.of_recipe(splits_sequence, None, None)
+    baseline = Baseline(request.zero, None, splits_sequence)
 
-    def usable(own: Knobs) -> list[Candidate]:
-        found = tables.space.recipes(_completed(own))
-        return [each for each in found if tables.masked(each, mask.on(each.purposes))]
+    def priced(own: Knobs) -> CandidateSearch:
+        return Tuner(tables.under(replace(request, knobs=_completed(own)))).tuned(baseline)
 
-    tables.space.checked_recipes(request.knobs, usable)
-    search = Tuner(tables).tuned(Baseline(request.zero, None, splits_sequence))
+    if (search := priced(knobs)).best is None:
+        raise tables.space.refusal(request.knobs, lambda own: priced(own).best is not None)
     found = make_estimate(search, tables)
     if found.fallbacks:
         warnings.warn(describe_fallbacks(found), stacklevel=2)

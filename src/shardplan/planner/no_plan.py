@@ -14,23 +14,15 @@ from shardplan.planner.search import CandidateSearch
 from shardplan.planner.tables import Tables
 
 
-def why_no_estimate(tables: Tables) -> ShardplanError:
-    """The recipe divides the model's sizes, but some operator can't follow it."""
-    request = tables.step.request
-    under = f" under target {request.target}" * bool(request.target)
-    return ShardplanError(
-        f"{tables.step.graph.name} has an operator or a parameter that can't be split as"
-        f" {request.knobs.flags or 'data parallelism'} asks at ZeRO stage {request.zero}{under};"
-        " use another stage or other counts, or let plan choose"
-    )
-
-
 def why_no_plan(search: CandidateSearch, tables: Tables) -> ShardplanError:
     """Either the constraints can't be met, or nothing fits in memory."""
     step, cluster, request = tables.step, tables.cluster, tables.step.request
     constraints = [f"the pins {show_pins(request.pins)}"] * bool(request.pins)
     constraints += [f"ZeRO stage {request.zero}"] * (request.zero is not None)
-    constraints += [request.knobs.flags] * bool(request.knobs.flags)
+    if flags := request.knobs.flags or (
+        "a recipe's splits" if request.knobs.shapes_products else ""
+    ):
+        constraints.append(flags)
     constraints += [f"target {request.target}"] * (request.target is not None)
     if search.leanest is None:
         meshes = (
@@ -45,12 +37,15 @@ def why_no_plan(search: CandidateSearch, tables: Tables) -> ShardplanError:
     least = search.leanest.peak
     kinds = Readout(search.leanest, tables.stages).memory_bytes_by_kind()
     parts = sorted((item for item in kinds.items() if item[1]), key=lambda item: -item[1])
-    remedies = ["raise the limit", "add devices"]
+    remedies = ["raise the limit"]
+    if request.zero != 0:  # at stage 0, more replicas each hold as much
+        remedies.append("add devices")
     if parts[0][0] in ("activations", "temporaries"):
         first = next((each for each in step.graph.tensors.values() if not each.parameter), None)
         now = f" ({first.name} is {' x '.join(map(str, first.shape))})" if first else ""
         remedies[1:] = [f"shrink the batch or the sequence{now}", "add devices for the same batch"]
-    if parts[0][0] == "activations" and request.knobs.micro_batch is None and not request.target:
+    could_accumulate = tables.space.can_cut_batch and not request.target
+    if parts[0][0] == "activations" and request.knobs.micro_batch is None and could_accumulate:
         remedies.append("allow micro-batches with --micro-batch auto")
     remedies += [f"relax {each}" for each in constraints]
     if unsplit := sorted({o.info.label for o in step.operators if isinstance(o.info, Unknown)}):
@@ -71,6 +66,8 @@ def why_no_plan(search: CandidateSearch, tables: Tables) -> ShardplanError:
 def _why_not(search: CandidateSearch, request: Request) -> str:
     if search.tried:
         return "each can be met alone, but they contradict each other, so drop one"
+    if not request.pins and (request.knobs.shapes_products or request.zero is not None):
+        return "leave out the recipe's flags, and the search will choose"
     reasons = ["each count must be a product of axis sizes, with no axis used twice"]
     if any("+" in str(pin) for pin in request.pins.values()):
         reasons.append("only a parameter's axes may be out of mesh order")

@@ -16,7 +16,7 @@ from shardplan.planner.fallbacks import fallback_seconds
 from shardplan.planner.knobs import Recipe
 from shardplan.planner.lifetimes import LOSS_CHUNKS
 from shardplan.planner.masks import unmasked
-from shardplan.planner.no_plan import why_no_estimate, why_no_plan
+from shardplan.planner.no_plan import why_no_plan
 from shardplan.planner.options import Options
 from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import (
@@ -47,9 +47,8 @@ def make_plan(search: CandidateSearch, tables: Tables, baselines: Mapping[str, F
 
 def make_estimate(search: CandidateSearch, tables: Tables) -> Plan:
     """A recipe's plan. Its axes are named for their purposes."""
-    if (found := search.best) is None:
-        raise why_no_estimate(tables)
-    assert found.mask.splitting
+    found = search.best
+    assert found and found.mask.splitting
     seen: Counter[str] = Counter()
     names = []
     for purpose in found.mask.splitting.purposes:

@@ -1,7 +1,7 @@
 """From the arguments that `plan` and `estimate` share, to the tables that both read."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -86,15 +86,25 @@ def with_framework(request: Request, framework: str | None) -> Request:
 
 
 def with_mesh(
-    request: Request, mesh: MeshLike | None, cluster: Cluster, *, stages_given: bool
+    request: Request,
+    mesh: MeshLike | None,
+    cluster: Cluster,
+    *,
+    stages_given: bool,
+    most_stages: Callable[[], int] = lambda: 1,
 ) -> Request:
-    """A mesh is one stage's devices. It may be less than the cluster only beside `--pp`."""
+    """A mesh is one stage's devices. It may be less than the cluster only beside `--pp`.
+
+    An error suggests that flag if the model can have as many stages as the mesh implies.
+    """
     if mesh is None:
         return request
     given, stages, devices = read_mesh(mesh), request.knobs.pp, cluster.devices
     implied, rest = divmod(devices, given.devices)
     if not stages_given or rest:
-        hint = f", or add --pp {implied} to make it one stage of a pipeline" * (not rest)
+        hint = ""
+        if not rest and 1 < implied <= most_stages():
+            hint = f", or add --pp {implied} to make it one stage of a pipeline"
         return replace(request, mesh=parse_mesh(mesh, devices, hint))
     if stages not in ("auto", implied):
         raise ShardplanError(
