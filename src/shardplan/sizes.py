@@ -8,10 +8,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardplan.errors import ShardplanError, unknown
 
 # By a dynamic dimension's name: one size, or its min, max and perhaps multiple.
 GivenSizes = Mapping[str, int | Sequence[int]]
+
+
+def without_numpy(value: Any) -> Any:
+    """The value with numpy's numbers and arrays as Python's, also inside lists and tuples."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list):
+        return list(map(without_numpy, value))
+    if isinstance(value, tuple):
+        return tuple(map(without_numpy, value))
+    return value
 
 
 class Range(NamedTuple):

@@ -84,7 +84,7 @@ def test_a_recipe_that_does_not_divide_gets_the_nearest_that_do(run, verb, flags
     ("verb", "flags", "message"),
     [
         ("estimate", "--tp 0", "--tp is 0; use a whole number"),
-        ("estimate", "--tp 1.5", "--tp.*integer"),
+        ("estimate", "--tp 1.5", "--tp.*whole number"),
         ("estimate", "--batch 6 --target torch", "the nearest that work: (?!.*--pp)"),
         ("estimate", "--recompute auto", "only plan searches"),
         ("estimate", "--recompute full --inference", "inference has nothing to recompute"),

@@ -83,6 +83,10 @@ def test_one_device_needs_no_links(load):
         pytest.param(CUSTOM.replace("\n", "\r\n"), id="CRLF"),
         pytest.param(re.sub(r"(?m)^\S+|full_mesh", lambda m: m[0].upper(), CUSTOM), id="capitals"),
         pytest.param(CUSTOM.replace("per_node", "per-node"), id="hyphens"),
+        pytest.param(CUSTOM.replace("= 12", '= "12"'), id="a count in quotes"),
+        pytest.param(
+            CUSTOM.replace("100 Gb/s", "100G").replace("96 GiB", "96Gi"), id="short units"
+        ),
     ],
 )
 def test_the_way_a_file_is_written_does_not_matter(load, content):
@@ -109,6 +113,8 @@ BAD_FILES = {
     "link.efficiency: expected float <= 1.0": CUSTOM.replace("0.75", "75"),
     "network.bandwidth '100 gb/s' could be bits or bytes": CUSTOM.replace("Gb/s", "gb/s"),
     "unknown topology 'ring'; choose from switch, full_mesh": CUSTOM.replace("full_mesh", "ring"),
+    "link.bandwidth '200G' could be bits or bytes": CUSTOM.replace("200 GB/s", "200G"),
+    "link.wraparound is for a torus, not a switch": PRESET + '[link]\nwraparound = "never"',
     "network.topology can only be switch": CUSTOM + 'topology = "torus_2d"',
 }
 
@@ -117,6 +123,24 @@ BAD_FILES = {
 def test_a_bad_file_is_named_with_what_is_wrong(load, message):
     with pytest.raises(ShardplanError, match=rf"cluster\.toml: .*{re.escape(message)}"):
         load(BAD_FILES[message])
+
+
+def test_a_misplaced_key_works_where_the_refusal_says(load):
+    memory, heading, preset = 'memory = "96 GiB"\n', "[device]\n", 'preset = "l40s"\n'
+    with pytest.raises(ShardplanError, match=r"memory is in the wrong table.*under \[device\]"):
+        load(PRESET + memory)
+    assert load(PRESET + heading + memory).device.memory_bytes == 96 * 2**30
+    with pytest.raises(ShardplanError, match=r"preset .* move it to the top of the file"):
+        load("devices = 8\n" + heading + preset)
+    assert load(preset + "devices = 8\n" + heading) == Cluster.preset("l40s", 8)
+
+
+def test_the_line_that_an_incomplete_file_is_offered_completes_it(load):
+    text = 'devices = 8\n[device]\nmemory = "96 GiB"\n'
+    with pytest.raises(ShardplanError) as refusal:
+        load(text)
+    line = str(refusal.value).partition("a first line ")[2]
+    assert load(f"{line}\n{text}").device.flops_per_second == 989e12
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -1,8 +1,7 @@
 """Words of a command line as the values that the library takes."""
 
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,13 +10,25 @@ import typer
 from shardplan import files
 from shardplan.errors import ShardplanError
 from shardplan.hardware.cluster import Cluster
-from shardplan.hardware.presets import find_preset
+from shardplan.hardware.counts import read_count, split_counts
 from shardplan.planner.pins import typed_value
 
-ClusterOption = Annotated[
-    str, typer.Option(metavar="DEVICE:COUNT|FILE", help="A preset, like h100:64, or a TOML file.")
-]
-PerNodeOption = Annotated[int | None, typer.Option(metavar="N", help="Devices in one node.")]
+
+def count_option(flag: str, explanation: str) -> Any:
+    """An option for a whole number, which may be written like `8,192` or `8k`."""
+
+    def count(text: str) -> int:
+        if (number := read_count(text)) is None:
+            raise ShardplanError(f"{flag} is {text!r}; use a whole number, like 8, 8192 or 8k")
+        return number
+
+    return typer.Option(flag, metavar="N", help=explanation, parser=count)
+
+
+_CLUSTER = "A preset and a count, like h100:64 or 8xH100, or a TOML file."
+
+ClusterOption = Annotated[str, typer.Option(metavar="DEVICE:COUNT|FILE", help=_CLUSTER)]
+PerNodeOption = Annotated[int | None, count_option("--per-node", "Devices in one node.")]
 NetworkOption = Annotated[
     str | None, typer.Option(metavar="RATE", help="Between nodes, per device, like 400Gb/s.")
 ]
@@ -27,32 +38,58 @@ UnevenOption = Annotated[
 
 
 def parse_cluster(text: str, per_node: int | None, network: str | None) -> Cluster:
-    """`h100:64`, or a TOML file."""
-    if match := re.fullmatch(r"([^:/\\]+):\s*(-?\d{1,18})\s*", text):
-        return Cluster.preset(match[1], int(match[2]), per_node=per_node, network=network)
-    device = text.partition(":")[0]
-    if text.lower().endswith(".toml") or os.sep in text or os.access(text, os.F_OK):
+    """A name such as `h100:64` or `8xH100`, or a TOML file."""
+    is_a_file = ":" not in text and os.access(text, os.F_OK) and not Path(text).is_dir()
+    if is_a_file or text.lower().endswith(".toml") or os.sep in text:
         return Cluster.load(text, per_node=per_node, network=network)
-    find_preset(device)
-    raise ShardplanError(f"cluster {text!r} has no device count; write it like {device}:8")
+    return Cluster.preset(text, per_node=per_node, network=network)
 
 
 def parse_shape(text: str) -> list[int]:
-    """`8192x4096`, or `scalar`."""
-    bare = text.strip("()[], ").lower()
-    sizes = [] if bare in ("", "scalar") else re.split(r"\s*[x,\N{MULTIPLICATION SIGN}]\s*", bare)
-    if not all(re.fullmatch(r"\d{1,18}", size) for size in sizes):
+    """`8192x4096`, `8kx4k`, `[8192, 4096]`, or `scalar`."""
+    bare = text.strip("()[], ").lower().replace("\N{MULTIPLICATION SIGN}", "x")
+    if bare in ("", "scalar"):
+        return []
+    sizes = _counts(bare.split("x") if "x" in bare else _items(text, "shape"))
+    if sizes is None:
         raise ShardplanError(f"shape {text!r} is unclear; write it like 8192x4096, or scalar")
-    return list(map(int, sizes))
+    return sizes
 
 
-def parse_assignments(texts: Sequence[str] | None, option: str, example: str) -> dict[str, Any]:
-    """`NAME=VALUE` words. A value is a number, a word, or a list of those in either bracket."""
+def parse_dims(texts: Sequence[str] | None) -> dict[str, int | list[int]]:
+    """`NAME=SIZE` and `NAME=[MIN,MAX,MULTIPLE]` words."""
+
+    def size(text: str) -> int | list[int]:
+        if (sizes := _counts(_items(text, "--dim"))) is None:
+            raise ValueError(text)
+        return sizes if len(sizes) > 1 else sizes[0]
+
+    return parse_assignments(texts, "--dim", "batch=64 or 'batch=[8,64,8]'", size)
+
+
+def _items(text: str, what: str) -> list[str]:
+    """Between brackets, every comma separates two items."""
+    bare = text.strip("()[], ")
+    return bare.split(",") if text.lstrip().startswith(("(", "[")) else split_counts(bare, what)
+
+
+def _counts(texts: Sequence[str]) -> list[int] | None:
+    counts = [count for text in texts if (count := read_count(text)) is not None]
+    return counts if len(counts) == len(texts) else None
+
+
+def parse_assignments(
+    texts: Sequence[str] | None,
+    option: str,
+    example: str,
+    parse: Callable[[str], Any] = typed_value,
+) -> dict[str, Any]:
+    """`NAME=VALUE` words. By default a value is a number, a word, or a list in either bracket."""
     values: dict[str, Any] = {}
     for text in texts or ():
         name, _, written = (part.strip() for part in text.rpartition("="))
         try:
-            value = typed_value(written if name else "")
+            value = parse(written if name else "")
         except ValueError:
             raise ShardplanError(f"{option} {text!r} is unclear; write it like {example}") from None
         if values.setdefault(name, value) != value:
@@ -79,10 +116,13 @@ def parse_optimizers(texts: Sequence[str] | None) -> dict[str, str]:
     return names
 
 
-def check_output(output: Path, inputs: list[Path]) -> None:
+def check_output(output: Path, inputs: list[Path], option: str = "--output") -> None:
     """Refuse now what would fail, or do harm, after the work."""
     with files.naming(output):
         if output.is_dir() or not output.parent.is_dir():
-            raise ShardplanError("--output needs a file's name, in a folder that exists")
+            raise ShardplanError(f"{option} needs a file's name, in a folder that exists")
         if output.exists() and any(each.exists() and each.samefile(output) for each in inputs):
-            raise ShardplanError("--output would replace an input; give another name")
+            raise ShardplanError(f"{option} would replace an input; give another name")
+        is_a_stream = output.exists() and not output.is_file()
+        if not is_a_stream and not os.access(output.resolve().parent, os.W_OK):
+            raise ShardplanError(f"its folder is read-only; give {option} a file in another")

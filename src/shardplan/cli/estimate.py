@@ -6,6 +6,7 @@ from typing import Annotated
 import shardplan
 from shardplan.cli import arguments
 from shardplan.cli import model_options as shared
+from shardplan.cli.arguments import count_option
 from shardplan.cli.model_options import RECIPE_HELP, option
 from shardplan.importers.load import model_file
 
@@ -23,13 +24,15 @@ def estimate(
     seq: shared.Seq = None,
     dim: shared.Dims = None,
     parameters: shared.Parameters = None,
-    dp: Annotated[int | None, option("N", _REPLICAS)] = None,
-    tp: Annotated[int, option("N", RECIPE_HELP["tp"])] = 1,
-    cp: Annotated[int, option("N", RECIPE_HELP["cp"])] = 1,
-    ep: Annotated[int, option("N", RECIPE_HELP["ep"])] = 1,
-    pp: Annotated[int, option("N", RECIPE_HELP["pp"])] = 1,
-    virtual_stages: Annotated[int, option("N", RECIPE_HELP["virtual_stages"])] = 1,
-    micro_batch: Annotated[int | None, option("N", _MICRO_BATCH)] = None,
+    dp: Annotated[int | None, count_option("--dp", _REPLICAS)] = None,
+    tp: Annotated[int, count_option("--tp", RECIPE_HELP["tp"])] = 1,
+    cp: Annotated[int, count_option("--cp", RECIPE_HELP["cp"])] = 1,
+    ep: Annotated[int, count_option("--ep", RECIPE_HELP["ep"])] = 1,
+    pp: Annotated[int, count_option("--pp", RECIPE_HELP["pp"])] = 1,
+    virtual_stages: Annotated[
+        int, count_option("--virtual-stages", RECIPE_HELP["virtual_stages"])
+    ] = 1,
+    micro_batch: Annotated[int | None, count_option("--micro-batch", _MICRO_BATCH)] = None,
     zero: Annotated[int, option("STAGE", "ZeRO 0, 1, 2 or 3.")] = 0,
     recompute: Annotated[str, option("MODE", "none, selective or full.")] = "none",
     sequence_parallel: Annotated[bool, option("", _SEQUENCE)] = True,

@@ -56,11 +56,11 @@ def sweep(
     csv: Annotated[bool, option("", "Print the rows as CSV, and nothing else.", "--csv")] = False,
 ) -> None:
     """Plan a saved plan's request again, for each combination of these values."""
-    for path, other in ((output, plot), (plot, output)):
+    for flag, path in (("--output", output), ("--plot", plot)):
         if path is not None:
-            arguments.check_output(path, [plan])
-            if other and path.resolve() == other.resolve():
-                raise ShardplanError(f"--output and --plot are both {path}; name two files")
+            arguments.check_output(path, [plan], flag)
+    if output and plot and output.resolve() == plot.resolve():
+        raise ShardplanError(f"--output and --plot are both {output}; name two files")
     with progress_bar("Points") as progress:
         rows = Plan.load(plan).sweep(
             memory=memory,

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from shardplan.cli import arguments
+from shardplan.cli.arguments import count_option
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
 from shardplan.hardware.cluster import Cluster
@@ -28,7 +29,7 @@ _MODEL = (
 _DIM = "A traced file's dynamic dimension: batch=64, or 'batch=[MIN,MAX,MULTIPLE]'. Repeatable."
 _PARAMETERS = "The inputs of an ONNX file that are weights. Repeatable."
 _BATCH = "Sequences in a step, over all devices. Default: one per device."
-_SEQ = "Tokens in a sequence. Default: 2048, or the model's longest if that is less."
+_SEQ = "Tokens in a sequence, like 8192 or 8k. Default: 2048, or the model's longest if less."
 _MEMORY = "Limit per device, like 70GiB. Default: the device's, less its reserve."
 _OPTIMIZER = (
     f"{', '.join(OPTIMIZERS)}. For some parameters only: 'table*=lazy_adam'. Repeatable."
@@ -41,11 +42,12 @@ _WEIGHTS = "Override the weights' type; fp8, int8 or int4 narrows those of linea
 _COMPUTE = "Override the activations' type; fp8 applies to linear layers' products."
 _LORA = "Train only low-rank adapters. Default: on every linear layer but the output head."
 _CONTEXT = "Tokens in each sequence's cache. Default: the prompt and half of the output."
+_PROMPT_TOKENS = "Also give the time to a prompt's first token."
 _OUTPUT_TOKENS = "Also give the time per token when new prompts share the steps."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)]
-Batch = Annotated[int | None, option("N", _BATCH)]
-Seq = Annotated[int | None, option("N", _SEQ)]
+Batch = Annotated[int | None, count_option("--batch", _BATCH)]
+Seq = Annotated[int | None, count_option("--seq", _SEQ)]
 Dims = Annotated[list[str] | None, option("NAME=SIZE", _DIM)]
 Parameters = Annotated[list[str] | None, option("GLOB", _PARAMETERS)]
 Memory = Annotated[str | None, option("SIZE", _MEMORY)]
@@ -61,10 +63,10 @@ OptimizerState = Annotated[str | None, option("TYPE", "Override the state's type
 Freeze = Annotated[list[str] | None, option("GLOB", "Don't train these. Repeatable.")]
 Lora = Annotated[str | None, option("RANK[:GLOB]", _LORA)]
 Decode = Annotated[bool, option("", "One new token for each sequence, from its cache.", "--decode")]
-Context = Annotated[int | None, option("N", _CONTEXT)]
+Context = Annotated[int | None, count_option("--context", _CONTEXT)]
 KVCache = Annotated[str | None, option("TYPE", "The cache's type, such as fp8.")]
-PromptTokens = Annotated[int | None, option("N", "Also give the time to a prompt's first token.")]
-OutputTokens = Annotated[int | None, option("N", _OUTPUT_TOKENS)]
+PromptTokens = Annotated[int | None, count_option("--prompt-tokens", _PROMPT_TOKENS)]
+OutputTokens = Annotated[int | None, count_option("--output-tokens", _OUTPUT_TOKENS)]
 Output = Annotated[Path | None, option("FILE", "Save the plan.")]
 Json = Annotated[bool, option("", "Print the plan as JSON, and nothing else.", "--json")]
 
@@ -91,7 +93,7 @@ def loaded(
     """The model that the options name."""
     if decode and seq is not None:
         raise ShardplanError("--decode takes one token of each sequence; give --context, not --seq")
-    dims = arguments.parse_assignments(dim, "--dim", "batch=64 or 'batch=[8,64,8]'")
+    dims = arguments.parse_dims(dim)
     return load_with_default(model, batch, seq, dims, parameters or (), cluster.devices)
 
 

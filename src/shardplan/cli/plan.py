@@ -9,8 +9,9 @@ from shardplan.cli.model_options import RECIPE_HELP, option
 from shardplan.cli.progress import progress_bar
 from shardplan.importers.load import model_file
 from shardplan.planner import entry
+from shardplan.planner.request import checked_time_limit
 
-_TIME_LIMIT = "Then return the best plan so far, or else the first that fits."
+_TIME_LIMIT = "Like 30s or 2m. Then return the best plan so far, or else the first that fits."
 _MESH = "One stage's devices, like 32x8 or dp=32,tp=8, slowest links first. Default: searched."
 _PIN = (
     "Fix an operator's splits, 'up=[[2,1],[4,1]]', or a tensor's, 'w=[2,1]'. An axis name may"
@@ -48,7 +49,7 @@ def plan(
     framework: shared.Framework = None,
     allow_uneven: arguments.UnevenOption = False,
     gap: Annotated[str, option("SHARE", "Stop once proven this close to the best.")] = "1%",
-    time_limit: Annotated[float | None, option("SECONDS", _TIME_LIMIT)] = None,
+    time_limit: Annotated[str | None, option("TIME", _TIME_LIMIT)] = None,
     inference: shared.Inference = False,
     optimizer: shared.Optimizer = None,
     precision: shared.Precision = None,
@@ -80,7 +81,7 @@ def plan(
             memory=memory,
             pins=pins,
             gap=gap,
-            time_limit=time_limit,
+            time_limit=checked_time_limit(time_limit),
             inference=inference,
             optimizer=arguments.parse_optimizers(optimizer),
             precision=precision,

@@ -2,7 +2,6 @@
 
 import math
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,7 +21,7 @@ _SECONDS_BETWEEN_LINES = 0.5
 _RESERVE_SECONDS, _RESERVE_SHARE = 1.5, 0.25
 
 _PROBLEM = "JSON in the IOPDDL contest's format, plain or gzipped."
-_LIMIT = "For the whole process, reading included. Default: 60."
+_LIMIT = "For the whole process, reading included, like 30s or 2m."
 _GAP = "Stop once the cost is proven this close to the best. Default: 0."
 _JSON = "Print the cost, the bound and the choices as JSON, and nothing else."
 
@@ -30,7 +29,7 @@ _JSON = "Print the cost, the bound and the choices as JSON, and nothing else."
 def solve(
     context: typer.Context,
     problem: Annotated[Path, typer.Argument(metavar="PROBLEM", help=_PROBLEM)],
-    time_limit: Annotated[float, option("S", _LIMIT)] = 60,
+    time_limit: Annotated[str, option("TIME", _LIMIT)] = "60s",
     gap: Annotated[str, option("SHARE", _GAP)] = "0",
     json: Annotated[bool, option("", _JSON, "--json")] = False,
 ) -> None:
@@ -50,9 +49,11 @@ def solve(
 
     search = Anytime(load, parse_gap(gap), started + seconds)
     try:
-        with suppress(KeyboardInterrupt):
-            search.start()
-            _follow(search, started)
+        search.start()
+        _follow(search, started)
+    except KeyboardInterrupt:
+        if search.cost == math.inf:
+            raise
     finally:
         search.stop()
     if (bound := search.bound) == math.inf:
@@ -64,7 +65,7 @@ def solve(
         cause = "ran out of time" if spent >= seconds else "stopped"
         typer.echo(
             f"error: {cause} after {spent:.1f} s with no answer, though there may be one; give"
-            " it longer",
+            " it a longer --time-limit",
             err=True,
         )
         raise typer.Exit(NO_ANSWER_YET)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardplan.errors import ShardplanError
-from shardplan.exploring.replan import Changes, changed_request, changed_tables
+from shardplan.exploring.replan import Changes, changed_limit, changed_request, changed_tables
 from shardplan.hardware.cluster import MAX_DEVICES, Cluster
 from shardplan.hardware.mesh import divisors
 from shardplan.hardware.units import show_bytes
@@ -112,9 +112,9 @@ class Explorer:
         def on(devices: int) -> Setting:
             return scaled(setting._replace(cluster=replace(cluster, devices=devices)))
 
-        limit = changed_request(self._plan, Changes(None, setting.memory, None, cluster, "auto"))
+        limit = changed_limit(self._plan, setting.memory, cluster)
         tables, _ = changed_tables(self._plan, Changes(), request)
-        least = tables.least_bytes * tables.cluster.devices / limit.memory_limit_bytes
+        least = tables.least_bytes * tables.cluster.devices / limit
         needs = math.inf
         octaves = [
             own for each in _octaves(cluster.per_node) if (own := [n for n in each if n >= least])

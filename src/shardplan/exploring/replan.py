@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
-from numbers import Integral
 from typing import Any
 
 from shardplan.errors import ShardplanError, unknown
@@ -14,8 +13,9 @@ from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
 from shardplan.graph.slots import SlotMap
 from shardplan.hardware.cluster import Cluster, check_cluster
-from shardplan.hardware.mesh import MeshLike
+from shardplan.hardware.mesh import MeshLike, parse_mesh
 from shardplan.importers.config import from_config
+from shardplan.planner.knobs import checked_count
 from shardplan.planner.lessons import Lessons, without_limits
 from shardplan.planner.pins import WrittenPins, name_of, written_pins
 from shardplan.planner.plan import OPTIMAL_GAP, Plan
@@ -24,8 +24,9 @@ from shardplan.planner.request import (
     Request,
     checked_progress,
     checked_time_limit,
-    memory_limit,
     parse_gap,
+    parse_memory,
+    warn_of_a_what_if,
 )
 from shardplan.planner.restore import mesh_of
 from shardplan.planner.solving import lessons_of, solved
@@ -39,33 +40,52 @@ class Changes:
 
     pins: Mapping[Any, Sequence[Any] | None] | None = None
     memory: str | float | None = None
-    batch: int | None = None
+    batch: int | str | None = None
     cluster: Cluster | None = None
     mesh: MeshLike | None = None
     gap: str | float | None = None
-    time_limit: float | None = None
+    time_limit: str | float | None = None
 
 
 def replan(plan: Plan, changes: Changes, progress: Callable[[int, int], None] | None) -> Plan:
     """`Plan.replan`."""
     started, report = time.monotonic(), checked_progress(progress)
-    tables, earlier = changed_tables(plan, changes, changed_request(plan, changes))
+    request = changed_request(plan, changes)
+    warn_of_a_new_what_if(
+        plan, request.memory_limit_bytes, changes.cluster or plan._context.cluster
+    )
+    tables, earlier = changed_tables(plan, changes, request)
     found = solved(tables, started, report, earlier)
     if not earlier or found.stopped_early or found.gap <= tables.step.request.gap + OPTIMAL_GAP:
         return found
     # At the edge of what fits, the order of the search matters, and the lessons changed it.
-    fresh = solved(
-        tables_for(tables.step.graph, tables.cluster, tables.step.request), started, report
-    )
+    tables = tables_for(tables.step.graph, tables.cluster, tables.step.request)
+    try:
+        fresh = solved(tables, started, report)
+    except KeyboardInterrupt:
+        return found
     return min(found, fresh, key=lambda each: each.step_seconds)
 
 
+def changed_limit(plan: Plan, memory: str | float | None, cluster: Cluster) -> int:
+    """In bytes. A memory limit that was its device's default follows the device."""
+    if memory is not None:
+        return parse_memory(memory)
+    is_default = plan.memory_limit_bytes == plan._context.cluster.device.usable_bytes
+    return cluster.device.usable_bytes if is_default else plan.memory_limit_bytes
+
+
+def warn_of_a_new_what_if(plan: Plan, limit_bytes: int, cluster: Cluster) -> None:
+    """Warn of a limit that the device has no room for, unless the plan itself did."""
+    if (limit_bytes, cluster.device) != (plan.memory_limit_bytes, plan._context.cluster.device):
+        warn_of_a_what_if(limit_bytes, cluster.device)
+
+
 def changed_request(plan: Plan, changes: Changes) -> Request:
-    """A memory limit that was its device's default follows the device."""
+    """The plan's request with the changes, checked."""
     request, old = plan._context.request, plan._context.cluster
     check_cluster(cluster := old if changes.cluster is None else changes.cluster)
-    if changes.memory is not None or request.memory_limit_bytes == memory_limit(None, old):
-        request = replace(request, memory_limit_bytes=memory_limit(changes.memory, cluster))
+    request = replace(request, memory_limit_bytes=changed_limit(plan, changes.memory, cluster))
     if changes.gap is not None:
         request = replace(request, gap=parse_gap(changes.gap))
     if changes.time_limit is not None:
@@ -76,8 +96,9 @@ def changed_request(plan: Plan, changes: Changes) -> Request:
             request = replace(request, mesh=mesh_of(plan))
     if changes.mesh is not None:
         mesh = None if str(changes.mesh).strip().lower() == "auto" else changes.mesh
-        stages_given = request.knobs.pp != 1
-        return with_mesh(replace(request, mesh=None), mesh, cluster, stages_given=stages_given)
+        if mesh is not None and request.knobs.pp == 1:  # a what-if can't add stages
+            return replace(request, mesh=parse_mesh(mesh, cluster.devices))
+        return with_mesh(replace(request, mesh=None), mesh, cluster, stages_given=True)
     if request.mesh and cluster.devices != old.devices:
         raise ShardplanError(
             f"the plan was given mesh {request.mesh}, which is not for {cluster.devices} devices;"
@@ -110,8 +131,10 @@ def changed_tables(plan: Plan, changes: Changes, request: Request) -> tuple[Tabl
     cluster, earlier = changes.cluster or plan._context.cluster, lessons_of(plan)
     known = earlier.tables if earlier else None
     graph = (known.step.graph._source or known.step.graph) if known else graph_of(plan)
-    if changes.batch is not None and changes.batch != batch_of(graph):
-        graph, earlier = _with_batch(graph, changes.batch), None
+    if changes.batch is not None:
+        batch = checked_count("batch", changes.batch, "or leave it out")
+        if batch != batch_of(graph):
+            graph, earlier = _with_batch(graph, batch), None
     earlier = earlier if cluster == plan._context.cluster else None
     if earlier and known and without_limits(request) == without_limits(earlier.request):
         return known.under(request), earlier
@@ -136,11 +159,9 @@ def batch_of(graph: Graph) -> int | None:
 
 def _with_batch(graph: Graph, batch: int) -> Graph:
     """A config is built again. In any other graph, the batch is followed through the operators."""
-    if isinstance(batch, bool) or not isinstance(batch, Integral) or batch < 1:
-        raise ShardplanError(f"batch is {batch!r}; use a whole number, 1 or more")
     old = batch_of(graph)
     if graph._config and old and graph.tokens:
-        built = from_config(graph._config, graph.name, int(batch), graph.tokens // old)
+        built = from_config(graph._config, graph.name, batch, graph.tokens // old)
         if graph.nodes[-1].name in built.tensors:  # or else its caller added operators
             return built
     if old in (None, 1) or isinstance(old, Dynamic):
@@ -150,7 +171,7 @@ def _with_batch(graph: Graph, batch: int) -> Graph:
         )
     remedy = "so the batch can't be changed; build the graph with the batch that you want"
     dimensions = SlotMap(graph).dimensions_with("batch")
-    changed = divided(graph, dimensions, ratio := Fraction(old or 1, int(batch)), remedy)
+    changed = divided(graph, dimensions, ratio := Fraction(old or 1, batch), remedy)
     changed.output(*graph.outputs)
     changed.tokens = graph.tokens and max(1, graph.tokens // ratio)
     return changed

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 
+_OVER_THE_DEVICE = "a what-if: more memory than the device has free"
 _DEVICES, _BATCH = count_column("devices", "Devices"), count_column("batch", "Batch")
 _LIMIT = bytes_column("memory_limit_bytes", "Limit")
 _SETTINGS = [Column("device", "Device"), _DEVICES, _BATCH, _LIMIT]
@@ -127,4 +128,5 @@ def row_of(point: Point, budget: Budget) -> Row:
         "mesh": "x".join(map(str, found.mesh.sizes)),
         "stages": found.schedule.stages,
         "micro_batches": found.schedule.micro_batches,
+        "note": _OVER_THE_DEVICE if found.peak > cluster.device.usable_bytes else None,
     }

@@ -9,18 +9,21 @@ from typing import Any, NamedTuple
 from shardplan.errors import ShardplanError
 from shardplan.exploring.budget import Budget
 from shardplan.exploring.points import RULED_OUT, Explorer, Point, Setting
-from shardplan.exploring.replan import batch_of, graph_of
+from shardplan.exploring.replan import batch_of, changed_limit, graph_of, warn_of_a_new_what_if
 from shardplan.exploring.rows import Row, Sweep, row_of, table_of
 from shardplan.hardware.cluster import Cluster
-from shardplan.hardware.units import parse_bytes, show_seconds
+from shardplan.hardware.counts import split_counts
+from shardplan.hardware.names import find_preset
+from shardplan.hardware.units import parse_seconds, show_seconds
 from shardplan.planner.knobs import checked_count
 from shardplan.planner.plan import Plan
-from shardplan.planner.request import checked_progress
+from shardplan.planner.request import checked_progress, parse_memory
+from shardplan.report.tables import show_amount
+from shardplan.sizes import without_numpy
 
 MAX_POINTS = 1_000
 # Under a latency limit, a replica's batches are by default these, for as long as they fit.
 _BATCHES = [2**power for power in range(13)]
-_SECONDS = {"s": 1, "ms": 1e-3, "us": 1e-6}
 
 
 class Ranges(NamedTuple):
@@ -45,12 +48,13 @@ def sweep(
     most_seconds = None if latency is None else _latency(plan, latency)
     fewest, largest = _is_word(ranges.devices, "fewest"), _is_word(ranges.batch, "largest")
     if largest and (fewest or ranges.scale_batch):
-        raise ShardplanError(
-            "the largest batch needs a number of devices, and isn't scaled; drop one"
-        )
+        other = "--devices fewest" if fewest else "--scale-batch"
+        raise ShardplanError(f"--batch largest can't go with {other}; drop one")
     clusters, batches, limits = _values(plan, ranges, serves=latency is not None)
     for each in clusters:
         budget.hourly(each)
+    for each in {cluster.device: cluster for cluster in clusters}.values():
+        warn_of_a_new_what_if(plan, max(changed_limit(plan, own, each) for own in limits), each)
     explorer = Explorer(plan, accumulates=not largest, revisits=len(limits) > 1)
 
     def scaled(setting: Setting) -> Setting:
@@ -76,10 +80,15 @@ def sweep(
             if batches is _BATCHES and all(map(_overflows, found.values())):
                 break
     explorer.check_some_point_was_possible()
-    title = plan._context.graph["name"] + ", searched under its flags" * bool(plan.recipe)
-    title += ": the fewest devices that fit" * fewest
-    title += ": the largest batch that fits with no micro-batches" * largest
-    title += f". {_mark_the_best(rows, most_seconds)}" if most_seconds else ""
+    title = plan._context.graph["name"]
+    if plan.recipe:
+        title += ", searched under its flags"
+    if fewest:
+        title += ": the fewest devices that fit"
+    if largest:
+        title += ": the largest batch that fits with no micro-batches"
+    if most_seconds:
+        title += f". {_mark_the_best(rows, most_seconds)}"
     sought = "devices" if fewest else "batch" if largest else None
     return table_of(rows, budget, bool(plan.serving), title, sought)
 
@@ -99,7 +108,10 @@ def _values(plan: Plan, ranges: Ranges, serves: bool) -> tuple[list[Cluster], li
     if not (serves and batch is None):
         given = None if _is_word(batch, "largest") else batch
         batches = _counts(given, "batch", batch_of(graph_of(plan)))
-    limits = [each and parse_bytes(each, "memory") for each in _listed(ranges.memory, "memory")]
+    memory = ranges.memory
+    if isinstance(memory, str):  # a size ends in its unit, so a comma after a digit is inside one
+        memory = re.split(r"(?<!\d),", memory)
+    limits = [None if each is None else parse_memory(each) for each in _listed(memory, "memory")]
     if (total := len(types) * len(counts) * len(batches) * len(limits)) > MAX_POINTS:
         raise ShardplanError(f"{total:,} points is past the limit of {MAX_POINTS:,}; give fewer")
     return [replace(each, devices=count) for each in types for count in counts], batches, limits
@@ -109,27 +121,31 @@ def _latency(plan: Plan, given: str | float) -> float:
     """Text needs a unit. A number is seconds."""
     if not plan.serving:
         raise ShardplanError("a latency is the time per token of decoding; plan with --decode")
-    text = given.lower() if isinstance(given, str) else f"{given}s"
-    match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e-\d\d?)?)\s*([mu]?s)\s*", text)
-    if not (match and float(match[1])):
-        raise ShardplanError(f"latency {given!r} is unclear; give a time with a unit, like 50ms")
-    return float(match[1]) * _SECONDS[match[2]]
+    if not (seconds := parse_seconds(without_numpy(given), "latency", "50ms")):
+        raise ShardplanError(f"latency is {given!r}; give a time above 0, like 50ms")
+    return seconds
 
 
 def _mark_the_best(rows: list[Row], most_seconds: float) -> str:
     """The most tokens for each device, or the least cost where prices are given."""
     fitting, limit = [row for row in rows if row["fits"]], show_seconds(most_seconds)
     for row in fitting:
-        row["note"] = "too slow" if row["token_seconds"] > most_seconds else None
-    if not (quick := [row for row in fitting if not row["note"]]):
+        if row["token_seconds"] > most_seconds:
+            _add_note(row, "too slow")
+    if not (quick := [row for row in fitting if row["token_seconds"] <= most_seconds]):
         return f"Nothing that fits is within {limit} a token."
     best = min(quick, key=lambda row: (row.get("cost") or 0, -row["tokens_per_second_per_device"]))
-    best["note"] = "best"
+    _add_note(best, "best")
+    cost = "" if best.get("cost") is None else f", for a cost of {show_amount(best['cost'])}"
     return (
         f"Best within {limit} a token: a batch of {best['batch']:,} on {best['devices']:,} x"
         f" {best['device']}, at {show_seconds(best['token_seconds'])} and"
-        f" {best['tokens_per_second_per_device']:,.0f} tokens/s per device."
+        f" {best['tokens_per_second_per_device']:,.0f} tokens/s per device{cost}."
     )
+
+
+def _add_note(row: Row, note: str) -> None:
+    row["note"] = f"{note}; {row['note']}" if row["note"] else note
 
 
 def _is_word(value: object, word: str) -> bool:
@@ -138,6 +154,7 @@ def _is_word(value: object, word: str) -> bool:
 
 def _listed(values: object, what: str) -> list[Any]:
     """One value, several, or text with commas between them."""
+    values = without_numpy(values)
     if isinstance(values, str):
         values = [each.strip() for each in values.split(",")]
     found = (
@@ -151,10 +168,15 @@ def _listed(values: object, what: str) -> list[Any]:
 def _counts(values: object, what: str, default: int | None) -> list[Any]:
     if values is None:
         return [default]
+    if isinstance(values, str):
+        values = split_counts(values, what)
     word = "fewest" if what == "devices" else "largest"
     return [checked_count(what, each, f"or {word}") for each in _listed(values, what)]
 
 
 def _cluster(name: str | None, own: Cluster) -> Cluster:
     """A preset brings its own links and size of node."""
-    return own if name is None else Cluster.preset(name, own.devices)
+    if name is None:
+        return own
+    preset = find_preset(name)
+    return Cluster(preset.device, own.devices, preset.per_node, preset.link, preset.network)

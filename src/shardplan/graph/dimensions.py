@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardplan.errors import ShardplanError, unknown
-from shardplan.sizes import Dynamic, Range, dynamic, parse_size, ranges
+from shardplan.sizes import Dynamic, Range, dynamic, parse_size, ranges, without_numpy
 
 
 class Dimensions:
@@ -18,6 +18,7 @@ class Dimensions:
         """A size or nested lists of them, with each declaration, name and expression worked out."""
         if type(value) is int:
             return value
+        value = without_numpy(value)
         if isinstance(value, list | tuple):
             return list(map(self.read, value))
         if isinstance(value, str):
@@ -45,7 +46,7 @@ class Dimensions:
 
 
 def _as_range(written: Mapping[str, Any]) -> Range:
-    entry = {str(key).lower(): value for key, value in written.items()}
+    entry = {str(key).lower(): without_numpy(value) for key, value in written.items()}
     for key in sorted(entry.keys() - set(Range._fields)):
         raise unknown("key", key, Range._fields)
     if not entry.keys() >= {"name", "min", "max"}:

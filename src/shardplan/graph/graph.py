@@ -13,7 +13,7 @@ from shardplan.layout.layout import Shape
 from shardplan.operators.families.unknown import stand_in
 from shardplan.operators.info import FAMILIES, OperatorInfo
 from shardplan.operators.registry import build, checked_shape, find_type, size_attributes
-from shardplan.sizes import ranges
+from shardplan.sizes import ranges, without_numpy
 
 MAX_OPERATORS = 500_000
 
@@ -100,6 +100,15 @@ class Graph:
         self._config: dict[str, Any] | None = None  # with one, no caller's loop is written yet
         self._source: Graph | None = None  # what it was made from, for adapters or for decoding
 
+    @property
+    def tokens(self) -> int | None:
+        """How many a step processes, if that is known."""
+        return self._tokens
+
+    @tokens.setter
+    def tokens(self, count: int | None) -> None:
+        self._tokens: int | None = without_numpy(count)
+
     def __repr__(self) -> str:
         return f"Graph({self.name!r}, {len(self.nodes):,} operators, {len(self.tensors):,} tensors)"
 
@@ -149,6 +158,7 @@ class Graph:
             operands = list(map(self._find, inputs))
             shapes = tuple([operand.shape for operand in operands])
             dtypes = tuple([operand.dtype for operand in operands])
+            attributes = {key: without_numpy(value) for key, value in attributes.items()}
             known = find_type(type)
             if known is None or (known == "Unknown" and "label" not in attributes):
                 known, attributes = "Unknown", stand_in(str(type), shapes, dtypes, attributes)

@@ -1,16 +1,19 @@
 """Some number of one kind of device, in nodes joined by a network."""
 
 from dataclasses import dataclass, replace
-from numbers import Integral
 
 from shardplan.errors import ShardplanError
 from shardplan.files import PathLike
 from shardplan.hardware.cluster_file import read_cluster_file
+from shardplan.hardware.counts import read_count
 from shardplan.hardware.device import Device, Link
-from shardplan.hardware.presets import find_preset
-from shardplan.hardware.units import parse_bytes_per_second
+from shardplan.hardware.names import parse_cluster_name
+from shardplan.hardware.presets import PRESETS
+from shardplan.hardware.torus import torus_dimensions, wrapped_sides
+from shardplan.hardware.units import parse_network_rate
 
 MAX_DEVICES = 262_144
+_COUNTS = {"devices": "the device count", "per_node": "devices per node"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,37 +27,47 @@ class Cluster:
     network: Link
 
     def __post_init__(self) -> None:
-        for what, field in (("the device count", "devices"), ("devices per node", "per_node")):
-            count = getattr(self, field)
-            if not isinstance(count, Integral) or not 1 <= int(count) <= MAX_DEVICES:
-                raise ShardplanError(
-                    f"{what} is {count!r}; use a whole number from 1 to the limit, {MAX_DEVICES:,}"
-                )
-            object.__setattr__(self, field, int(count))
+        for field in _COUNTS:
+            object.__setattr__(self, field, _checked_count(field, getattr(self, field)))
         if self.network.bytes_per_second <= 0:
             raise ShardplanError("the network's bandwidth is 0; give a rate such as 400Gb/s")
 
     @classmethod
     def preset(
-        cls, name: str, devices: int, *, per_node: int | None = None, network: str | None = None
+        cls,
+        name: str,
+        devices: int | str | None = None,
+        *,
+        per_node: int | str | None = None,
+        network: str | None = None,
     ) -> "Cluster":
-        """A built-in device, such as `h100`. `network` is a rate per device, such as `400Gb/s`."""
-        preset = find_preset(name)
-        cluster = cls(preset.device, devices, preset.per_node, preset.link, preset.network)
-        return cluster._adjusted(per_node, network)
+        """A built-in device, such as `h100`. The name may hold the count, as `8xH100` does.
+
+        `network` is a rate per device, such as `400Gb/s`.
+        """
+        named = parse_cluster_name(name)
+        preset = PRESETS[named.preset]
+        if (count := _agreed(name, "devices", named.devices, devices)) is None:
+            raise ShardplanError(
+                f"cluster {name!r} has no device count; write it like {named.preset}:8"
+            )
+        cluster = cls(preset.device, count, preset.per_node, preset.link, preset.network)
+        return cluster._adjusted(_agreed(name, "per_node", named.per_node, per_node), network)
 
     @classmethod
     def load(
-        cls, path: PathLike, *, per_node: int | None = None, network: str | None = None
+        cls, path: PathLike, *, per_node: int | str | None = None, network: str | None = None
     ) -> "Cluster":
         """The cluster that a TOML file describes."""
         return read_cluster_file(path, cls)._adjusted(per_node, network)
 
-    def _adjusted(self, per_node: int | None, network: str | None) -> "Cluster":
-        cluster = self if per_node is None else replace(self, per_node=per_node)
+    def _adjusted(self, per_node: int | str | None, network: str | None) -> "Cluster":
+        cluster = self
+        if per_node is not None:
+            cluster = replace(self, per_node=_checked_count("per_node", per_node))
         if network is None:
             return cluster
-        rate = parse_bytes_per_second(network, "network")
+        rate = parse_network_rate(network, "network")
         return replace(cluster, network=replace(cluster.network, bytes_per_second=rate))
 
     def _repr_html_(self) -> str:
@@ -71,12 +84,47 @@ class Cluster:
             text += ", one node" if nodes == 1 else f", {nodes:,} nodes of {self.per_node}"
         if min(self.devices, self.per_node) > 1:
             text += f", {self.link.name} at {self.link.bytes_per_second / 1e9:g} GB/s"
+            text += self._missing_wraparound()
         if nodes > 1:
             text += f", network at {self.network.bytes_per_second * 8 / 1e9:g} Gb/s per device"
         return text
+
+    def _missing_wraparound(self) -> str:
+        sides = torus_dimensions(self.link)
+        wrapped = wrapped_sides(self.link, min(self.devices, self.per_node))
+        if sides in (1, wrapped):
+            return ""
+        if wrapped:
+            return f" with wrap-around links on {wrapped} of its {sides} sides"
+        return " with no wrap-around links"
+
+
+def _checked_count(field: str, given: object) -> int:
+    count = read_count(given)
+    if count is None or not 1 <= count <= MAX_DEVICES:
+        raise ShardplanError(
+            f"{_COUNTS[field]} is {given!r}; use a whole number from 1 to the limit,"
+            f" {MAX_DEVICES:,}"
+        )
+    return count
+
+
+def _agreed(name: str, field: str, in_name: int | None, given: int | str | None) -> int | None:
+    """A count that the cluster's name may give, and an argument too."""
+    if given is None:
+        return in_name
+    count = _checked_count(field, given)
+    if in_name not in (None, count):
+        raise ShardplanError(
+            f"{_COUNTS[field]} is {count:,}, but {name!r} makes it {in_name:,}; give it once"
+        )
+    return count
 
 
 def check_cluster(cluster: object) -> None:
     """Refuse anything else, such as the command line's `h100:8`."""
     if not isinstance(cluster, Cluster):
-        raise ShardplanError(f"{cluster!r} is not a Cluster; make one with Cluster.preset")
+        raise ShardplanError(
+            f"{cluster!r} is not a Cluster; make one with Cluster.preset, like"
+            " Cluster.preset('h100:8'), or from a file with Cluster.load"
+        )

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
 import msgspec
 
 from shardplan import files
-from shardplan.errors import ShardplanError, unknown
+from shardplan.errors import ShardplanError, either, unknown
 from shardplan.hardware import units
-from shardplan.hardware.device import Device, Link, Topology
-from shardplan.hardware.presets import PRESETS, RESERVE_SHARE, find_preset
+from shardplan.hardware.counts import read_count
+from shardplan.hardware.device import Device, Link, Topology, Wraparound
+from shardplan.hardware.names import find_preset
+from shardplan.hardware.presets import PRESETS, RESERVE_SHARE
 
 if TYPE_CHECKING:
     from shardplan.hardware.cluster import Cluster
@@ -42,6 +44,7 @@ class _LinkTable(msgspec.Struct):
     name: str | None = None
     bandwidth: _Quantity = None
     topology: Topology | None = None
+    wraparound: Wraparound | None = None
     efficiency: _Share = None
     launch: _Quantity = None
     hop: _Quantity = None
@@ -64,6 +67,7 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
     "link": _LinkTable,
     "network": _LinkTable,
 }
+_CHOICES = {"topology": get_args(Topology), "wraparound": get_args(Wraparound)}
 
 
 def read_cluster_file(path: files.PathLike, make: Callable[[Device, int, int, Link, Link], T]) -> T:
@@ -84,24 +88,40 @@ def read_cluster_file(path: files.PathLike, make: Callable[[Device, int, int, Li
         network = _link(base.network, file.network, "network")
         if network.topology != "switch":
             raise ShardplanError("network.topology can only be switch; set link.topology instead")
+        for key, table, level in (("link", file.link, link), ("network", file.network, network)):
+            if table.wraparound and not level.topology.startswith("torus"):
+                raise ShardplanError(
+                    f"{key}.wraparound is for a torus, not a {level.topology}; remove it"
+                )
         return make(_device(base.device, file.device), file.devices, per_node, link, network)
 
 
 def _with_known_keys(table: dict[str, Any], form: type[msgspec.Struct]) -> dict[str, Any]:
-    """The table with its keys, and the topology, in lower case."""
+    """The table with its keys and its named choices in lower case, and its counts as numbers."""
     cleaned = {}
     for written, value in table.items():
         key = written.lower().replace("-", "_")
         if key not in form.__struct_fields__:
-            raise unknown("key", written, form.__struct_fields__)
+            raise _misplaced(key) or unknown("key", written, form.__struct_fields__)
         if key in cleaned:
             raise ShardplanError(f"{key} is given twice; remove one")
         if key in _TABLES and isinstance(value, dict):
             value = _with_known_keys(value, _TABLES[key])
-        if key == "topology" and (value := str(value).lower()) not in get_args(Topology):
-            raise unknown("topology", value, get_args(Topology))
+        if key in _CHOICES and (value := str(value).lower()) not in _CHOICES[key]:
+            raise unknown(key, value, _CHOICES[key])
+        if key in ("devices", "per_node"):
+            value = read_count(value) or value
         cleaned[key] = value
     return cleaned
+
+
+def _misplaced(key: str) -> ShardplanError | None:
+    """The error for a key of another table. In TOML, a key belongs to the heading above it."""
+    if key in _ClusterFile.__struct_fields__:
+        return ShardplanError(f"{key} is under a table's heading; move it to the top of the file")
+    if homes := [f"[{name}]" for name, form in _TABLES.items() if key in form.__struct_fields__]:
+        return ShardplanError(f"{key} is in the wrong table; move it under {either(homes)}")
+    return None
 
 
 def _check_complete(file: _ClusterFile, per_node: int) -> None:
@@ -115,7 +135,9 @@ def _check_complete(file: _ClusterFile, per_node: int) -> None:
     if file.devices > per_node:
         needed["network.bandwidth"] = file.network.bandwidth
     if missing := [key for key, value in needed.items() if value is None]:
-        raise ShardplanError(f'missing {", ".join(missing)}; add them, or a line preset = "h100"')
+        raise ShardplanError(
+            f'missing {", ".join(missing)}; add them, or a first line preset = "h100"'
+        )
 
 
 def _figure(
@@ -172,7 +194,8 @@ def _device(base: Device, table: _DeviceTable) -> Device:
 
 
 def _link(base: Link, table: _LinkTable, key: str) -> Link:
-    seconds, rate = units.parse_seconds, units.parse_bytes_per_second
+    seconds = units.parse_seconds
+    rate = units.parse_network_rate if key == "network" else units.parse_bytes_per_second
     fit = replace(
         base.fit,
         launch_seconds=_figure(seconds, table.launch, f"{key}.launch", base.fit.launch_seconds),
@@ -183,7 +206,8 @@ def _link(base: Link, table: _LinkTable, key: str) -> Link:
         own_share=_given(table.own_share, base.fit.own_share),
     )
     bandwidth = _figure(rate, table.bandwidth, f"{key}.bandwidth", base.bytes_per_second, 1)
-    return Link(table.name or base.name, bandwidth, fit, table.topology or base.topology)
+    topology, wraparound = table.topology or base.topology, table.wraparound or base.wraparound
+    return Link(table.name or base.name, bandwidth, fit, topology, wraparound)
 
 
 def write_cluster_file(path: files.PathLike, cluster: "Cluster", comment: str) -> None:
@@ -198,7 +222,8 @@ def write_cluster_file(path: files.PathLike, cluster: "Cluster", comment: str) -
     }
     for name, table in tables.items():
         lines += ["", f"[{name}]"]
-        lines += [f"{key} = {_toml(value)}" for key, value in msgspec.to_builtins(table).items()]
+        figures = msgspec.to_builtins(table).items()
+        lines += [f"{key} = {_toml(value)}" for key, value in figures if value is not None]
     files.write(path, "\n".join([*lines, ""]).encode())
 
 
@@ -233,6 +258,7 @@ def _link_table(link: Link, bandwidth: str) -> _LinkTable:
         name=link.name,
         bandwidth=bandwidth,
         topology=link.topology,
+        wraparound=link.wraparound if link.topology.startswith("torus") else None,
         efficiency=link.fit.efficiency,
         launch=f"{link.fit.launch_seconds * 1e6:.15g} us",
         hop=f"{link.fit.hop_seconds * 1e6:.15g} us",

@@ -9,6 +9,7 @@ import numpy as np
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.kernels import Amount
 from shardplan.hardware.mesh import Group
+from shardplan.hardware.torus import Rings, rings_of, share_of_bandwidth
 
 CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute"]
 
@@ -60,8 +61,8 @@ def _hop_seconds(cluster: Cluster, kind: CollectiveKind, group: Group) -> float:
     inside, across = cluster.link.fit.hop_seconds, cluster.network.fit.hop_seconds
     if kind == "permute":
         return inside if group.nodes == 1 else across
-    sides = _torus_sides(cluster, group)
-    hops_in_node = sum(side - 1 for side in sides)
+    rings = _rings(cluster, group)
+    hops_in_node = rings.count * (rings.length - 1)
     if kind == "all_reduce":  # up and down a tree of nodes
         return 2 * (hops_in_node * inside + math.log2(group.nodes) * across)
     if kind == "all_to_all":  # a message to each peer, with no relay
@@ -71,16 +72,9 @@ def _hop_seconds(cluster: Cluster, kind: CollectiveKind, group: Group) -> float:
     return (group.nodes * (hops_in_node + 1) - 1) * across  # a ring keeps its slowest hop's pace
 
 
-def _torus_dimensions(cluster: Cluster) -> int:
-    return {"torus_2d": 2, "torus_3d": 3}.get(cluster.link.topology, 1)
-
-
-def _torus_sides(cluster: Cluster, group: Group) -> list[float]:
-    """The rings that a node's members form: one, except on a torus, taken to be a cube."""
-    members = group.size / group.nodes
-    side = max(2.0, min(cluster.devices, cluster.per_node) ** (1 / _torus_dimensions(cluster)))
-    rings = max(1, math.ceil(math.log(members, side) - 1e-9))
-    return [members ** (1 / rings)] * rings
+def _rings(cluster: Cluster, group: Group) -> Rings:
+    """The rings that a node's members form: one, except on a torus."""
+    return rings_of(cluster.link, min(cluster.devices, cluster.per_node), group.size / group.nodes)
 
 
 def _inside_seconds(cluster: Cluster, kind: CollectiveKind, group: Group) -> float:
@@ -92,10 +86,10 @@ def _inside_seconds(cluster: Cluster, kind: CollectiveKind, group: Group) -> flo
     if link.topology == "full_mesh":  # only the links to other members carry anything
         rate *= (1 if kind == "permute" else members - 1) / (cluster.per_node - 1)
     elif link.topology != "switch":
-        sides = _torus_sides(cluster, group)
-        rate *= len(sides) / _torus_dimensions(cluster)
+        rings = _rings(cluster, group)
+        rate *= share_of_bandwidth(link, rings)
         if kind in ("all_to_all", "permute"):  # bytes travel a quarter of the way round each ring
-            rate /= max(1.0, sum(sides) / 4)
+            rate /= max(1.0, rings.count * rings.length / 4)
     if kind == "permute":
         return 1 / rate
     if kind == "all_to_all":

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Topology = Literal["switch", "full_mesh", "torus_2d", "torus_3d"]
+# Which sides of a torus have a link from their last device back to their first; see `torus`.
+Wraparound = Literal["always", "never", "sides_of_16", "whole_cubes"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Device:
     approximate: bool = False
     fp8_gain: float = 1.0  # the rate of FP8 products over bfloat16's; 1 where it has none
 
+    @property
+    def usable_bytes(self) -> int:
+        """The memory that a plan can have: the device's, less its reserve."""
+        return self.memory_bytes - self.reserve_bytes
+
 
 @dataclass(frozen=True)
 class LinkFit:
@@ -56,3 +63,4 @@ class Link:
     bytes_per_second: float  # one way, per device, over all of its ports
     fit: LinkFit
     topology: Topology = "switch"
+    wraparound: Wraparound = "always"

@@ -10,6 +10,8 @@ from numbers import Integral
 import numpy as np
 
 from shardplan.errors import ShardplanError, either
+from shardplan.hardware.counts import read_count
+from shardplan.sizes import without_numpy
 
 MeshLike = str | int | Sequence[int] | Mapping[str, int]
 
@@ -90,7 +92,7 @@ def _ordered_factors(number: int, most: int) -> Iterator[tuple[int, ...]]:
 
 def read_mesh(mesh: MeshLike) -> Mesh:
     """`32x8`, `dp=32,tp=8`, a sequence of sizes or a mapping from names to sizes."""
-    names, sizes = _names_and_sizes(mesh)
+    names, sizes = _names_and_sizes(without_numpy(mesh))
     if not sizes or not all(isinstance(size, Integral) and size > 0 for size in sizes):
         raise ShardplanError(
             f"mesh {mesh!r} is not a list of positive sizes; write it like 32x8 or dp=32,tp=8"
@@ -123,4 +125,4 @@ def _names_and_sizes(mesh: MeshLike) -> tuple[list[str], list[int]]:
     parts = mesh.split(",") if "=" in mesh else re.split("[xX,\N{MULTIPLICATION SIGN}]", mesh)
     pairs = [part.rpartition("=") for part in parts]
     names = [name.strip() for name, _, _ in pairs] if "=" in mesh else []
-    return names, [int(size) if re.fullmatch(r"\s*\d{1,18}\s*", size) else 0 for *_, size in pairs]
+    return names, [read_count(size) or 0 for *_, size in pairs]

@@ -4,11 +4,9 @@
 nominal figure. A device with no measurements borrows the fit of the nearest one that has them.
 """
 
-import re
 from dataclasses import dataclass, replace
 from functools import partial
 
-from shardplan.errors import unknown
 from shardplan.hardware.device import Device, KernelFit, Link, LinkFit, Topology
 from shardplan.hardware.units import GIB
 
@@ -64,9 +62,12 @@ def _network(gigabits_per_second: float) -> Link:
     return Link("network", gigabits_per_second * 1e9 / 8, NETWORK)
 
 
-def _torus(dimensions: int, gb_per_second_per_link: float) -> Link:
-    topology: Topology = "torus_2d" if dimensions == 2 else "torus_3d"
-    return _link(f"{dimensions}D torus", 2 * dimensions * gb_per_second_per_link, DIRECT, topology)
+def _torus_2d(gb_per_second_per_link: float) -> Link:
+    return Link("2D torus", 4 * gb_per_second_per_link * 1e9, DIRECT, "torus_2d", "sides_of_16")
+
+
+def _torus_3d(gb_per_second_per_link: float) -> Link:
+    return Link("3D torus", 6 * gb_per_second_per_link * 1e9, DIRECT, "torus_3d", "whole_cubes")
 
 
 _NVLINK_3, _NVLINK_4 = _link("NVLink", 300, NVLINK_3), _link("NVLink", 450, NVLINK_4)
@@ -90,19 +91,9 @@ PRESETS = {
                      8, _INFINITY_FABRIC, _network(400)),
     "l40s": Preset(_unmeasured("L40S", 362, 44.4, 864, fp8=2.0), 8, _PCIE, _network(100)),
     "rtx4090": Preset(_unmeasured("RTX 4090", 165, 23.64, 1008, fp8=2.0), 8, _PCIE, _network(25)),
-    "tpu-v4": Preset(_unmeasured("TPU v4", 275, 32, 1200), 4096, _torus(3, 45), _network(50)),
-    "tpu-v5e": Preset(_unmeasured("TPU v5e", 197, 16, 810), 256, _torus(2, 45), _network(25)),
-    "tpu-v5p": Preset(_unmeasured("TPU v5p", 459, 96, 2800), 8960, _torus(3, 90), _network(50)),
-    "tpu-v6e": Preset(_unmeasured("TPU v6e", 920, 32, 1600), 256, _torus(2, 90), _network(25)),
+    "tpu-v4": Preset(_unmeasured("TPU v4", 275, 32, 1200), 4096, _torus_3d(45), _network(50)),
+    "tpu-v5e": Preset(_unmeasured("TPU v5e", 197, 16, 810), 256, _torus_2d(45), _network(25)),
+    "tpu-v5p": Preset(_unmeasured("TPU v5p", 459, 96, 2800), 8960, _torus_3d(90), _network(50)),
+    "tpu-v6e": Preset(_unmeasured("TPU v6e", 920, 32, 1600), 256, _torus_2d(90), _network(25)),
     "ascend-910b": Preset(_unmeasured("Ascend 910B", 354, 64, 1600), 8, _HCCS, _network(400)),
 }  # fmt: skip
-_ALIASES = {"a100": "a100-80gb", "h100-80gb": "h100", "4090": "rtx4090", "910b": "ascend-910b"}
-_ALIASES |= {name.removeprefix("tpu-"): name for name in PRESETS if name.startswith("tpu-")}
-
-
-def find_preset(name: str) -> Preset:
-    """Letter case, spaces, hyphens and underscores don't matter."""
-    for spelling, known in ({key: key for key in PRESETS} | _ALIASES).items():
-        if spelling.replace("-", "") == re.sub(r"[\s_-]", "", str(name).lower()):
-            return PRESETS[known]
-    raise unknown("device", name, PRESETS)

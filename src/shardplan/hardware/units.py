@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from numbers import Integral
+from numbers import Integral, Real
 
 from shardplan.errors import ShardplanError
 
@@ -13,11 +13,14 @@ TICKS_PER_SECOND = 10**9
 
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
 _PREFIXES |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-_BYTE_UNITS = {f"{prefix}b": scale for prefix, scale in _PREFIXES.items()}
+_BYTE_UNITS = {f"{prefix}b": scale for prefix, scale in _PREFIXES.items()} | _PREFIXES
 _FLOP_UNITS = {
     f"{prefix}{unit}": scale for prefix, scale in _PREFIXES.items() for unit in ("flop/s", "flops")
 }
-_TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_TIME_UNITS = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_TIME_UNITS |= dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0)
+_TIME_UNITS |= dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0)
+_TIME_UNITS |= dict.fromkeys(("h", "hr", "hour", "hours"), 3600.0)
 _TIME_UNITS |= dict.fromkeys(("\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"), 1e-6)
 # Commas count only before a decimal point, as `show_bytes` writes them: 1,500 could mean 1.5.
 # Digits are limited so that no unit can make a number overflow.
@@ -27,6 +30,11 @@ _QUANTITY = re.compile(rf"\s*({_NUMBER})(?![\d,.])\s*(\S*)\s*")
 
 def _number_and_unit(text: object, what: str, example: str) -> tuple[float, str]:
     match = _QUANTITY.fullmatch(str(text))
+    if not match and re.search(r"\d,\d", str(text)):
+        raise ShardplanError(
+            f"{what} {text!r} has a comma, which could mark decimals or thousands; write the"
+            f" number without one, as in {example}"
+        )
     if not match:
         raise ShardplanError(f"{what} {text!r} is not a number with a unit, such as {example}")
     if not match[2]:
@@ -42,15 +50,17 @@ def _parse(text: object, units: Mapping[str, float], what: str, example: str) ->
 
 
 def parse_bytes(size: str | float, what: str) -> int:
-    """`70GiB`, `80 GB` or an integer of bytes."""
+    """`70GiB`, `80 GB` or an integer of bytes. `80G` is `80GB`, and `70Gi` is `70GiB`."""
     if isinstance(size, Integral) and not isinstance(size, bool):
         return int(size)
     return round(_parse(size, _BYTE_UNITS, what, "70GiB or 80GB"))
 
 
-def parse_seconds(text: str, what: str) -> float:
-    """`5us`."""
-    return _parse(text, _TIME_UNITS, what, "5us")
+def parse_seconds(time: str | float, what: str, example: str = "5us") -> float:
+    """`5us`, `30s` or `2m`. Text needs its unit, and a number is seconds."""
+    if isinstance(time, Real) and not isinstance(time, bool) and float(time) >= 0:
+        return float(time)
+    return _parse(time, _TIME_UNITS, what, example)
 
 
 def parse_flops(text: str, what: str) -> float:
@@ -62,6 +72,8 @@ def parse_bytes_per_second(text: str, what: str) -> float:
     """`400Gb/s` or `50 GB/s`. Only the letter's case tells bits from bytes, so it must be clear."""
     example = "400Gb/s (bits) or 50GB/s (bytes)"
     number, unit = _number_and_unit(text, what, example)
+    if re.fullmatch(r"[kmgt]b?", unit, re.IGNORECASE):
+        raise ShardplanError(f"{what} {text!r} could be bits or bytes; write it like {example}")
     match = re.fullmatch(r"([kmgt]i?)?(bits?|bytes?|b)(/s|ps)", unit, re.IGNORECASE)
     if not match:
         raise ShardplanError(f"{what} {text!r} has an unknown unit; write it like {example}")
@@ -69,6 +81,13 @@ def parse_bytes_per_second(text: str, what: str) -> float:
         raise ShardplanError(f"{what} {text!r} could be bits or bytes; write it like {example}")
     in_bits = match[2] == "b" or match[2].lower().startswith("bit")
     return number * _PREFIXES[(match[1] or "").lower()] / (8 if in_bits else 1)
+
+
+def parse_network_rate(text: str, what: str) -> float:
+    """In bytes per second. Network cards are sold by bits, so `400G` and `400Gb` are `400Gb/s`."""
+    if card := re.fullmatch(rf"\s*({_NUMBER})\s*([mgt]|[MGT](?:bE?|bit)?)\s*", str(text)):
+        text = f"{card[1]}{card[2][0].upper()}b/s"
+    return parse_bytes_per_second(text, what)
 
 
 def show_bytes(size_bytes: float, *, round_up: bool = False) -> str:

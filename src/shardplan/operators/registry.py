@@ -15,7 +15,7 @@ from shardplan.hardware.dtypes import canonical_dtype, is_float
 from shardplan.layout.layout import Shape
 from shardplan.operators.info import FAMILIES, OperatorInfo, load_families
 from shardplan.operators.open_shapes import UNKNOWN_RANK, Bounds, OpenInfo, Shapes, bounded, guessed
-from shardplan.sizes import Dynamic
+from shardplan.sizes import Dynamic, without_numpy
 
 MAX_RANK = 8
 # Byte counts must stay exact in float64, with room to add them up.
@@ -103,6 +103,8 @@ def operator_info(
     `dtype` is one type for all the inputs that hold values, or a type for each input. A size of -1
     is any multiple of `multiple_of` between its entries in `min_shapes` and `max_shapes`.
     """
+    inputs, outputs, dtype = without_numpy((inputs, outputs, dtype))
+    min_shapes, max_shapes, multiple_of = without_numpy((min_shapes, max_shapes, multiple_of))
     if not isinstance(inputs, Iterable) or not isinstance(outputs or (), Iterable):
         raise ShardplanError("inputs and outputs are lists of shapes, like [(8192, 4096)]")
     type, shapes = _canonical_type(type), tuple(map(_open_shape, inputs))
@@ -165,6 +167,8 @@ def _plain_value(value: Any) -> Any:
     """numpy's numbers and arrays, and a framework's dtypes. A dynamic size becomes its maximum."""
     if isinstance(value, Dynamic):
         return int(value)
+    if inspect.isclass(value):  # such as numpy.float32
+        return value.__name__
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

@@ -1,12 +1,12 @@
 """The recipe flags: as a whole recipe, and as constraints that leave some open."""
 
 from dataclasses import asdict, dataclass
-from numbers import Integral
 from typing import Literal
 
 from shardplan.errors import ShardplanError, unknown
 from shardplan.graph.graph import Graph
 from shardplan.graph.recomputation import MODES, Mode
+from shardplan.hardware.counts import read_count
 from shardplan.planner.targets.target import Target
 
 Auto = Literal["auto"]
@@ -119,9 +119,7 @@ def _count(flag: str, value: Count) -> int | Auto:
 
 
 def checked_count(what: str, value: object, otherwise: str) -> int:
-    """A whole number, or its digits. `otherwise` ends the error."""
-    text = str(value).strip()
-    is_whole = isinstance(value, Integral | str) and text.isdecimal() and len(text) < 19
-    if not is_whole or int(text) < 1:
+    """A whole number, or text such as `8,192` or `8k`. `otherwise` ends the error."""
+    if not (count := read_count(value)):
         raise ShardplanError(f"{what} is {value!r}; use a whole number, 1 or more, {otherwise}")
-    return int(text)
+    return count

@@ -19,6 +19,7 @@ from shardplan.layout.layout import Layout
 from shardplan.operators.rule import Rule, named
 from shardplan.operators.splits import factor_splits_for
 from shardplan.planner.strategy_file import strategies_in as strategies_in
+from shardplan.sizes import without_numpy
 
 # For each dimension, a count, or axis names joined by `+`, outermost first.
 TensorPin = tuple[int | str, ...]
@@ -64,6 +65,7 @@ def written_pins(pins: Mapping[Any, Any]) -> WrittenPins:
         return value if isinstance(value, str) else int(value)
 
     def written(name: str, pin: Any) -> list[Any]:
+        pin = without_numpy(pin)
         if isinstance(pin, str):
             with suppress(ValueError):
                 pin = typed_value(pin)

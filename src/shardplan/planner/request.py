@@ -4,19 +4,21 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from numbers import Real
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.adapters import Adapters
 from shardplan.graph.graph import Tensor
 from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.device import Device
 from shardplan.hardware.mesh import Mesh
-from shardplan.hardware.units import parse_bytes, show_bytes
+from shardplan.hardware.units import parse_bytes, parse_seconds, show_bytes
 from shardplan.planner.knobs import Knobs
 from shardplan.planner.pins import WrittenPins, name_of
 from shardplan.planner.precision import Precision
 from shardplan.planner.quantization import Quantization
+from shardplan.sizes import without_numpy
 
 # 70e9 means bytes, but 70.0 has lost its unit.
 _LEAST_PLAIN_BYTES = 10**6
@@ -59,21 +61,34 @@ class Request:
 
 def memory_limit(memory: str | float | None, cluster: Cluster) -> int:
     """By default the device's memory, less its reserve."""
-    device = cluster.device
     if memory is None:
-        return device.memory_bytes - device.reserve_bytes
+        return cluster.device.usable_bytes
+    limit = parse_memory(memory)
+    warn_of_a_what_if(limit, cluster.device)
+    return limit
+
+
+def parse_memory(memory: str | float) -> int:
+    """A limit for each device, as a size with its unit or a number of bytes."""
+    memory = without_numpy(memory)
     if isinstance(memory, float) and _LEAST_PLAIN_BYTES < memory < math.inf:
         memory = int(memory)
     limit = parse_bytes(memory, "memory")
     if not 0 < limit < 2**62:
         raise ShardplanError(f"memory {memory!r} is out of range; give a size such as 70GiB")
-    if limit > device.memory_bytes:
+    return limit
+
+
+def warn_of_a_what_if(limit_bytes: int, device: Device) -> None:
+    """Warn if a limit allows plans that the real device has no room for."""
+    if limit_bytes > device.usable_bytes:
         warnings.warn(
-            f"the limit of {show_bytes(limit)} is more than the {show_bytes(device.memory_bytes)}"
-            f" of one {device.name}; this plan is a what-if",
+            f"the limit of {show_bytes(limit_bytes)} is a what-if: one {device.name} has only"
+            f" {show_bytes(device.usable_bytes)} free ({show_bytes(device.memory_bytes)} less a"
+            f" {show_bytes(device.reserve_bytes)} reserve), so a plan that takes more won't run;"
+            " leave out --memory to stay within that",
             stacklevel=3,
         )
-    return limit
 
 
 def parse_gap(gap: str | float) -> float:
@@ -84,11 +99,15 @@ def parse_gap(gap: str | float) -> float:
     return float(match[1]) / (100 if match[2] else 1)
 
 
-def checked_time_limit(seconds: float | None) -> float | None:
-    """None for no limit."""
-    if seconds is not None and not (isinstance(seconds, Real) and float(seconds) >= 0):
-        raise ShardplanError(f"time limit {seconds!r} is not a number of seconds, 0 or more")
-    return None if seconds is None or seconds == math.inf else float(seconds)
+def checked_time_limit(limit: str | float | None) -> float | None:
+    """Seconds, or a time such as `30s` or `2m`. None for no limit."""
+    if limit is None:
+        return None
+    if isinstance(limit, str):
+        with suppress(ValueError):
+            limit = float(limit)
+    seconds = parse_seconds(without_numpy(limit), "time limit", "30s or 2m")
+    return None if seconds == math.inf else seconds
 
 
 def checked_progress(progress: Callable[[int, int], None] | None) -> Callable[[int, int], None]:
@@ -100,6 +119,7 @@ def checked_progress(progress: Callable[[int, int], None] | None) -> Callable[[i
 
 def checked_globs(globs: object) -> tuple[str, ...]:
     """One or several names, globs or tensors."""
+    globs = without_numpy(globs)
     listed = [globs] if isinstance(globs, str | Tensor) else globs or []
     if not isinstance(listed, Iterable):
         raise ShardplanError(f"freeze is {globs!r}; give names or globs, like 'model.layers.0.*'")

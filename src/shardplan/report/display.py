@@ -60,7 +60,7 @@ def layout(own: Layout) -> str:
 def cluster(own: Cluster) -> str:
     """Its topology, then one device's figures and the totals."""
     device = own.device
-    usable = device.memory_bytes - device.reserve_bytes
+    usable = device.usable_bytes
     compute = (
         f"{device.flops_per_second / 1e12:,.4g} TFLOP/s a device in bfloat16,"
         f" {own.devices * device.flops_per_second / 1e15:,.2f} PFLOP/s in all"

@@ -137,11 +137,13 @@ def _serving(plan: Plan) -> Iterator[str]:
 def _memory(plan: Plan) -> Iterator[str]:
     device, limit = plan._context.cluster.device, plan.memory_limit_bytes
     text = f"{show_bytes(plan.peak_memory_bytes)} per device at the peak, of {show_bytes(limit)}"
-    if limit == device.memory_bytes - device.reserve_bytes:
-        text += f" ({device.memory_bytes / GIB:.4g} GiB less a"
-        text += f" {device.reserve_bytes / GIB:.3g} GiB reserve)"
-    elif limit > device.memory_bytes:
-        text += f" (a what-if: the device has {show_bytes(device.memory_bytes)})"
+    reserved = f"{device.memory_bytes / GIB:.4g} GiB less a"
+    reserved += f" {device.reserve_bytes / GIB:.3g} GiB reserve"
+    if limit == device.usable_bytes:
+        text += f" ({reserved})"
+    elif limit > device.usable_bytes:
+        text += f" (a what-if: the device has only {show_bytes(device.usable_bytes)} free,"
+        text += f" {reserved})"
     yield text if plan.fits else f"Doesn't fit: {text}"
     kinds = {spelled(kind): size for kind, size in plan.memory_bytes_by_kind.items() if size}
     if plan.peak_memory_bytes >= GIB:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -37,6 +38,17 @@ def bytes_column(key: str, title: str) -> Column:
 def count_column(key: str, title: str) -> Column:
     """Whole numbers."""
     return Column(key, title, "{:,.0f}".format)
+
+
+def amount_column(key: str, title: str) -> Column:
+    """Money or days."""
+    return Column(key, title, show_amount)
+
+
+def show_amount(amount: float) -> str:
+    """Two decimals, or as many as show two digits of a small amount: `1,250.40`, `0.0031`."""
+    decimals = max(2, 1 - math.floor(math.log10(abs(amount)))) if amount else 2
+    return f"{amount:,.{decimals}f}"
 
 
 def signed(show: Callable[[float], str]) -> Callable[[float], str]:

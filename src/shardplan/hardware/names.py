@@ -1,0 +1,102 @@
+"""Devices and clusters as people and drivers name them: `8xH100`, `NVIDIA A100-SXM4-40GB`."""
+
+import re
+from typing import NamedTuple
+
+from shardplan.errors import ShardplanError, unknown
+from shardplan.hardware.counts import read_count
+from shardplan.hardware.presets import PRESETS, Preset
+
+_BRANDS = re.compile(r"nvidia|geforce|tesla|amd|instinct|huawei|google")
+# A preset's other names, in lower case and with no brand, spaces or hyphens. They list only what
+# is true of that very part, so that an H100 PCIe or NVL never gets the SXM's figures.
+_OTHER_NAMES = {
+    "a100-40gb": r"a100(sxm4?)?40gb?(sxm4?|hbm2)*",
+    "a100-80gb": r"a100(sxm4?|80gb?|hbm2e)*",
+    "h100": r"h100(sxm5?|80gb?|hbm3)*",
+    "h200": r"h200(sxm5?|141gb?|hbm3e)*",
+    "b200": r"b200(sxm6?|180gb?|hbm3e)*",
+    "mi300x": r"mi300x(oam|192gb?|hbm3)*",
+    "l40s": r"l40s(pcie|48gb?)*",
+    "rtx4090": r"(rtx)?4090(24gb?)?",
+    "tpu-v4": r"(tpu)?v4",
+    "tpu-v5e": r"(tpu)?v5(e|lite(pod)?)",
+    "tpu-v5p": r"(tpu)?v5p",
+    "tpu-v6e": r"(tpu)?(v6(e|lite)|trillium)",
+    "ascend-910b": r"(ascend)?910b",
+}
+
+_TIMES = r"\s*[x*\N{MULTIPLICATION SIGN}]\s*"
+_COUNTS = rf"(?:(?P<nodes>\d+){_TIMES})?(?P<count>\d[\d,_]*k?)"
+_CLUSTER_FORMS = (
+    rf"(?P<device>[^:]+):\s*{_COUNTS}",  # h100:8
+    rf"{_COUNTS}(?:{_TIMES}|\s+)(?P<device>.+)",  # 8xH100, 2x8xH100
+    rf"(?P<device>.+?)(?<![rg]t){_TIMES}{_COUNTS}",  # H100x8, but not RTX 3090
+)
+
+
+class ClusterName(NamedTuple):
+    """What a name such as `2x8xH100` says. A count that it doesn't give is None."""
+
+    preset: str
+    devices: int | None = None
+    per_node: int | None = None
+
+
+def _bare(name: str) -> str:
+    return _BRANDS.sub("", re.sub(r"[\s_-]", "", str(name).lower()))
+
+
+def preset_key(name: str) -> str | None:
+    """The key of the preset that a device's name stands for, if there is one."""
+    bare = _bare(name)
+    spellings = ((key, _OTHER_NAMES.get(key, _bare(key))) for key in PRESETS)
+    return next((key for key, pattern in spellings if re.fullmatch(pattern, bare)), None)
+
+
+def sibling_preset(name: str) -> str | None:
+    """For a part with no preset, the preset of another with its chip: `h100` for an H100 NVL."""
+    if preset_key(name):
+        return None
+    bare = _bare(name)
+    siblings = (key for key, own in _OTHER_NAMES.items() if re.match(rf"(?:{own})\d*[a-z]", bare))
+    return next(siblings, None)
+
+
+def _checked_key(name: str) -> str:
+    if key := preset_key(name):
+        return key
+    if sibling := sibling_preset(name):
+        raise ShardplanError(
+            f"device {name!r} has no preset, and is not the part that {sibling} describes; write"
+            f' a cluster file with preset = "{sibling}" and the figures that differ, or use'
+            f" {sibling} if you meant that one"
+        )
+    raise unknown("device", name, PRESETS)
+
+
+def find_preset(name: str) -> Preset:
+    """Letter case, brands, spaces, hyphens and underscores don't matter."""
+    return PRESETS[_checked_key(name)]
+
+
+def parse_cluster_name(text: str) -> ClusterName:
+    """A device's name, alone or with a count: `h100:8`, `8xH100`, `H100x8` or `2x8xH100`."""
+    text = str(text).strip()
+    if key := preset_key(text):
+        return ClusterName(key)
+    readings = [match for form in _CLUSTER_FORMS if (match := re.fullmatch(form, text, re.I))]
+    known = [match for match in readings if preset_key(match["device"])]  # as in 4090x8
+    match = next(iter(known or readings), None)
+    key = _checked_key(match["device"].strip() if match else text.partition(":")[0])
+    count, nodes = map(read_count, (match["count"], match["nodes"]) if match else ("", ""))
+    if count is None:
+        raise ShardplanError(f"cluster {text!r} has no clear device count; write it like {key}:8")
+    if nodes is None:
+        return ClusterName(key, count)
+    if PRESETS[key].link.topology.startswith("torus"):
+        raise ShardplanError(
+            f"cluster {text!r} could be one slice's shape, or {nodes} slices of {count}; write"
+            f" {key}:{nodes * count}, and for several slices add --per-node {count}"
+        )
+    return ClusterName(key, nodes * count, per_node=count)

@@ -1,0 +1,91 @@
+"""Devices and clusters as people and drivers name them."""
+
+import re
+
+import pytest
+
+from shardplan import Cluster, ShardplanError
+from shardplan.hardware.presets import PRESETS
+
+NAMES = {
+    "h100": ["NVIDIA H100 80GB HBM3", "h100-sxm", "H100 SXM5 80G", "h100-80gb"],
+    "a100-40gb": ["NVIDIA A100-SXM4-40GB", "A100 40G"],
+    "a100-80gb": ["NVIDIA A100-SXM4-80GB", "a100", "A100-SXM"],
+    "h200": ["NVIDIA H200", "H200 SXM 141GB"],
+    "b200": ["NVIDIA B200"],
+    "l40s": ["NVIDIA L40S"],
+    "rtx4090": ["NVIDIA GeForce RTX 4090", "4090"],
+    "mi300x": ["AMD Instinct MI300X", "AMD Instinct MI300X OAM"],
+    "tpu-v5e": ["TPU v5 lite", "v5litepod"],
+    "tpu-v6e": ["TPU v6 lite", "Trillium"],
+    "ascend-910b": ["Ascend910B", "910b"],
+}
+
+
+@pytest.mark.parametrize("key", PRESETS)
+def test_every_name_of_a_device_goes_with_every_way_to_give_a_count(key):
+    preset = PRESETS[key]
+    expected = Cluster(preset.device, 16, preset.per_node, preset.link, preset.network)
+    for name in [key, preset.device.name, *NAMES.get(key, [])]:
+        assert Cluster.preset(name, 16) == expected, name
+        for form in ("{}:16", "16x{}", "16 x {}", "16X {}", "16 {}", "{}x16", "{} * 16"):
+            assert Cluster.preset(form.format(name)) == expected, form.format(name)
+
+
+def test_two_counts_are_the_nodes_and_the_devices_in_each():
+    assert Cluster.preset("2x8xH100") == Cluster.preset("h100", 16)
+    assert Cluster.preset("3 x 4 x 4090") == Cluster.preset("rtx4090", 12, per_node=4)
+    assert Cluster.preset("h100:2x4") == Cluster.preset("h100", 8, per_node=4)
+
+
+def test_a_count_may_have_a_comma_or_a_k():
+    assert {Cluster.preset(each).devices for each in ("h100:1,024", "1k x h100")} == {1024}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "NVIDIA H100 PCIe",
+        "NVIDIA H100 NVL",
+        "NVIDIA H200 NVL",
+        "NVIDIA A100 80GB PCIe",
+        "NVIDIA A100-PCIE-40GB",
+        "NVIDIA GeForce RTX 4090 Laptop GPU",
+        "h100-96gb",
+    ],
+)
+def test_another_part_with_a_presets_chip_is_refused_with_a_file_that_works(tmp_path, name):
+    with pytest.raises(ShardplanError, match="has no preset, and is not the part") as refusal:
+        Cluster.preset(f"8x{name}")
+    line = re.search(r'preset = "\S+"', str(refusal.value))[0]
+    (tmp_path / "own.toml").write_text(f'{line}\ndevices = 8\n[device]\nmemory = "94 GB"')
+    assert Cluster.load(tmp_path / "own.toml").device.memory_bytes == 94e9
+
+
+@pytest.mark.parametrize(
+    "name", ["NVIDIA GH200 480GB", "NVIDIA L40", "NVIDIA GeForce RTX 4080", "TPU v5", "v5p-8"]
+)
+def test_a_near_name_is_no_preset(name):
+    with pytest.raises(ShardplanError, match=f"unknown device '{name}'"):
+        Cluster.preset(name, 8)
+
+
+@pytest.mark.parametrize("name", ["NVIDIA A100-SXM4-40GB", "a100-40gb:", "a100-40gb:many"])
+def test_a_cluster_with_no_count_is_offered_one_that_works(name):
+    with pytest.raises(ShardplanError, match="device count; write it like") as refusal:
+        Cluster.preset(name)
+    assert Cluster.preset(str(refusal.value).split()[-1]) == Cluster.preset("a100-40gb", 8)
+
+
+def test_two_counts_of_tpus_could_be_a_shape_or_slices():
+    with pytest.raises(ShardplanError, match=r"write tpu-v5e:32, .* add --per-node 8"):
+        Cluster.preset("v5e:4x8")
+    assert "4 nodes of 8" in repr(Cluster.preset("tpu-v5e:32", per_node=8))
+
+
+def test_a_count_that_is_given_twice_must_agree():
+    assert Cluster.preset("8xH100", 8) == Cluster.preset("h100", 8)
+    with pytest.raises(ShardplanError, match="the device count is 4, but '8xH100' makes it 8"):
+        Cluster.preset("8xH100", 4)
+    with pytest.raises(ShardplanError, match="per node is 4, but '2x8xH100' makes it 8"):
+        Cluster.preset("2x8xH100", per_node=4)
