@@ -140,6 +140,7 @@ SAME_TABLES = {
     "byte order mark and CRLF": "\ufeff" + TABLE.replace("\n", "\r\n"),
     "capitals and spaces": TABLE.upper().replace(",", " , "),
     "semicolons under a title": "Monday's run\n\n" + TABLE.replace(",", ";") + ";;;\n",
+    "semicolons and decimal commas": TABLE.replace(",", ";").replace(".", ","),
     "another device's rows": TABLE + "NVIDIA A100-SXM4-80GB,512,512,512,bfloat16,900\n",
 }
 
@@ -153,7 +154,7 @@ def test_the_way_a_table_is_saved_does_not_matter(calibrate, form):
 BAD_TABLES = {
     "no rows; expected a CSV with the columns m, n, k, microseconds": "m,n,k,ms\n1,1,1,1",
     "line 2: microseconds is '0'": "m,n,k,microseconds\n1,1,1,0",
-    "line 2: microseconds is '1,5'": "m;n;k;microseconds\n1;1;1;1,5",
+    "line 2: microseconds is '1,5,0'": "m;n;k;microseconds\n1;1;1;1,5,0",
     "line 3: k is ''": "m,n,k,microseconds\n1,1,1,1\n1,1",
     "line 2: m is '4.096'": "m,n,k,microseconds\n4.096,1,1,1",
     "line 2 has 5 cells under 4 columns": "m,n,k,microseconds\n4,096,1,1,1",

@@ -13,6 +13,7 @@ from shardplan.hardware.collectives import CollectiveKind, collective_cost
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.kernels import Kernel, Product, kernel_seconds
 from shardplan.hardware.mesh import Group
+from shardplan.hardware.names import preset_key, sibling_preset
 from shardplan.hardware.presets import PRESETS
 
 Vector = NDArray[np.float64]
@@ -77,6 +78,8 @@ def chips(device_name: str) -> set[str]:
 
 
 def is_another_device(device_name: str, cluster: Cluster) -> bool:
-    """Whether both names tell their chip, and the chips differ."""
+    """Whether both names tell their chip, and the chips or the parts made of it differ."""
+    if (sibling := sibling_preset(device_name)) and sibling == preset_key(cluster.device.name):
+        return True
     measured, planned = chips(device_name), chips(cluster.device.name)
     return bool(measured and planned and not measured & planned)
