@@ -1,25 +1,25 @@
 """shardplan decides how to split a neural network over many accelerators."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-from shardplan.errors import NoPlanFitsError, ShardplanError
-from shardplan.graph.graph import Graph, Tensor
-from shardplan.hardware.cluster import Cluster
-from shardplan.importers.load import load
-from shardplan.operators.info import OperatorInfo
-from shardplan.operators.registry import operator_info
-from shardplan.operators.strategy import Strategy
-from shardplan.planner.entry import plan
-from shardplan.planner.estimate import estimate
-from shardplan.planner.plan import Plan
+TYPE_CHECKING = False  # as in `typing`, which takes longer to load than all of this file
 
 if TYPE_CHECKING:
+    from typing import Any
+
+    from shardplan.errors import NoPlanFitsError, ShardplanError
     from shardplan.exporters.jax.function import to_jax
     from shardplan.exporters.mindspore.net import to_mindspore
     from shardplan.exporters.torch.entry import to_torch
+    from shardplan.graph.graph import Graph, Tensor
+    from shardplan.hardware.cluster import Cluster
     from shardplan.importers.jax.function import from_jax
+    from shardplan.importers.load import load
     from shardplan.importers.torch.exported import from_torch
+    from shardplan.operators.info import OperatorInfo
+    from shardplan.operators.registry import operator_info
+    from shardplan.operators.strategy import Strategy
+    from shardplan.planner.entry import plan
+    from shardplan.planner.estimate import estimate
+    from shardplan.planner.plan import Plan
 
 __version__ = "0.1.0"
 
@@ -43,20 +43,35 @@ __all__ = [
     "to_torch",
 ]
 
-# Tracing is a fifth of the start-up, and most plans don't use it.
-_AT_FIRST_USE = {
+# Each name's module loads at first use. Most plans need no framework's importer or exporter, and
+# the command must get to handle Ctrl-C before anything slow is imported.
+_MODULES = {
+    "Cluster": "hardware.cluster",
+    "Graph": "graph.graph",
+    "NoPlanFitsError": "errors",
+    "OperatorInfo": "operators.info",
+    "Plan": "planner.plan",
+    "ShardplanError": "errors",
+    "Strategy": "operators.strategy",
+    "Tensor": "graph.graph",
+    "estimate": "planner.estimate",
     "from_jax": "importers.jax.function",
     "from_torch": "importers.torch.exported",
+    "load": "importers.load",
+    "operator_info": "operators.registry",
+    "plan": "planner.entry",
     "to_jax": "exporters.jax.function",
     "to_mindspore": "exporters.mindspore.net",
     "to_torch": "exporters.torch.entry",
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _AT_FIRST_USE:
+def __getattr__(name: str) -> "Any":
+    import importlib
+
+    if name not in _MODULES:
         raise AttributeError(f"module 'shardplan' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"shardplan.{_AT_FIRST_USE[name]}"), name)
+    return getattr(importlib.import_module(f"shardplan.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

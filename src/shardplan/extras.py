@@ -11,6 +11,8 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):  # as a compiled module reports Ctrl-C
+            raise error.__cause__ from None
         raise ShardplanError(
             f"{purpose} needs {module} ({error}); install shardplan's {extra} extra, as with"
             f" pip install '.[{extra}]' in a clone"

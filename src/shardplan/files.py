@@ -85,13 +85,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def write(path: PathLike, content: bytes) -> None:
-    """Replace a file in one step, so that a failure leaves what was there."""
+    """Replace a file in one step: a failure leaves what was there, and the last writer wins."""
     with naming(checked_path(path)):
         if Path(path).exists() and not Path(path).is_file():
             Path(path).write_bytes(content)  # a pipe or a device must not be replaced
             return
         target = Path(path).resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        # Not named by the process's id, which threads share and containers repeat.
+        draft = target.with_name(f".shardplan-{os.urandom(8).hex()}.tmp")
         try:
             draft.write_bytes(content)
             if target.exists():

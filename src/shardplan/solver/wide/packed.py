@@ -1,6 +1,7 @@
 """A pairwise problem in flat arrays, as the compiled loops read it."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import NamedTuple, TypeVar, cast
 
 import numba
@@ -16,9 +17,20 @@ _WIDTH = 12
 F = TypeVar("F", bound=Callable[..., object])
 
 
+@cache
+def can_keep_compiled_code() -> bool:
+    """Whether numba can write to `NUMBA_CACHE_DIR`, beside this file, or in the user's home."""
+    try:
+        numba.njit(lambda: None, cache=True)  # this looks for a folder, and compiles nothing
+    except RuntimeError:
+        return False
+    return True
+
+
 def compiled(function: F) -> F:
-    """At its first call, and kept on disk. Threads run it side by side."""
-    return cast(F, numba.njit(function, cache=True, nogil=True, error_model="numpy"))
+    """At its first call, and kept on disk where that can be. Threads run it side by side."""
+    is_kept = can_keep_compiled_code()
+    return cast(F, numba.njit(function, cache=is_kept, nogil=True, error_model="numpy"))
 
 
 class Graph(NamedTuple):

@@ -4,10 +4,10 @@ import numpy as np
 
 from shardplan.solver.pairwise import Pairwise, Use
 from shardplan.solver.wide.ascent import Ascent
-from shardplan.solver.wide.packed import Packed
+from shardplan.solver.wide.packed import Packed, can_keep_compiled_code
 from shardplan.solver.wide.walk import Walk
 
-if __name__ == "__main__":
+if __name__ == "__main__" and can_keep_compiled_code():
     costs = np.arange(2.0)
     packed = Packed(Pairwise([costs] * 2, [(0, 1, np.eye(2))], [Use(0, 0, 1, costs)], np.ones(1)))
     ascent, walk = Ascent(packed), Walk(packed, 0)
