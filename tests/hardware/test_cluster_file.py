@@ -84,6 +84,7 @@ def test_one_device_needs_no_links(load):
         pytest.param(re.sub(r"(?m)^\S+|full_mesh", lambda m: m[0].upper(), CUSTOM), id="capitals"),
         pytest.param(CUSTOM.replace("per_node", "per-node"), id="hyphens"),
         pytest.param(CUSTOM.replace("= 12", '= "12"'), id="a count in quotes"),
+        pytest.param(CUSTOM.replace("0.75", '"0.75"'), id="a share in quotes"),
         pytest.param(
             CUSTOM.replace("100 Gb/s", "100G").replace("96 GiB", "96Gi"), id="short units"
         ),

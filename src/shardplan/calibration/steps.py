@@ -60,7 +60,8 @@ def read_step_table(path: files.PathLike, cluster: Cluster) -> list[StepTime]:
     for row in read_rows(path, ["model", "step_seconds"], MAX_ROWS):
         with files.naming(place := f"{path}: line {row.line}"):
             if strange := [name for name in row.cells if name not in _COLUMNS]:
-                raise unknown("column", strange[0], _COLUMNS)
+                refusal = unknown("column", strange[0], _COLUMNS)
+                raise ShardplanError(f"{refusal} (to leave it unread, name it notes)")
             recipe, seconds = _recipe(row), np.array([row.number("step_seconds")])
             devices = _devices(row, recipe, cluster)
             steps.append(StepTime(place, _graph(row, Path(path).parent), devices, recipe, seconds))

@@ -74,7 +74,7 @@ def read_cluster_file(path: files.PathLike, make: Callable[[Device, int, int, Li
     """Figures that the file leaves out are its preset's; with no preset, the fits are H100's."""
     content = files.read(path, tomllib.loads)
     with files.naming(path):
-        file = msgspec.convert(_with_known_keys(content, _ClusterFile), _ClusterFile)
+        file = msgspec.convert(_with_known_keys(content, _ClusterFile), _ClusterFile, strict=False)
         base = PRESETS["h100"] if file.preset is None else find_preset(file.preset)
         per_node = base.per_node if file.per_node is None else file.per_node
         if file.preset is None:
