@@ -21,6 +21,7 @@ from shardplan.operators.rule import Rule, named
 from shardplan.operators.splits import factor_splits_for
 from shardplan.operators.strategy import Strategy
 from shardplan.planner.strategy_file import strategies_in as strategies_in
+from shardplan.sizes import without_numpy
 
 # For each dimension, a count, or axis names joined by `+`, outermost first.
 TensorPin = tuple[int | str, ...]
@@ -68,8 +69,7 @@ def written_pins(pins: Mapping[Any, Any]) -> WrittenPins:
         return value if isinstance(value, str) else int(value)
 
     def written(name: str, pin: Any) -> list[Any]:
-        if isinstance(pin, Strategy):
-            pin = pin.splits
+        pin = pin.splits if isinstance(pin, Strategy) else without_numpy(pin)
         if isinstance(pin, str):
             with suppress(ValueError):
                 pin = typed_value(pin)
