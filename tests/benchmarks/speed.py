@@ -64,15 +64,21 @@ def measure(words, rounds):
     plan = json.loads(output)
     assert plan["peak_memory_bytes"] <= plan["memory_limit_bytes"]
     gap = plan["step_seconds"] / plan["lower_bound_seconds"] - 1
-    return median(units), median(times), peak_bytes, gap
+    tried_bound = plan["private"]["searched"]["bound_without_left_out_seconds"]
+    return median(units), median(times), peak_bytes, gap, plan["step_seconds"] / tried_bound - 1
 
 
 def row(label, figures, most_units, most_bytes=MAX_BYTES):
-    units, seconds, peak_bytes, gap = figures
+    units, seconds, peak_bytes, gap, tried_gap = figures
     met = units <= (most_units or units) and peak_bytes < most_bytes and gap <= MAX_GAP
     target = f"{most_units:,.0f}" if most_units else "-"
     cells = [label, target, f"{units:.1f}", f"{seconds:.2f}", f"{peak_bytes / 1e6:,.0f}"]
-    print("|", " | ".join([*cells, f"{gap:.2%}" + " MISSED" * (not met)]), "|", flush=True)
+    print(
+        "|",
+        " | ".join([*cells, f"{tried_gap:.2%}", f"{gap:.2%}" + " MISSED" * (not met)]),
+        "|",
+        flush=True,
+    )
     return met
 
 
@@ -93,7 +99,8 @@ def deeper(rounds):
 
 if __name__ == "__main__":
     rounds = int(sys.argv[1]) if len(sys.argv) > 1 else 3
-    print("| Request | Target | Units | Seconds | MB | Gap |\n|---|---|---|---|---|---|")
+    print("| Request | Target | Units | Seconds | MB | Gap where tried | Gap |")
+    print("|---|---|---|---|---|---|---|")
     met = [row(f"`{each}`", measure(each.split(), rounds), most) for each, most in TARGETS.items()]
     met += deeper(rounds)
     met += [row(f"`{each}`", measure(each.split(), 1), 600, 2 * MAX_BYTES) for each in LARGE]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardplan import Cluster
-from shardplan.hardware.kernels import Kernel, Product, kernel_seconds
+from shardplan.hardware.kernels import Kernel, Product, kernel_seconds, with_tf32
 from shardplan.hardware.presets import PRESETS
 
 H100 = Cluster.preset("h100", 1).device
@@ -32,9 +32,11 @@ def test_a_thin_product_is_slower_than_a_square_one_with_the_same_arithmetic():
     assert (np.diff(seconds) > 0).all()
 
 
-def test_a_large_float32_product_runs_at_half_the_rate():
+def test_a_large_float32_product_runs_at_half_the_rate_only_as_tf32():
     narrow, wide = (product_seconds(H100, *[16384] * 3, each) for each in ("bfloat16", "float32"))
-    assert wide == pytest.approx(2 * narrow, rel=1e-3)
+    assert wide == pytest.approx(989 / 67 * narrow, rel=1e-3)
+    tf32 = product_seconds(with_tf32(H100), *[16384] * 3, "float32")
+    assert tf32 == pytest.approx(2 * narrow, rel=1e-3)
 
 
 def test_a_kernel_with_no_product_costs_its_launch_and_its_traffic():

@@ -29,6 +29,7 @@ class _DeviceTable(msgspec.Struct):
     name: str | None = None
     flops: _Quantity = None
     fp8_gain: Annotated[float, msgspec.Meta(ge=1, le=16)] | None = None
+    float32_share: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     memory: _Quantity = None
     reserve: _Quantity = None
     memory_bandwidth: _Quantity = None
@@ -190,6 +191,7 @@ def _device(base: Device, table: _DeviceTable) -> Device:
         fit=fit,
         approximate=_given(table.approximate, base.approximate),
         fp8_gain=table.fp8_gain or base.fp8_gain,
+        float32_share=table.float32_share or base.float32_share,
     )
 
 
@@ -241,6 +243,7 @@ def _device_table(device: Device) -> _DeviceTable:
         name=device.name,
         flops=f"{device.flops_per_second / 1e12:.15g} TFLOP/s",
         fp8_gain=device.fp8_gain,
+        float32_share=device.float32_share,
         memory=_size(device.memory_bytes),
         reserve=_size(device.reserve_bytes),
         memory_bandwidth=f"{device.memory_bytes_per_second / 1e9:.15g} GB/s",

@@ -33,6 +33,7 @@ class Device:
     fit: KernelFit
     approximate: bool = False
     fp8_gain: float = 1.0  # the rate of FP8 products over bfloat16's; 1 where it has none
+    float32_share: float = 1 / 16  # the rate of float32 products, without TF32, over bfloat16's
 
     @property
     def usable_bytes(self) -> int:

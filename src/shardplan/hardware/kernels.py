@@ -1,6 +1,6 @@
 """The time of one kernel: a roofline with a launch cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +10,9 @@ from shardplan.hardware.device import Device
 # One figure, or one for each of many strategies.
 Amount = float | NDArray[np.float64]
 
-# Rates relative to bfloat16. float32 products run as TF32, which NVIDIA's figures put at half the
-# rate; A100 and H100 run float64 at about a sixteenth. Integers are assumed to run like bfloat16.
-_RELATIVE_RATE = {"float32": 0.5, "float64": 1 / 16}
+# Rates relative to bfloat16. NVIDIA's and AMD's figures put TF32 at half of it, and A100 and H100
+# run float64 at about a sixteenth. Integers are assumed to run like bfloat16.
+_TF32_SHARE, _FLOAT64_SHARE = 1 / 2, 1 / 16
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,13 @@ class Kernel:
 
 def peak_flops_per_second(device: Device, dtype: str) -> float:
     """The device's nominal rate for products of this type."""
-    gain = device.fp8_gain if dtype == "fp8" else _RELATIVE_RATE.get(dtype, 1.0)
-    return device.flops_per_second * gain
+    shares = {"fp8": device.fp8_gain, "float32": device.float32_share, "float64": _FLOAT64_SHARE}
+    return device.flops_per_second * shares.get(dtype, 1.0)
+
+
+def with_tf32(device: Device) -> Device:
+    """The device as it runs for a program that lets float32 products round their inputs."""
+    return replace(device, float32_share=max(device.float32_share, _TF32_SHARE))
 
 
 def kernel_seconds(device: Device, kernel: Kernel) -> Amount:

@@ -43,15 +43,23 @@ def _device(
     fit: KernelFit = H100_KERNELS,
     approximate: bool = False,
     fp8: float = 1.0,
+    *,
+    float32_tflops: float,
 ) -> Device:
     memory_bytes = round(gib * GIB)
     reserve_bytes = round(memory_bytes * RESERVE_SHARE)
     rates = tflops * 1e12, gb_per_second * 1e9
-    return Device(name, rates[0], memory_bytes, reserve_bytes, rates[1], fit, approximate, fp8)
+    figures = rates[0], memory_bytes, reserve_bytes, rates[1]
+    return Device(name, *figures, fit, approximate, fp8, float32_tflops / tflops)
 
 
 # Neither its kernels nor its links were measured.
 _unmeasured = partial(_device, approximate=True)
+
+
+def _tpu(name: str, tflops: float, gib: float, gb_per_second: float) -> Device:
+    """A float32 product takes six bfloat16 passes, as under JAX's highest precision."""
+    return _unmeasured(name, tflops, gib, gb_per_second, float32_tflops=tflops / 6)
 
 
 def _link(name: str, gb_per_second: float, fit: LinkFit, topology: Topology = "switch") -> Link:
@@ -80,20 +88,27 @@ _MI300X_KERNELS = replace(H100_KERNELS, compute_efficiency=0.51)
 # An NVIDIA device has the memory that CUDA reports, which is less than its name says.
 # On a TPU, a "node" is a pod: all that the torus joins.
 PRESETS = {
-    "a100-40gb": Preset(_device("A100 40GB", 312, 39.5, 1555, A100_KERNELS),
+    "a100-40gb": Preset(_device("A100 40GB", 312, 39.5, 1555, A100_KERNELS, float32_tflops=19.5),
                         8, _NVLINK_3, _network(200)),
-    "a100-80gb": Preset(_device("A100 80GB", 312, 79.25, 2039, A100_KERNELS),
+    "a100-80gb": Preset(_device("A100 80GB", 312, 79.25, 2039, A100_KERNELS, float32_tflops=19.5),
                         8, _NVLINK_3, _network(200)),
-    "h100": Preset(_device("H100", 989, 79.1, 3350, fp8=2.0), 8, _NVLINK_4, _network(400)),
-    "h200": Preset(_device("H200", 989, 139.8, 4800, fp8=2.0), 8, _NVLINK_4, _network(400)),
-    "b200": Preset(_device("B200", 2250, 178.35, 7700, fp8=2.0), 8, _NVLINK_5, _network(400)),
-    "mi300x": Preset(_unmeasured("MI300X", 1307, 192, 5300, _MI300X_KERNELS, fp8=2.0),
+    "h100": Preset(_device("H100", 989, 79.1, 3350, fp8=2.0, float32_tflops=67),
+                   8, _NVLINK_4, _network(400)),
+    "h200": Preset(_device("H200", 989, 139.8, 4800, fp8=2.0, float32_tflops=67),
+                   8, _NVLINK_4, _network(400)),
+    "b200": Preset(_device("B200", 2250, 178.35, 7700, fp8=2.0, float32_tflops=75),
+                   8, _NVLINK_5, _network(400)),
+    "mi300x": Preset(_unmeasured("MI300X", 1307, 192, 5300, _MI300X_KERNELS, fp8=2.0,
+                                 float32_tflops=163.4),
                      8, _INFINITY_FABRIC, _network(400)),
-    "l40s": Preset(_unmeasured("L40S", 362, 44.4, 864, fp8=2.0), 8, _PCIE, _network(100)),
-    "rtx4090": Preset(_unmeasured("RTX 4090", 165, 23.64, 1008, fp8=2.0), 8, _PCIE, _network(25)),
-    "tpu-v4": Preset(_unmeasured("TPU v4", 275, 32, 1200), 4096, _torus_3d(45), _network(50)),
-    "tpu-v5e": Preset(_unmeasured("TPU v5e", 197, 16, 810), 256, _torus_2d(45), _network(25)),
-    "tpu-v5p": Preset(_unmeasured("TPU v5p", 459, 96, 2800), 8960, _torus_3d(90), _network(50)),
-    "tpu-v6e": Preset(_unmeasured("TPU v6e", 920, 32, 1600), 256, _torus_2d(90), _network(25)),
-    "ascend-910b": Preset(_unmeasured("Ascend 910B", 354, 64, 1600), 8, _HCCS, _network(400)),
+    "l40s": Preset(_unmeasured("L40S", 362, 44.4, 864, fp8=2.0, float32_tflops=91.6),
+                   8, _PCIE, _network(100)),
+    "rtx4090": Preset(_unmeasured("RTX 4090", 165, 23.64, 1008, fp8=2.0, float32_tflops=82.5),
+                      8, _PCIE, _network(25)),
+    "tpu-v4": Preset(_tpu("TPU v4", 275, 32, 1200), 4096, _torus_3d(45), _network(50)),
+    "tpu-v5e": Preset(_tpu("TPU v5e", 197, 16, 810), 256, _torus_2d(45), _network(25)),
+    "tpu-v5p": Preset(_tpu("TPU v5p", 459, 96, 2800), 8960, _torus_3d(90), _network(50)),
+    "tpu-v6e": Preset(_tpu("TPU v6e", 920, 32, 1600), 256, _torus_2d(90), _network(25)),
+    "ascend-910b": Preset(_unmeasured("Ascend 910B", 354, 64, 1600, float32_tflops=354 / 4),
+                          8, _HCCS, _network(400)),
 }  # fmt: skip

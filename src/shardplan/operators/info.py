@@ -25,7 +25,7 @@ from shardplan.operators.rule import Rule
 from shardplan.operators.splits import Splits, every_factor_split, factor_splits_for
 from shardplan.operators.strategy import Strategy, on_device_matrix, strategy_on
 from shardplan.operators.work import Kept, Shard, Usage
-from shardplan.sizes import ranges
+from shardplan.sizes import ranges, without_numpy
 
 FAMILIES: dict[str, type["OperatorInfo"]] = {}
 
@@ -259,7 +259,7 @@ class OperatorInfo(metaclass=_BuiltByType):
         """The strategy with these splits, a list for each input, or an error that says why not."""
         check_cluster(cluster)
         rule = self.rule.uneven if allow_uneven else self.rule
-        options = factor_splits_for(rule, splits, cluster.devices)
+        options = factor_splits_for(rule, without_numpy(splits), cluster.devices)
         return min((self._alone(cluster, each) for each in options), key=_cheapest_first)
 
     def _alone(self, cluster: Cluster, factor_splits: Sequence[int]) -> Strategy:

@@ -38,7 +38,7 @@ def plan(
     memory: str | float | None = None,
     pins: Mapping[Any, Sequence[Any] | Strategy] | files.PathLike | None = None,
     gap: str | float = "1%",
-    time_limit: float | None = None,
+    time_limit: str | float | None = None,
     inference: bool = False,
     optimizer: str | Mapping[str, str] = DEFAULT_OPTIMIZER,
     precision: str | None = None,

@@ -22,6 +22,8 @@ class Framework:
 
     # A product's time over that of the benchmarks that the device's figures were fitted to.
     product_time: float = 1.0
+    # Whether float32 products run as TF32. A program must turn that on, so the request says.
+    tf32: bool = False
     # The memory traffic of the other kernels, over that of fused ones.
     elementwise_traffic: float = 1.0
     # Attention that isn't fused writes its scores out, and passes over them this often each way.
@@ -126,7 +128,8 @@ def checked_framework(name: str | None) -> str | None:
 
 def framework_of(request: "Request") -> Framework:
     """The one that it names, or else the plain prices or those of serving."""
-    return SERVING if request.serving else find_framework(request.framework)
+    profile = SERVING if request.serving else find_framework(request.framework)
+    return replace(profile, tf32=request.tf32)
 
 
 def find_framework(name: str | None) -> Framework:

@@ -63,7 +63,7 @@ def _check_figures(plan: "Plan") -> None:
         raise ValueError("its memory doesn't add up to its peak")
     device, links = cluster.device, (cluster.link, cluster.network)
     rates = [device.flops_per_second, device.memory_bytes_per_second, device.fp8_gain]
-    rates += [device.fit.compute_efficiency, device.fit.memory_efficiency]
+    rates += [device.float32_share, device.fit.compute_efficiency, device.fit.memory_efficiency]
     rates += [rate for link in links for rate in (link.bytes_per_second, link.fit.efficiency)]
     sizes = [plan.memory_limit_bytes, request.memory_limit_bytes, *request.knobs.fixed.values()]
     if min(*rates, *sizes) <= 0 or request.gap < 0:

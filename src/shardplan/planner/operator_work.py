@@ -6,7 +6,13 @@ import numpy as np
 
 from shardplan.hardware.device import Device
 from shardplan.hardware.dtypes import element_bytes
-from shardplan.hardware.kernels import Amount, Kernel, kernel_seconds, peak_flops_per_second
+from shardplan.hardware.kernels import (
+    Amount,
+    Kernel,
+    kernel_seconds,
+    peak_flops_per_second,
+    with_tf32,
+)
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.cross_entropy import CrossEntropy
 from shardplan.operators.work import STATISTIC_BYTES, Shard
@@ -30,6 +36,8 @@ def work_seconds(
     if framework.launch_share != 1:
         launch_seconds = framework.launch_share * device.fit.launch_seconds
         device = replace(device, fit=replace(device.fit, launch_seconds=launch_seconds))
+    if framework.tf32:
+        device = with_tf32(device)
     if operator.fp8:
         kernels = [
             replace(k, product=k.product and replace(k.product, dtype="fp8")) for k in kernels

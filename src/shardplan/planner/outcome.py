@@ -9,7 +9,7 @@ from typing import cast
 from msgspec import structs
 
 from shardplan.graph.document import to_document
-from shardplan.hardware.kernels import peak_flops_per_second
+from shardplan.hardware.kernels import peak_flops_per_second, with_tf32
 from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.resharding import Fabric
 from shardplan.planner.fallbacks import fallback_seconds
@@ -141,9 +141,10 @@ def _smallest_seconds(found: Found, tables: Tables) -> float | None:
 def ideal_seconds(tables: Tables) -> float:
     """The matrix products at every device's nominal rate."""
     step, cluster = tables.step, tables.cluster
+    device = with_tf32(cluster.device) if step.framework.tf32 else cluster.device
     by_kind = [
         each.info.useful_flops(each.usage)
-        / peak_flops_per_second(cluster.device, "fp8" if each.fp8 else dtypes[0])
+        / peak_flops_per_second(device, "fp8" if each.fp8 else dtypes[0])
         for each in step.operators
         if (dtypes := each.info.dtypes or each.info.output_dtypes)
     ]

@@ -293,11 +293,11 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, dict=True, rename={"_conte
         *,
         pins: Mapping[Any, Sequence[Any] | Strategy | None] | None = None,
         memory: str | float | None = None,
-        batch: int | None = None,
+        batch: int | str | None = None,
         cluster: Cluster | None = None,
         mesh: MeshLike | None = None,
         gap: str | float | None = None,
-        time_limit: float | None = None,
+        time_limit: str | float | None = None,
         progress: Callable[[int, int], None] | None = None,
     ) -> "Plan":
         """The plan of the same request with these changes. It reuses the work that still holds.

@@ -48,9 +48,15 @@ PRECISIONS = {
     "bf16-pure": Precision("bfloat16", "bfloat16", "bfloat16", "bfloat16"),
     "bf16-autocast": Precision("float32", "bfloat16", "float32", "float32"),
     "fp32": Precision("float32", "float32", "float32", "float32"),
+    "tf32": Precision("float32", "float32", "float32", "float32"),  # with quicker products
 }
 _ALIASES = dict.fromkeys(("mixed", "bf16", "bfloat16"), "bf16-mixed")
 _ALIASES |= {"fp16": "fp16-mixed", "float16": "fp16-mixed", "float32": "fp32"}
+
+
+def is_tf32(name: str | None) -> bool:
+    """Whether a precision or a compute type asks for TF32."""
+    return str(name).strip().lower() == "tf32"
 
 
 def find_precision(name: str | None, overrides: Precision, stored: Set[str]) -> Precision:
@@ -68,7 +74,9 @@ def find_precision(name: str | None, overrides: Precision, stored: Set[str]) -> 
             with suppress(ShardplanError):
                 dtype = canonical_dtype(dtype)
             if not is_float(str(dtype)):
-                narrow = {"weights": "fp8, int8, int4, ", "compute": "fp8, "}.get(field.name, "")
+                narrow = {"weights": "fp8, int8, int4, ", "compute": "fp8, tf32, "}.get(
+                    field.name, ""
+                )
                 raise ShardplanError(
                     f"{field.name} can't be {dtype}; use {narrow}bfloat16, float16, float32 or"
                     " float64"

@@ -18,7 +18,7 @@ from shardplan.hardware.mesh import MeshLike, parse_mesh, read_mesh
 from shardplan.planner.frameworks import checked_framework
 from shardplan.planner.parameters import with_sparse_tables
 from shardplan.planner.pins import WrittenPins, strategies_in, written_pins
-from shardplan.planner.precision import Precision, find_optimizers, find_precision
+from shardplan.planner.precision import Precision, find_optimizers, find_precision, is_tf32
 from shardplan.planner.quantization import FORMATS, narrow_name, of_config
 from shardplan.planner.request import Request, checked_globs, memory_limit, pins_of
 from shardplan.planner.step import Step
@@ -54,6 +54,7 @@ def plain_request(
         quantization = replace(quantization, fp8_products=False)
     wide = replace(types, weights=None) if narrow else types
     wide = replace(wide, compute=None) if in_fp8 else wide
+    wide = replace(wide, compute="float32") if is_tf32(types.compute) else wide
     return Request(
         mesh=None,
         memory_limit_bytes=memory_limit(memory, cluster),
@@ -69,6 +70,7 @@ def plain_request(
         target=checked_target(target),
         quantization=quantization,
         fp8_products=in_fp8,
+        tf32=is_tf32(types.compute or precision),
     )
 
 

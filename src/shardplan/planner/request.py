@@ -57,6 +57,7 @@ class Request:
     quantization: Quantization | None = None
     fp8_products: bool = False  # those of linear layers, whatever their weights are stored in
     serving: Serving | None = None
+    tf32: bool = False  # for its float32 products
     device_orders: DeviceOrders = field(default_factory=dict)
 
 

@@ -98,6 +98,7 @@ def _asked(plan: Plan) -> dict[str, object]:
         "adapters": (own := request.adapters) and _fields(own),
         "narrow weights": (narrow := request.quantization) and narrow.dtype,
         "FP8 products": request.fp8_products and "asked for",
+        "TF32": request.tf32 and "asked for",
         "decoding": (serving := request.serving) and _fields(serving),
         "recipe": plan.recipe and (str(Recipe(**plan.recipe)) or "one device"),
         "flags": request.knobs.flags,

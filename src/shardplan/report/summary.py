@@ -61,7 +61,7 @@ def facts(plan: Plan) -> tuple[Page, Page]:
     request = [
         ("Model", [*_model(plan)]),
         ("Cluster", [repr(plan._context.cluster)]),
-        ("Precision", [_precision(plan), *_quantization(plan)]),
+        ("Precision", [_precision(plan), *_float32_products(plan), *_quantization(plan)]),
     ]
     if name := plan._context.request.framework:
         request.append(("Framework", [f"priced as {find_framework(name).title} runs it"]))
@@ -247,6 +247,15 @@ def _quantization(plan: Plan) -> Iterator[str]:
             if device.fp8_gain > 1
             else f"{device.name} has no FP8 rate, so products run at bfloat16's."
         )
+
+
+def _float32_products(plan: Plan) -> Iterator[str]:
+    products = (name for name, own in plan.operators.items() if own["type"].startswith(PRODUCTS))
+    dtypes = [plan.tensors[name]["dtype"] for name in products]
+    if plan._context.request.tf32:
+        yield "float32 products run as TF32, which your program must turn on."
+    elif 2 * dtypes.count("float32") > len(dtypes):
+        yield "float32 products run without TF32; if your program uses it, add --compute tf32."
 
 
 def _searched(plan: Plan) -> str:
