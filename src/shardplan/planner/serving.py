@@ -8,6 +8,7 @@ from hashlib import sha256
 
 import numpy as np
 
+from shardplan.errors import ShardplanError
 from shardplan.graph.batch import first_input
 from shardplan.graph.decoding import prefill
 from shardplan.graph.document import to_document
@@ -41,19 +42,26 @@ def serving_record(found: Found, tables: Tables) -> ServingRecord | None:
         return None
     readout = Readout(found, tables.stages)
     batch, ways = first.shape[0], _batch_ways(readout, found)
-    replicas = next((ways[each.node.name] for each in linears(step.graph)), 1)
-    engine, sequences = step.framework, batch / replicas
-    seconds = busy = found.ticks / TICKS_PER_SECOND + engine.sequence_seconds * sequences
+    replicas, ranks = _replicas_and_ranks(step, ways)
+    engine = step.framework
+    seconds = busy = found.ticks / TICKS_PER_SECOND + engine.sequence_seconds * batch / ranks
     first_token = shared = None
     if asked.prompt_tokens:
-        first_token = _prefill_seconds(found, tables, readout, replicas, asked.prompt_tokens)
-        if asked.output_tokens and first_token:
-            # While a request lasts, each place in the batch takes one new prompt.
-            added = max(0.0, first_token - _reading_seconds(found, readout)) / asked.output_tokens
+        first_token = _prefill_seconds(found, tables, readout, ranks, asked.prompt_tokens)
+        if asked.output_tokens:
+            # In that time each rank took a prompt, and a prompt on any rank holds up its replica.
+            prompt_seconds = max(0.0, first_token - _reading_seconds(found, readout))
+            prompt_seconds *= replicas / ranks
+            # While a request lasts, each place in its replica's batch takes one new prompt.
+            sequences, added = batch / replicas, prompt_seconds / asked.output_tokens
             # Its own comes before its first token, with half a step of others on each side.
             together = min(sequences, 1 + engine.step_tokens / asked.prompt_tokens)
             shared, busy = seconds + (sequences - together) * added, seconds + sequences * added
     unit = math.lcm(*ways.values()) * found.schedule.micro_batches
+    stages, micro_batches, _ = found.schedule
+    is_one_for_each_stage = stages > 1 and micro_batches <= stages
+    if isinstance(step.request.knobs.micro_batch, int) and not is_one_for_each_stage:
+        unit = math.lcm(unit, batch // micro_batches)  # --micro-batch must divide it too
     return ServingRecord(
         context=asked.context,
         token_seconds=seconds,
@@ -70,6 +78,19 @@ def _batch_ways(readout: Readout, found: Found) -> dict[str, int]:
         name: found.mesh.devices_along(a for a, role in enumerate(own["roles"]) if role == "batch")
         for name, own in readout.operators().items()
     }
+
+
+def _replicas_and_ranks(step: Step, batch_ways: dict[str, int]) -> tuple[int, int]:
+    """How many groups of devices step independently, and how many attend on their own.
+
+    A replica runs every linear layer on its own sequences. A data-parallel attention rank has its
+    own attention weights and cache, but may share experts or MLPs with other ranks, and then steps
+    with them. That is the usual layout for latent attention, whose cache can't be split by heads.
+    """
+    linear_ways = [batch_ways[each.node.name] for each in linears(step.graph)] or [1]
+    attention = next(node for node in step.graph.nodes if isinstance(node.info, Cached))
+    ranks = math.gcd(linear_ways[0], batch_ways[attention.name])
+    return math.gcd(ranks, *linear_ways), ranks
 
 
 def _largest_batch(readout: Readout, limit: int, batch: int, unit: int) -> int:
@@ -98,8 +119,8 @@ def _reading_seconds(found: Found, readout: Readout) -> float:
 
 def _prefill_seconds(
     found: Found, tables: Tables, readout: Readout, prompts: int, length: int
-) -> float | None:
-    """For one prompt on each replica, with the weights where they lie; if it can, as they lie."""
+) -> float:
+    """For one prompt on each rank, with the weights where they lie; if it can, as they lie."""
     step, mesh = tables.step, found.mesh
     assert step.graph._source
     pins = {
@@ -124,7 +145,10 @@ def _prefill_seconds(
                 _PREFILLS.clear()
             seconds = (search.ticks + _crossing_ticks(found, own.step)) / TICKS_PER_SECOND
             return _PREFILLS.setdefault(key, seconds)
-    return None
+    raise ShardplanError(
+        f"a prompt of {length:,} tokens can't run on mesh {mesh} with the weights where this plan"
+        " stores them; give --context in place of --prompt-tokens and --output-tokens"
+    )
 
 
 def _crossing_ticks(found: Found, step: Step) -> float:
