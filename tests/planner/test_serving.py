@@ -104,6 +104,14 @@ def test_the_largest_batch_fits_and_the_next_does_not(tmp_path, flags):
     assert at(largest).fits and not at(largest + flags.get("dp", 1)).fits
 
 
+@pytest.mark.parametrize("flags", [{"micro_batch": 7}, {"pp": 2, "micro_batch": 7}])
+def test_the_largest_batch_is_whole_micro_batches(tmp_path, flags):
+    def at(batch):
+        return decoded(llama(tmp_path, batch=batch), 2, memory="100MiB", **flags)
+
+    assert at(at(28).serving["largest_batch"]).fits
+
+
 def test_the_first_token_takes_a_forward_pass_over_the_prompt(tmp_path):
     """The vocabulary is small, since only the last token goes through the head."""
     sizes = {"hidden_size": 8192, "intermediate_size": 32768, "vocab_size": 8}
@@ -118,6 +126,19 @@ def test_the_first_token_takes_a_forward_pass_over_the_prompt(tmp_path):
     assert own["shared_token_seconds"] - own["token_seconds"] == pytest.approx(2 * added, rel=0.01)
     speed = 8 / (own["token_seconds"] + 4 * added) / 4
     assert own["tokens_per_second_per_device"] == pytest.approx(speed, rel=0.01)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_moe"])
+def test_ranks_that_share_experts_wait_for_each_others_prompts(tmp_path, model_type):
+    """Each of 4 ranks has 8 sequences, and one step takes 8 prompts in all."""
+    graph = llama(tmp_path, batch=32, **LATENT | {"model_type": model_type, "num_experts": 8})
+    lengths = {"prompt_tokens": 1024, "output_tokens": 16}
+    own = decoded(graph, 4, None, ep=4, **lengths).serving
+    all_prompts = 32 / 4 / own["tokens_per_second_per_device"] - own["token_seconds"]
+    waited = own["shared_token_seconds"] - own["token_seconds"]
+    assert all_prompts > 0 and waited == pytest.approx(all_prompts * (32 - 1 - 8) / 32)
+    apart = decoded(graph, 4, None, dp=4, **lengths).serving
+    assert apart["shared_token_seconds"] == apart["token_seconds"]
 
 
 def test_a_lone_request_waits_for_no_prompt(tmp_path):

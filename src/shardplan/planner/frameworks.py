@@ -6,12 +6,15 @@ others are assumed, from how the framework works. `docs/accuracy.md` gives the e
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from shardplan.errors import unknown
 
 if TYPE_CHECKING:
     from shardplan.planner.request import Request
+
+# The ways of updating parameters that `optimizer_buffers.py` counts.
+OptimizerBuffers = Literal["megatron", "fsdp2"]
 
 
 @dataclass(frozen=True)

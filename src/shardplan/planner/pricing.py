@@ -16,6 +16,7 @@ from shardplan.planner.keys import Boundary, CostKey, Extra, OnRoute, Statistics
 from shardplan.planner.lifetimes import Holding, only_in
 from shardplan.planner.operator_prices import OperatorPrices, exposed, kernel_ticks, least_ticks
 from shardplan.planner.operator_work import kept_bytes
+from shardplan.planner.optimizer_buffers import buffer_bytes
 from shardplan.planner.options import Options, RouteOptions
 from shardplan.planner.precision import Storage
 from shardplan.planner.routes import Leg, Port, Stop
@@ -38,6 +39,7 @@ class Pricing:
 
     def __init__(self, options: Options) -> None:
         self.options, self.step, self._fabric = options, options.step, options.fabric
+        self._stages = options.fabric.cluster.devices // options.fabric.mesh.devices
         self._costs: dict[CostKey, Cost] = {}
         self._uses: dict[UseKey, Table] = {}
         self.entries = 0  # in the cost tables made so far
@@ -100,10 +102,9 @@ class Pricing:
 
         So a part is charged to each pass: as much as makes it count whole under 1F1B.
         """
-        fabric, count = self._fabric, self.step.micro_batches
+        fabric, count, stages = self._fabric, self.step.micro_batches, self._stages
         size = own.gradients.shard_bytes[own.numbers("source", gradient=True)]
         ticks = fabric.between_stages("all_reduce", size)
-        stages = fabric.cluster.devices // fabric.mesh.devices
         each = np.floor(ticks * (stages - 2) / ((stages - 1) * (count + 1)))
         return Cost(each, ticks - count * each)
 
@@ -188,7 +189,9 @@ class Pricing:
             return _eager_parameter_bytes(own, holding, storage)
         if storage and stop == "source":
             if content == "state":
-                return _elements(own, stop, gradient=True) * storage.state_bytes
+                asked = self.step.request.optimizer_buffers
+                besides = buffer_bytes(asked, storage, own, self._stages)
+                return _elements(own, stop, gradient=True) * (storage.state_bytes + besides)
             if content == "value":
                 return np.ceil(_elements(own, stop) * storage.weight_bytes)
             if own.route.looked_up:

@@ -13,6 +13,7 @@ from shardplan.graph.graph import Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import Mesh
 from shardplan.hardware.units import parse_bytes, show_bytes
+from shardplan.planner.frameworks import OptimizerBuffers
 from shardplan.planner.knobs import Knobs
 from shardplan.planner.pins import WrittenPins, name_of
 from shardplan.planner.precision import Precision
@@ -55,6 +56,8 @@ class Request:
     quantization: Quantization | None = None
     fp8_products: bool = False  # those of linear layers, whatever their weights are stored in
     serving: Serving | None = None
+    # Whose buffers to count beside the optimiser's state. Only an export's own pricing sets it.
+    optimizer_buffers: OptimizerBuffers | None = None
 
 
 def memory_limit(memory: str | float | None, cluster: Cluster) -> int:

@@ -1,7 +1,7 @@
 """What the choices of one pipeline stage mean: its collectives, its time and its memory."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cache, cached_property
 from typing import Literal, NamedTuple, cast, get_args
 
@@ -263,6 +263,16 @@ class StageReadout:
         return self._profile(
             [isinstance(k, OnRoute) and bool(routes[k.route].storage) for k in keys]
         )
+
+    def activation_profile(self, without: Container[int]) -> Table:
+        """The same for the tensors that are neither parameters nor caches, less some routes."""
+        routes, keys = self._step.routes, self._stage.use_keys
+        passing = {
+            number
+            for number, route in enumerate(routes)
+            if not (route.storage or route.cache or number in without)
+        }
+        return self._profile([isinstance(k, OnRoute) and k.route in passing for k in keys])
 
     def _profile(self, counted: list[bool]) -> Table:
         return self._stage.structure.profile(list(map(np.multiply, self._held, counted)))

@@ -39,7 +39,7 @@ def megatron_parser():
     for name in (
         "sequence-parallel use-distributed-optimizer use-megatron-fsdp overlap-grad-reduce bf16"
         " overlap-param-gather fp16 grad-reduce-in-bf16 accumulate-allreduce-grads-in-fp32"
-        " moe-grouped-gemm"
+        " moe-grouped-gemm init-model-with-meta-device"
     ).split():
         parser.add_argument(f"--{name}", action="store_true")
     for name, choices in {
@@ -73,6 +73,7 @@ def megatron(path, devices, layers):
         chunks = [layers // count] * count
     assert sum(chunks) == layers and len(chunks) % pp == 0
     zero = int(given.use_distributed_optimizer)
+    assert given.init_model_with_meta_device == given.use_megatron_fsdp
     if given.use_megatron_fsdp:
         assert given.ckpt_format == "fsdp_dtensor" and pp == 1
         zero = {"optim_grads": 2, "optim_grads_params": 3}[given.data_parallel_sharding_strategy]

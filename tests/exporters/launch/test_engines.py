@@ -113,10 +113,11 @@ def test_experts_stay_whole_where_slices_would_cut_their_groups(export, tmp_path
 @pytest.mark.parametrize("engine", ENGINES)
 def test_experts_are_sliced_beside_attention_that_splits_the_batch(export, tmp_path, engine):
     """Two copies of the experts don't fit, and one head can't be split. Slices load evenly."""
-    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 65536}
+    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 2**14}
+    sizes |= {"hidden_size": 2**13, "num_hidden_layers": 8, "head_dim": 128}  # 48 GiB of experts
     graph = llama(tmp_path, batch=2, expert_imbalance=2, **MIXTURE | sizes)
-    job = {"decode": True, "context": 64, "memory": "1GiB"}
-    server, verdict = export(sp.plan(graph, h100(2), **job), engine)
+    job = {"decode": True, "context": 64, "memory": "40GiB", "pp": 1}
+    server, verdict = export(sp.plan(graph, h100(2), **job), engine, layers=8)
     assert (server.attention, server.experts) == ((2, 1, 1), (1, 2))
     pinned = sp.plan(graph, h100(2), pins={"*.experts.down_proj": [1, 1, 2]}, gap=0, **job)
     assert ways(pinned, EXPERTS, "expert", "features") == (1, 2) and "expert sliced" in verdict
@@ -129,7 +130,7 @@ def test_types_lengths_and_memory_are_the_plans(export, tmp_path, engine):
     priced = decoded(tmp_path, 1, context=None, prompt_tokens=900, output_tokens=200, **flags)
     given = export(priced, engine)[0].options
     assert given.quantization and given.kv_cache_dtype
-    assert (given.dtype, given.length, given.fraction) == ("float16", 1100, 0.5)
+    assert (given.dtype, given.length, given.fraction) == ("float16", 1100, 0.505)  # of 79.1 GiB
     for model, flags in (({}, {}), (AWQ, {}), ({}, {"weights": "int4"})):
         server, verdict = export(decoded(tmp_path, 1, model, **flags), engine)
         assert not (server.options.quantization or server.options.kv_cache_dtype)
@@ -142,14 +143,6 @@ def test_types_lengths_and_memory_are_the_plans(export, tmp_path, engine):
 def test_vllm_has_a_token_in_each_step_for_each_sequence(export, tmp_path):
     given = export(decoded(tmp_path, 1, {"batch": 10_000}), "vllm")[0].options
     assert given.max_num_batched_tokens > given.max_num_seqs == 10_000
-
-
-def test_sglangs_static_memory_grows_to_hold_the_cache(export, tmp_path):
-    assert export(decoded(tmp_path, 1), "sglang")[0].options.fraction == 0.875
-    priced = decoded(tmp_path, 1, {"batch": 72 * 1024}, context=2048)  # 72 GiB of cache
-    server, verdict = export(priced, "sglang")
-    assert server.options.fraction * 80 * 2**30 > priced.peak_memory_bytes > 70 * 2**30
-    assert "--chunked-prefill-size" in verdict
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from shardplan.hardware.units import show_seconds
 from tests.models import chain, h100, llama
 
 FRAMEWORKS = ("megatron", "torchtitan")
-MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4}
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4}
         ({}, {"dp": 4, "zero": 0, "micro_batch": 1}),
         ({}, {"dp": 2, "tp": 2, "zero": 3, "recompute": "full", "sequence_parallel": False}),
         ({}, {"dp": 2, "cp": 2, "zero": 2, "recompute": "selective"}),
-        (MIXTRAL, {"dp": 4, "ep": 2, "zero": 1}),
+        (MIXTURE, {"dp": 4, "ep": 2, "zero": 1}),
     ],
 )
 def test_an_estimate_gives_its_own_recipe(export, tmp_path, model, recipe):
@@ -84,8 +84,10 @@ def test_no_recipe_that_fits_is_status_3(export, tmp_path):
 
 
 def test_a_request_that_allows_no_recipe_says_why(export, tmp_path):
-    plan = sp.plan(llama(tmp_path, num_key_value_heads=1), h100(2), tp=2, recompute="none")
-    assert "needs --tp to divide the 1 KV heads" in export(plan, "torchtitan", 3)
+    graph = llama(tmp_path, num_key_value_heads=1)
+    error = export(sp.plan(graph, h100(2), tp=2, recompute="none"), "torchtitan", 3)
+    assert "needs --tp to divide the 1 KV heads" in error and "fewer pins or flags" in error
+    export(sp.plan(graph, h100(2), recompute="none"), "torchtitan")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def test_a_request_that_allows_no_recipe_says_why(export, tmp_path):
     [
         ("megatron", {}, {"pp": 2, "zero": 3}, "Megatron-FSDP"),
         ("megatron", {"seq": 6}, {"cp": 2}, "2 x --cp to divide the sequence of 6"),
-        ("megatron", MIXTRAL, {"tp": 2, "sequence_parallel": False}, "needs sequence parallelism"),
+        ("megatron", MIXTURE, {"tp": 2, "sequence_parallel": False}, "needs sequence parallelism"),
         ("megatron", {}, {"precision": "bf16-pure"}, "--precision bf16-mixed"),
         ("megatron", {}, {"inference": True}, "without --inference"),
         ("megatron", {}, {"freeze": "lm_head.*"}, "train every parameter"),
@@ -104,7 +106,7 @@ def test_a_request_that_allows_no_recipe_says_why(export, tmp_path):
         ("megatron", {}, {"allow_uneven": True}, "without --allow-uneven"),
         ("torchtitan", {}, {"tp": 4}, "divide the 2 KV heads"),
         ("torchtitan", {"vocab_size": 511}, {"tp": 2}, "the vocabulary of 511"),
-        ("torchtitan", MIXTRAL, {"tp": 2}, "never splits an expert"),
+        ("torchtitan", MIXTURE, {"tp": 2}, "never splits an expert"),
         ("torchtitan", {"tie_word_embeddings": True}, {"pp": 2}, "can't tie"),
         ("torchtitan", {}, {"pp": 2, "micro_batch": 4}, "as many micro-batches as stages"),
         ("torchtitan", {}, {"pp": 2, "zero": 3}, "as ZeRO-1 does"),

@@ -1,4 +1,7 @@
-"""The recipe to launch: an estimate's own, or the quickest that a framework can express."""
+"""The recipe to launch: an estimate's own, or the quickest that a framework can express.
+
+Either is priced with the buffers that the framework adds, and held to its own budget of memory.
+"""
 
 import math
 import time
@@ -8,28 +11,37 @@ from functools import partial
 
 from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.exporters.launch.framework import Framework, Run
+from shardplan.exporters.launch.memory import stage_memories
 from shardplan.exporters.launch.workload import Workload
 from shardplan.hardware.mesh import divisors
 from shardplan.hardware.units import show_bytes
 from shardplan.planner.knobs import Recipe
+from shardplan.planner.no_plan import why_no_estimate
 from shardplan.planner.outcome import make_estimate
 from shardplan.planner.pipeline import Found
 from shardplan.planner.plan import Plan, time_per_token
 from shardplan.planner.preparation import tables_for
+from shardplan.planner.readout import Readout
 from shardplan.planner.recipes import ExpertLayout
-from shardplan.planner.tuning import BEST_RECIPE, Tuner, baselines_of
+from shardplan.planner.request import memory_limit
+from shardplan.planner.search import CandidateSearch
+from shardplan.planner.tables import Tables
+from shardplan.planner.tuning import BEST_RECIPE, Baseline, Tuner, baselines_of, recipe_found
 
 
 def chosen(framework: Framework, workload: Workload, plan: Plan) -> tuple[Run, Plan]:
-    """A run, and its estimate."""
-    if refusals := framework.refusals(workload):
+    """A priced run, and its estimate."""
+    if refusals := framework.refusals(workload) or framework.unsupported(workload):
         raise ShardplanError(f"{framework.title} can't take this plan: it {refusals[0]}")
-    priced, experts = (plan, None) if plan.recipe else _quickest(framework, workload, plan)
-    assert priced.recipe
-    run = Run(workload, Recipe(**priced.recipe), experts, priced.peak_memory_bytes)
-    if plan.recipe:
-        _check_estimate(framework, run, plan)
-    return run, priced
+    if not plan.recipe:
+        return _RecipeSearch(framework, workload).quickest(plan)
+    recipe = Recipe(**plan.recipe)
+    _check_estimate(framework, Run(workload, recipe), plan)
+    tables = _tables(framework, workload)
+    splits_sequence = recipe.sequence_parallel and not tables.space.decodes
+    if not (found := Tuner(tables).tuned(Baseline(recipe.zero, None, splits_sequence)).best):
+        raise why_no_estimate(tables)
+    return _run(workload, found, tables), plan
 
 
 def seconds_of(plan: Plan) -> float:
@@ -56,49 +68,111 @@ def _check_estimate(framework: Framework, run: Run, plan: Plan) -> None:
         )
 
 
-def _quickest(framework: Framework, workload: Workload, plan: Plan) -> tuple[Plan, ExpertLayout]:
-    """Under the plan's own request, so that the two times compare."""
-    request = replace(plan._context.request, allow_uneven=False)
-    seconds = request.time_limit_seconds
-    deadline = math.inf if seconds is None else time.monotonic() + seconds
-    tables = tables_for(workload.graph, plan._context.cluster, request)
-    reasons: dict[tuple[ExpertLayout, Recipe], list[str]] = {}
+def _tables(framework: Framework, workload: Workload) -> Tables:
+    """The plan's own request, so that the two times compare, with this framework as the engine."""
+    buffers = framework.optimizer_buffers
+    request = replace(workload.request, allow_uneven=False, target=None, optimizer_buffers=buffers)
+    return tables_for(workload.graph, workload.cluster, request)
 
-    def allows(experts: ExpertLayout, dp: int | None, recipe: Recipe) -> bool:
-        if dp not in (None, recipe.dp):
+
+def _run(workload: Workload, found: Found, tables: Tables) -> Run:
+    recipe = recipe_found(tables.space, found)
+    assert recipe and found.mask.splitting
+    run = Run(workload, recipe, found.mask.splitting.experts, found.peak)
+    if not workload.request.serving:
+        return run
+    readout = Readout(found, tables.stages)
+    return replace(run, stages=stage_memories(readout, tables.step, recipe.dp, run.micro_batches))
+
+
+class _RecipeSearch:
+    """The planner's search over recipes, less those that a framework can't express or hold.
+
+    What an engine needs besides a plan's tensors depends on the recipe. So the quickest recipe
+    within the plan's limit is checked, and if the engine can't hold it, the search runs without it.
+    """
+
+    def __init__(self, framework: Framework, workload: Workload) -> None:
+        self._framework, self._workload = framework, workload
+        seconds = workload.request.time_limit_seconds
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
+        self._tables = _tables(framework, workload)
+        self._tuner = Tuner(self._tables, deadline)
+        self._faults: dict[tuple[ExpertLayout, Recipe], list[str]] = {}
+        self._too_large: dict[tuple[ExpertLayout, Recipe], Run] = {}
+
+    def quickest(self, plan: Plan) -> tuple[Run, Plan]:
+        """With its estimate."""
+        tables, request, devices = (
+            self._tables,
+            self._workload.request,
+            self._tables.cluster.devices,
+        )
+        is_open = self._workload.has_experts and request.knobs.ep == "auto"
+        # More replicas each take fewer prompts, which the time of a bare step doesn't show.
+        has_prompts = request.serving and request.serving.output_tokens
+        estimates = []
+        for dp in divisors(devices, devices) if has_prompts else [None]:
+            known: list[Found] = []
+            for experts in self._framework.expert_layouts if is_open else (None,):
+                search = self._search(experts, dp, known)
+                known = [search.best] if search.best else []
+            if search.best:
+                run = _run(self._workload, search.best, tables)
+                estimates.append((run, make_estimate(search, tables)))
+        if not estimates:
+            raise NoPlanFitsError(self._why_none(plan))
+        return min(estimates, key=lambda each: seconds_of(each[1]))
+
+    def _search(self, experts: ExpertLayout, dp: int | None, known: list[Found]) -> CandidateSearch:
+        family = replace(baselines_of(self._tables)[BEST_RECIPE], experts=experts)
+        while True:
+            search = self._tuner.search(family, known, allows=partial(self._allows, experts, dp))
+            search.run()
+            if search.best is None:
+                return search
+            run = _run(self._workload, search.best, self._tables)
+            if self._framework.fit(run).spare_bytes >= 0:
+                return search
+            self._too_large[experts, run.recipe] = run
+
+    def _allows(self, experts: ExpertLayout, dp: int | None, recipe: Recipe) -> bool:
+        if dp not in (None, recipe.dp) or (experts, recipe) in self._too_large:
             return False
         if experts and (recipe.ep if experts == "sliced" else recipe.tp * recipe.cp) == 1:
             return False  # it is the recipe's own layout
-        if (experts, recipe) not in reasons:
-            run = Run(workload, recipe, experts)
-            reasons[experts, recipe] = framework.faults(run) + framework.cautions(run)
-        return not reasons[experts, recipe]
+        if (experts, recipe) not in self._faults:
+            framework, run = self._framework, Run(self._workload, recipe, experts)
+            self._faults[experts, recipe] = framework.faults(run) + framework.cautions(run)
+        return not self._faults[experts, recipe]
 
-    tuner, estimates = Tuner(tables, deadline), []
-    is_open = workload.has_experts and request.knobs.ep == "auto"
-    # More replicas each take fewer prompts, which the time of a bare step doesn't show.
-    devices, has_prompts = tables.cluster.devices, request.serving and request.serving.output_tokens
-    for dp in divisors(devices, devices) if has_prompts else [None]:
-        known: list[Found] = []
-        for experts in framework.expert_layouts if is_open else (None,):
-            family = replace(baselines_of(tables)[BEST_RECIPE], experts=experts)
-            search = tuner.search(family, known, allows=partial(allows, experts, dp))
-            search.run()
-            known = [search.best] if search.best else []
-        if search.best and (splitting := search.best.mask.splitting):
-            estimates.append((make_estimate(search, tables), splitting.experts))
-    if estimates:
-        return min(estimates, key=lambda each: seconds_of(each[0]))
-    loosen = "with fewer pins or flags"
-    if reasons and all(reasons.values()):
-        ((commonest, _),) = Counter(r for each in reasons.values() for r in each).most_common(1)
-        raise NoPlanFitsError(
-            f"{framework.title} can express no recipe that this plan's request allows: it"
-            f" {commonest}; plan again {loosen}, or on other devices"
-        )
-    raise NoPlanFitsError(
-        f"no recipe that {framework.title} can express fits in"
-        f" {show_bytes(request.memory_limit_bytes)} per device, where the free plan takes"
-        f" {show_bytes(plan.peak_memory_bytes)}; plan again with more memory or devices,"
-        f" or {loosen}"
-    )
+    def _why_none(self, plan: Plan) -> str:
+        framework, request = self._framework, self._workload.request
+        if self._faults and all(self._faults.values()):
+            counts = Counter(reason for each in self._faults.values() for reason in each)
+            return (
+                f"{framework.title} can express no recipe that this plan's request allows: it"
+                f" {counts.most_common(1)[0][0]}; plan again with fewer pins or flags, or on other"
+                " devices"
+            )
+        ways = ["on more devices"]
+        if request.pins or request.knobs.flags or request.mesh or request.zero is not None:
+            ways = ["on more devices with fewer pins or flags"]
+        if request.memory_limit_bytes < memory_limit(None, self._workload.cluster):
+            ways.append("with more --memory")
+        if self._too_large:
+            run = max(self._too_large.values(), key=lambda each: framework.fit(each).spare_bytes)
+            needed, room = framework.fit(run)
+            ways[:0] = [f"with {each}" for each in framework.remedies(run)]
+            problem = (
+                f"this plan doesn't fit {framework.title}: the nearest recipe"
+                f" ({str(run.recipe) or 'one device'}) needs {show_bytes(needed, round_up=True)}"
+                f" per device, where it has {show_bytes(room)}"
+            )
+        else:
+            problem = (
+                f"no recipe that {framework.title} can express fits in"
+                f" {show_bytes(request.memory_limit_bytes)} per device, where the free plan takes"
+                f" {show_bytes(plan.peak_memory_bytes)}"
+            )
+        return f"{problem}. {framework.counted} Plan again {', or '.join(ways)}"

@@ -21,7 +21,7 @@ def written(framework: Framework, plan: Plan) -> tuple[str, str]:
     cautions = [f"{framework.title} {each}." for each in framework.cautions(run)]
     verdict = [f"Recipe: {str(run.recipe) or 'one device'}{_EXPERTS[run.experts]}"]
     remarks = [*substitution, *cautions, *framework.remarks(run)]
-    for each in (_compared(priced, plan), _memory(priced), *remarks):
+    for each in (_compared(priced, plan), _memory(framework, run), *remarks):
         verdict += textwrap.wrap(each, text.WIDTH - len("# "), break_on_hyphens=False)
     cluster, workload = plan._context.cluster, run.workload
     length = plan.serving["context"] if plan.serving else workload.sequence
@@ -49,10 +49,11 @@ def _compared(priced: Plan, plan: Plan) -> str:
     return f"{own}, {change} than the free plan's {show_seconds(free)}.{stopped}"
 
 
-def _memory(priced: Plan) -> str:
-    peak, limit = map(show_bytes, (priced.peak_memory_bytes, priced.memory_limit_bytes))
-    excess = ", so it doesn't fit" * (not priced.fits)
-    return f"Predicted memory: {peak} of {limit} per device{excess}."
+def _memory(framework: Framework, run: Run) -> str:
+    fit = framework.fit(run)
+    needed, room = map(show_bytes, fit)
+    verdict = f", so it doesn't fit {framework.title}" if fit.spare_bytes < 0 else ""
+    return f"Predicted memory: {needed} of {room} per device{verdict}. {framework.counted}"
 
 
 def _method(framework: Framework, run: Run, priced: Plan) -> tuple[Method | None, list[str]]:

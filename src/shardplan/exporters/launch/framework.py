@@ -2,9 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from shardplan.exporters.launch.devices import Family, family_of
+from shardplan.exporters.launch.memory import StageMemory
 from shardplan.exporters.launch.workload import Workload
 from shardplan.planner.cuts import even_layer_counts
+from shardplan.planner.frameworks import OptimizerBuffers
 from shardplan.planner.knobs import Recipe
 from shardplan.planner.recipes import ExpertLayout
 from shardplan.planner.rings import Method
@@ -17,7 +21,9 @@ class Run:
     workload: Workload
     recipe: Recipe
     experts: ExpertLayout = None
-    peak_bytes: int = 0  # once it has been priced
+    # Once it has been priced: its peak and, if it decodes, the parts of each stage's memory.
+    peak_bytes: int = 0
+    stages: tuple[StageMemory, ...] = ()
 
     @property
     def micro_batch(self) -> int:
@@ -50,15 +56,61 @@ class Run:
         return self.workload.kv_heads % (self.recipe.tp * self.recipe.cp) == 0
 
 
+class Fit(NamedTuple):
+    """What a framework needs on its fullest device, and what it has there."""
+
+    needed_bytes: int
+    room_bytes: int
+
+    @property
+    def spare_bytes(self) -> int:
+        """Negative if it doesn't fit."""
+        return self.room_bytes - self.needed_bytes
+
+
 class Framework(ABC):
     """Each reason that it gives reads on from "it"."""
 
     title: str  # with the version that the rules were checked against
     expert_layouts: tuple[ExpertLayout, ...] = (None,)
+    families: tuple[Family, ...] = ()  # what it runs on besides NVIDIA's GPUs, with no plugin
+    optimizer_buffers: OptimizerBuffers | None = None
+    counted: str  # a sentence on what its `fit` counts
 
     @abstractmethod
     def refusals(self, workload: Workload) -> list[str]:
-        """Why no recipe would do."""
+        """Why no recipe would do for this kind of step, on any device."""
+
+    @abstractmethod
+    def has_model(self, model_type: str) -> bool:
+        """Whether it can build a model of this type, as a Hugging Face config names it."""
+
+    def unsupported(self, workload: Workload) -> list[str]:
+        """Why it can't run this model, or on this device."""
+        device, devices = workload.cluster.device, workload.cluster.devices
+        family, model_type = family_of(device), workload.model_type
+        elsewhere = "plan a model that it has, such as llama3-8b"
+        if not workload.request.serving:
+            elsewhere = "plan again with --target torch, and export to torch"
+        return broken(
+            {
+                f"doesn't run on {family}, such as {device.name!r}; plan again for NVIDIA GPUs,"
+                f" as with --cluster h100:{devices}": family and family not in self.families,
+                f"builds its own models, and {workload.graph.name!r} is not from a config; plan"
+                " the model's config.json": not model_type,
+                f"has no model of type {model_type!r}; {elsewhere}": not self.has_model(model_type),
+                f"runs causal language models, and {workload.graph.name!r} is not one;"
+                f" {elsewhere}": not workload.is_causal_language_model,
+            }
+        )
+
+    def fit(self, run: Run) -> Fit:
+        """Of a run that has been priced."""
+        return Fit(run.peak_bytes, run.workload.request.memory_limit_bytes)
+
+    def remedies(self, run: Run) -> list[str]:
+        """Flags, any of which would make a priced run fit."""
+        return []
 
     @abstractmethod
     def faults(self, run: Run) -> list[str]:
@@ -101,17 +153,17 @@ def training_refusals(workload: Workload) -> list[str]:
         return ["runs training steps; plan again without --inference"]
     return broken(
         {
-            "gets no settings for adapters; export to torch, or plan again without --lora": (
-                request.adapters
-            ),
+            "gets no settings for adapters; plan again without --lora, or with --target torch to"
+            " export to torch": request.adapters,
             "gets no settings for narrow types; plan again with --precision bf16-mixed, and"
             " without --weights or --compute": (
                 request.fp8_products or any(each.groups for each in workload.storages)
             ),
-            "gets settings for Adam and AdamW only; plan again with one of them": (
+            "gets settings for Adam and AdamW only; plan again with --optimizer adamw": (
                 workload.optimizers - {"adam", "adamw"}
             ),
-            "gets settings that train every parameter, all in one type; plan again so": (
+            "gets settings that train every parameter, all in one type; plan again with"
+            " --precision bf16-mixed, and without --freeze": (
                 len(workload.storages) != 1 or workload.storages[0].gradients is None
             ),
         }

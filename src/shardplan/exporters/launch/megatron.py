@@ -26,17 +26,27 @@ _PRECISIONS: dict[tuple[str, str | None], list[str]] = {
     ("float16", "float32"): ["--fp16", "--accumulate-allreduce-grads-in-fp32"],
     ("float32", "float32"): [],
 }
+# It has no list of models. These are the types whose layers the arguments of pretrain_gpt.py build.
+_MODEL_TYPES = (
+    "deepseek_v2 deepseek_v3 glm4_moe gpt2 gpt_bigcode gpt_oss kimi_k2 llama ministral mistral"
+    " mixtral nemotron phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 starcoder2"
+).split()
 
 
 class Megatron(Framework):
     """ZeRO-1 is its distributed optimiser, and ZeRO-2 and 3 are Megatron-FSDP."""
 
     title = "Megatron-LM 0.21"
+    optimizer_buffers = "megatron"
+    counted = "Memory counts the float32 copy that its optimiser makes of any 16-bit gradients."
+
+    def has_model(self, model_type: str) -> bool:
+        return model_type in _MODEL_TYPES
 
     def refusals(self, workload: Workload) -> list[str]:
         return training_refusals(workload) or [
             "computes in its weights' type, with float32 optimiser state; plan again with"
-            " --precision bf16-mixed, fp16-mixed or fp32"
+            " --precision bf16-mixed, fp16-mixed or fp32, and no other flag for types"
             for own in workload.storages
             if (own.weights, own.gradients) not in _PRECISIONS
             or (own.weights, own.optimizer_state) != (workload.compute, "float32")
@@ -121,6 +131,8 @@ def _sharding(run: Run) -> list[str]:
     if run.zero > 1:
         arguments += ["--use-megatron-fsdp", "--ckpt-format fsdp_dtensor"]
         arguments += [f"--data-parallel-sharding-strategy {_STRATEGIES[run.zero]}"]
+        # Without this, each device builds the whole model before it keeps its shard.
+        arguments += ["--init-model-with-meta-device"]
         if run.workload.storages[0].gradients == "float32":
             arguments += ["--megatron-fsdp-main-grads-dtype fp32"]
     return arguments

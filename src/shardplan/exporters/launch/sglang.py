@@ -3,15 +3,20 @@
 The names and rules are those of sglang/srt/arg_groups and sglang/srt/models.
 """
 
-from shardplan.exporters.launch.engine import Engine, Replica, longest, memory_share
-from shardplan.exporters.launch.framework import Run, broken
+from shardplan.exporters.launch import sglang_memory
+from shardplan.exporters.launch.devices import family_of
+from shardplan.exporters.launch.engine import Engine, Replica
+from shardplan.exporters.launch.framework import Fit, Run, broken
+from shardplan.exporters.launch.load import Load
+from shardplan.exporters.launch.memory import StageMemory
+from shardplan.exporters.launch.workload import Workload
 
 # By `model_type`, what its own models lack.
 _IN_ONE_STAGE = ("gpt2", "gemma2", "gemma3_text")
 _WITHOUT_DATA_PARALLEL_ATTENTION = ("mixtral",)
 _WITH_AN_EXPERT_FOR_EACH_DEVICE = ("deepseek_v2", "deepseek_v3", "qwen2_moe", "qwen3_moe")
-# Prompts and CUDA graphs live outside its static memory. Of 80 GiB it leaves them at least 10.
-_STATIC_SHARE = 7 / 8
+# By `quant_method`, what `rocm_supported_quantization` in its model_config.py leaves out.
+_NOT_ON_AMD_GPUS = ("bitsandbytes", "modelopt")
 
 
 class Sglang(Engine):
@@ -23,10 +28,27 @@ class Sglang(Engine):
     layers_variable = "SGLANG_PP_LAYER_PARTITION"
     length_variable = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
     online_fp8 = "fp8"
+    families = ("AMD GPUs", "Ascend NPUs")
+    counted = "Memory counts the weights and the cache, in what SGLang's own rule leaves for them."
+    missing_models = (
+        "bamba bart big_bird bigbird_pegasus biogpt blenderbot blenderbot-small bloom blt cpmant"
+        " falcon git gpt_neo gpt_neox_japanese jamba marian mbart megatron-bert mpt mvp olmo_hybrid"
+        " openai-gpt pegasus plbart prophetnet reformer rembert roformer rwkv trocr xglm xlm xlnet"
+        " xlstm zamba2"
+    ).split()
+
+    def unsupported(self, workload: Workload) -> list[str]:
+        asked = workload.request.quantization
+        method = asked.method if asked else None
+        reason = f"has no {method} on AMD GPUs; plan a checkpoint in another format"
+        is_amd = family_of(workload.cluster.device) == "AMD GPUs"
+        return super().unsupported(workload) + broken(
+            {reason: is_amd and method in _NOT_ON_AMD_GPUS}
+        )
 
     def faults(self, run: Run) -> list[str]:
         recipe, workload = run.recipe, run.workload
-        model = str(workload.config.get("model_type")).lower()
+        model = workload.model_type
         return super().faults(run) + broken(
             {
                 "splits a cache by --cp only for latent attention, on its default kernels": (
@@ -43,13 +65,8 @@ class Sglang(Engine):
             }
         )
 
-    def remarks(self, run: Run) -> list[str]:
-        remark = (
-            "Weights and cache leave less room for prompts than SGLang does by default. If it runs"
-            " out of memory, lower --chunked-prefill-size."
-        )
-        is_tight = run.peak_bytes > _STATIC_SHARE * run.workload.cluster.device.memory_bytes
-        return super().remarks(run) + [remark] * is_tight
+    def stage_fit(self, run: Run, stage: StageMemory, load: Load) -> Fit:
+        return sglang_memory.stage_fit(run, stage, load)
 
     def mlp_slices(self, replica: Replica) -> int:
         return 1 if replica.tensor_ways == 1 else replica.tensor_ways * replica.batch_ways
@@ -63,9 +80,7 @@ class Sglang(Engine):
 
     def arguments(self, run: Run, replicas: int) -> list[str]:
         recipe, workload, replica = run.recipe, run.workload, Replica.of(run)
-        usual = _STATIC_SHARE * workload.cluster.device.memory_bytes
-        limit = workload.request.memory_limit_bytes
-        static = limit if run.peak_bytes > usual else min(limit, usual)
+        load = Load.of(run)
         return [
             f"--tp-size {replica.tensor_ways * replica.batch_ways}",
             *[f"--dcp-size {recipe.cp}"] * (recipe.cp > 1),
@@ -75,9 +90,9 @@ class Sglang(Engine):
             *[f"--attn-dp-size {recipe.ep}", "--enable-dp-lm-head"] * (recipe.ep > 1),
             *["--moe-dense-tp-size 1"] * _repeats_mlps(run),
             *[f"--ep-size {replica.expert_ways}"] * workload.has_experts,
-            f"--max-running-requests {workload.batch // recipe.dp * recipe.ep}",
-            f"--context-length {longest(workload)}",
-            f"--mem-fraction-static {memory_share(workload, static)}",
+            f"--max-running-requests {load.sequences * recipe.ep}",
+            f"--context-length {load.longest}",
+            f"--mem-fraction-static {sglang_memory.static_fraction(run, load)}",
         ]
 
 

@@ -12,6 +12,11 @@ from shardplan.exporters.literals import quoted
 from shardplan.planner.rings import Method
 
 _TYPES = {"bfloat16", "float32"}
+# By `model_type`, the language models in torchtitan/models. Its DeepSeek has V2's sizes too.
+_MODEL_TYPES = (
+    "deepseek_v2 deepseek_v3 deepseek_v4 gpt_oss kimi_k2 llama qwen3 qwen3_moe qwen3_5_text"
+    " qwen3_5_moe_text"
+).split()
 # What takes the place of plain attention, and of latent attention around it.
 _ATTENTIONS: dict[Method, tuple[str, str]] = {
     "gathered": ("AllGatherKVFlexInnerAttention", "AllGatherKVMLAFlexAttention"),
@@ -39,10 +44,17 @@ class Torchtitan(Framework):
     """Every ZeRO stage is FSDP2, told what to keep between passes."""
 
     title = "torchtitan 0.4"
+    families = ("AMD GPUs",)
+    optimizer_buffers = "fsdp2"
+    counted = "Memory counts FSDP2's own shards beside any whole weights and gradients."
+
+    def has_model(self, model_type: str) -> bool:
+        return model_type in _MODEL_TYPES
 
     def refusals(self, workload: Workload) -> list[str]:
         return training_refusals(workload) or [
-            "trains in bfloat16 or float32; plan again with --precision bf16-mixed"
+            "trains in bfloat16 or float32; plan again with --precision bf16-mixed, and no other"
+            " flag for types"
             for own in workload.storages
             if {workload.compute, own.weights, own.gradients, own.optimizer_state} - _TYPES
         ]

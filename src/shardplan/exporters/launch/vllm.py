@@ -4,12 +4,13 @@ The names and rules are those of vllm/engine/arg_utils.py, vllm/config and, for 
 vllm/model_executor/layers/fused_moe/config.py.
 """
 
-from shardplan.exporters.launch.engine import Engine, Replica, longest, memory_share
-from shardplan.exporters.launch.framework import Run, broken
+from shardplan.exporters.launch import vllm_memory
+from shardplan.exporters.launch.devices import lacks_fp8
+from shardplan.exporters.launch.engine import Engine, Replica, quantises_as_it_loads
+from shardplan.exporters.launch.framework import Fit, Run, broken
+from shardplan.exporters.launch.load import Load
+from shardplan.exporters.launch.memory import StageMemory
 from shardplan.exporters.launch.workload import Workload
-
-# Its least default for the tokens of a step on a GPU. They must be no fewer than the sequences.
-_STEP_TOKENS = 2048
 
 
 class Vllm(Engine):
@@ -21,6 +22,12 @@ class Vllm(Engine):
     layers_variable = "VLLM_PP_LAYER_PARTITION"
     length_variable = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
     online_fp8 = "fp8_per_channel"
+    families = ("AMD GPUs",)
+    counted = "Memory counts the weights, the cache, a step of prompts and CUDA graphs."
+    missing_models = (
+        "big_bird cpmant gpt_neo gpt_neox_japanese megatron-bert mpt mvp openai-gpt prophetnet"
+        " reformer rembert roformer rwkv trocr xglm xlm xlnet"
+    ).split()
 
     def refusals(self, workload: Workload) -> list[str]:
         asked = workload.request.quantization
@@ -28,6 +35,19 @@ class Vllm(Engine):
         return super().refusals(workload) + broken(
             {reason: asked and asked.method == "bitsandbytes"}
         )
+
+    def unsupported(self, workload: Workload) -> list[str]:
+        device = workload.cluster.device
+        reason = (
+            "quantises weights to FP8 only for a device that multiplies in it, unlike"
+            f" {device.name!r}; plan again without --weights, or with --weights int8"
+        )
+        return super().unsupported(workload) + broken(
+            {reason: lacks_fp8(device) and quantises_as_it_loads(workload)}
+        )
+
+    def stage_fit(self, run: Run, stage: StageMemory, load: Load) -> Fit:
+        return vllm_memory.stage_fit(run, stage, load)
 
     def faults(self, run: Run) -> list[str]:
         recipe, workload, replica = run.recipe, run.workload, Replica.of(run)
@@ -60,17 +80,17 @@ class Vllm(Engine):
 
     def arguments(self, run: Run, replicas: int) -> list[str]:
         recipe, workload, replica = run.recipe, run.workload, Replica.of(run)
-        sequences, limit = workload.batch // recipe.dp, workload.request.memory_limit_bytes
+        load = Load.of(run)
         return [
             f"--tensor-parallel-size {replica.tensor_ways}",
             *[f"--decode-context-parallel-size {recipe.cp}"] * (recipe.cp > 1),
             f"--pipeline-parallel-size {recipe.pp}",
             f"--data-parallel-size {replicas * replica.batch_ways}",
             *["--enable-expert-parallel"] * (replica.expert_ways > 1),
-            f"--max-num-seqs {sequences}",
-            *[f"--max-num-batched-tokens {sequences + _STEP_TOKENS}"] * (sequences > _STEP_TOKENS),
-            f"--max-model-len {longest(workload)}",
-            f"--gpu-memory-utilization {memory_share(workload, limit)}",
+            f"--max-num-seqs {load.sequences}",
+            f"--max-num-batched-tokens {vllm_memory.step_tokens(workload, load)}",
+            f"--max-model-len {load.longest}",
+            f"--gpu-memory-utilization {vllm_memory.utilization(workload)}",
         ]
 
 

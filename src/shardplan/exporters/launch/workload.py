@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardplan import files
 from shardplan.errors import ShardplanError
@@ -11,16 +11,26 @@ from shardplan.graph.batch import first_input
 from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
 from shardplan.graph.layers import blocks
+from shardplan.graph.linears import linears
 from shardplan.graph.slots import SlotMap
 from shardplan.hardware.cluster import Cluster
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.grouped_matmul import GroupedMatMul
+from shardplan.operators.families.routing import Router
 from shardplan.planner.jobs import language_config
+from shardplan.planner.parameters import storages
 from shardplan.planner.plan import Plan
 from shardplan.planner.precision import Storage
-from shardplan.planner.quantization import narrowed
 from shardplan.planner.request import Request
 from shardplan.sizes import Dynamic
+
+
+class ExpertSizes(NamedTuple):
+    """How many experts each token chooses, and one expert's widths."""
+
+    choices: int
+    hidden: int
+    features: int
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ class Workload:
             raise ShardplanError(
                 "launch settings are for a language model: ids of a fixed batch and sequence, an"
                 f" embedding, and one attention in each layer. {graph.name!r} is not one; plan a"
-                " config, or export to torch or jax"
+                " language model's config, or plan again with --target torch and export to torch"
             )
         types = {node.info.type for node in graph.nodes}
         factors = [factor for each in attentions for factor in each.rule.factors]
@@ -92,20 +102,52 @@ class Workload:
         """Its language model's; empty for a graph that came from none."""
         return language_config(self.graph)
 
+    @property
+    def model_type(self) -> str:
+        """As its config names its language model; empty for a graph that came from none."""
+        return str(self.config.get("model_type") or "").lower()
+
+    @property
+    def is_causal_language_model(self) -> bool:
+        """Whether each token sees only earlier ones, and the head scores the whole vocabulary."""
+        attentions = (node.info for node in self.graph.nodes if isinstance(node.info, Attention))
+        head = linears(self.graph)[-1].node.info
+        return all(each.causal for each in attentions) and head.outputs[0][-1] == self.vocabulary
+
+    @cached_property
+    def expert_sizes(self) -> ExpertSizes | None:
+        """None without experts."""
+        infos = [node.info for node in self.graph.nodes]
+        routers = [info for info in infos if isinstance(info, Router)]
+        products = [info for info in infos if isinstance(info, GroupedMatMul)]
+        if not (routers and products):
+            return None
+        down = products[-1]
+        return ExpertSizes(routers[0].outputs[0][-1], down.outputs[0][-1], down.inputs[0][-1])
+
+    @cached_property
+    def expanded_width(self) -> int:
+        """Of a token's keys and values in all heads, as latent attention expands them; else 0."""
+        infos = (node.info for node in self.graph.nodes)
+        return max((info.inputs[0][-1] for info in infos if info.type == "ExpandKV"), default=0)
+
     @cached_property
     def most_slices(self) -> tuple[int, int]:
         """Of dense MLPs, and of experts: an even split of their features must divide this, or it
         cuts a quantisation group. It is 0 where there are no groups.
         """
-        dense, routed, asked = 0, 0, self.request.quantization
-        if asked and asked.inputs:
-            features, heads = map(SlotMap(self.graph).dimensions_with, ("features", "heads"))
-            for each in narrowed(self.graph, asked, ()):
-                if each.depth in features.get(each.weight, ()) and each.weight not in heads:
-                    depth = self.graph.tensors[each.weight].shape[each.depth]
-                    groups = 1 if depth % asked.inputs else depth // asked.inputs
-                    if isinstance(each.node.info, GroupedMatMul):
-                        routed = math.gcd(routed, groups)
-                    else:
-                        dense = math.gcd(dense, groups)
+        if not self.request.quantization:
+            return 0, 0
+        dense, routed, stored = 0, 0, storages(self.graph, self.request, ())
+        features, heads = map(SlotMap(self.graph).dimensions_with, ("features", "heads"))
+        for each in linears(self.graph):
+            group = own[each.depth] if (own := stored[each.weight].groups) else 1
+            is_sliced = each.depth in features.get(each.weight, ()) and each.weight not in heads
+            if is_sliced and group > 1:
+                depth = self.graph.tensors[each.weight].shape[each.depth]
+                groups = 1 if depth % group else depth // group
+                if isinstance(each.node.info, GroupedMatMul):
+                    routed = math.gcd(routed, groups)
+                else:
+                    dense = math.gcd(dense, groups)
         return dense, routed

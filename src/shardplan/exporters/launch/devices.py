@@ -1,0 +1,31 @@
+"""What a device's name says about the software that runs on it.
+
+A name that is not recognised, such as a custom cluster file's, rules nothing out.
+"""
+
+import re
+from typing import Literal
+
+from shardplan.hardware.device import Device
+
+Family = Literal["AMD GPUs", "TPUs", "Ascend NPUs", "Trainium"]
+
+_FAMILIES: dict[Family, str] = {
+    "AMD GPUs": r"\b(amd|instinct|radeon|mi\d{3})",
+    "TPUs": r"\btpu",
+    "Ascend NPUs": r"\bascend",
+    "Trainium": r"\b(trainium|trn\d)",
+}
+# NVIDIA's GPUs from before Ada and Hopper, AMD's from before the MI300, and Ascend's 910.
+_WITHOUT_FP8 = r"\b(a10g?|a100|a800|a30|a40|a6000|v100|t4|rtx ?30\d\d|mi2\d\dx?|910[bc]?)\b"
+
+
+def family_of(device: Device) -> Family | None:
+    """None for NVIDIA's GPUs, and for a device of unknown make."""
+    matching = (f for f, pattern in _FAMILIES.items() if re.search(pattern, device.name.lower()))
+    return next(matching, None)
+
+
+def lacks_fp8(device: Device) -> bool:
+    """Whether it is known to have no FP8 products. A cluster file may just leave their rate out."""
+    return device.fp8_gain == 1 and bool(re.search(_WITHOUT_FP8, device.name.lower()))
