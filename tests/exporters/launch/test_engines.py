@@ -80,7 +80,7 @@ def test_only_a_replica_spans_nodes(export, tmp_path, engine):
 def test_a_plan_gives_the_quickest_recipe_that_an_engine_has(export, tmp_path):
     """One long sequence favours --cp, which SGLang lacks for this attention."""
     graph, cluster = llama(tmp_path, batch=1, max_position_embeddings=2**23), h100(4)
-    job = {"decode": True, "context": 2**23}
+    job = {"decode": True, "context": 2**23, "pp": 1}
     plan = sp.plan(graph, cluster, gap=0, **job)
     split, repeated = (sp.estimate(graph, cluster, tp=tp, cp=4 // tp, **job) for tp in (2, 4))
     assert split.step_seconds < 0.9 * repeated.step_seconds
@@ -103,10 +103,10 @@ def test_prompts_count_in_the_choice_of_a_recipe(export, tmp_path):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_experts_stay_whole_where_slices_would_cut_their_groups(export, tmp_path, engine):
     graph = llama(tmp_path, batch=1, **MIXTURE | AWQ | {"moe_intermediate_size": 128})
-    plan = sp.plan(graph, h100(2), decode=True, context=64)
+    plan = sp.plan(graph, h100(2), decode=True, context=64, pp=1)
     server, verdict = export(plan, engine)
     assert (server.attention, server.experts) == ((1, 2, 1), (2, 1)) and "expert whole" in verdict
-    fixed = sp.plan(graph, h100(2), decode=True, context=64, ep=1)
+    fixed = sp.plan(graph, h100(2), decode=True, context=64, ep=1, pp=1)
     assert "without cutting a quantisation group" in export(fixed, engine, 3)
 
 

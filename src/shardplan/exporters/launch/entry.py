@@ -38,7 +38,8 @@ def written(framework: Framework, plan: Plan) -> tuple[str, str]:
 
 
 def _compared(priced: Plan, plan: Plan) -> str:
-    seconds, free = seconds_of(priced), seconds_of(plan)
+    # A recipe is priced without the plan's target, so it is compared with the plan that has none.
+    seconds, free = seconds_of(priced), plan.unrestricted_step_seconds or seconds_of(plan)
     own = f"Predicted {'time per token' if plan.serving else 'step'}: {show_seconds(seconds)}"
     if priced is plan:
         return f"{own}. This is the estimate's own recipe; shardplan plan may find a quicker one."
