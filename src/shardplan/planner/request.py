@@ -14,6 +14,7 @@ from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.device import Device
 from shardplan.hardware.mesh import Mesh
 from shardplan.hardware.units import parse_bytes, parse_seconds, show_bytes
+from shardplan.planner.frameworks import OptimizerBuffers
 from shardplan.planner.knobs import Knobs
 from shardplan.planner.pins import DeviceOrders, Pins, WrittenPins, name_of
 from shardplan.planner.precision import Precision
@@ -59,6 +60,8 @@ class Request:
     serving: Serving | None = None
     tf32: bool = False  # for its float32 products
     device_orders: DeviceOrders = field(default_factory=dict)
+    # Whose buffers to count beside the optimiser's state. Only an export's own pricing sets it.
+    optimizer_buffers: OptimizerBuffers | None = None
 
 
 def pins_of(request: Request, graph: Graph, devices: int) -> Pins:

@@ -156,9 +156,10 @@ def _serving(plan: Plan) -> Iterator[str]:
     if shared and not plan.recipe and plan._context.cluster.devices > 1:
         yield "The layout is the quickest without prompts; sweep --latency tries smaller replicas."
     largest = own["largest_batch"]
-    yield (
-        f"The largest batch that fits this layout is {largest:,}." if largest else "No batch fits."
-    )
+    if largest:
+        yield f"The largest batch that fits this layout is {largest:,}; an engine holds fewer."
+    else:
+        yield "No batch fits."
 
 
 def _memory(plan: Plan) -> Iterator[str]:

@@ -21,7 +21,7 @@ def written(framework: Framework, plan: Plan) -> tuple[str, str]:
     cautions = [f"{framework.title} {each}." for each in framework.cautions(run)]
     verdict = [f"Recipe: {str(run.recipe) or 'one device'}{_EXPERTS[run.experts]}"]
     remarks = [*substitution, *cautions, *framework.remarks(run)]
-    for each in (_compared(priced, plan), _memory(priced), *remarks):
+    for each in (_compared(priced, plan), _memory(framework, run), *remarks):
         verdict += textwrap.wrap(each, text.WIDTH - len("# "), break_on_hyphens=False)
     cluster, workload = plan._context.cluster, run.workload
     length = plan.serving["context"] if plan.serving else workload.sequence
@@ -38,7 +38,8 @@ def written(framework: Framework, plan: Plan) -> tuple[str, str]:
 
 
 def _compared(priced: Plan, plan: Plan) -> str:
-    seconds, free = seconds_of(priced), seconds_of(plan)
+    # A recipe is priced without the plan's target, so it is compared with the plan that has none.
+    seconds, free = seconds_of(priced), plan.unrestricted_step_seconds or seconds_of(plan)
     own = f"Predicted {'time per token' if plan.serving else 'step'}: {show_seconds(seconds)}"
     if priced is plan:
         return f"{own}. This is the estimate's own recipe; shardplan plan may find a quicker one."
@@ -49,10 +50,11 @@ def _compared(priced: Plan, plan: Plan) -> str:
     return f"{own}, {change} than the free plan's {show_seconds(free)}.{stopped}"
 
 
-def _memory(priced: Plan) -> str:
-    peak, limit = map(show_bytes, (priced.peak_memory_bytes, priced.memory_limit_bytes))
-    excess = ", so it doesn't fit" * (not priced.fits)
-    return f"Predicted memory: {peak} of {limit} per device{excess}."
+def _memory(framework: Framework, run: Run) -> str:
+    fit = framework.fit(run)
+    needed, room = map(show_bytes, fit)
+    verdict = f", so it doesn't fit {framework.title}" if fit.spare_bytes < 0 else ""
+    return f"Predicted memory: {needed} of {room} per device{verdict}. {framework.counted}"
 
 
 def _method(framework: Framework, run: Run, priced: Plan) -> tuple[Method | None, list[str]]:
