@@ -1,14 +1,14 @@
 """A graph's linear layers: the weights that can take adapters, or be stored narrow."""
 
 import re
-from collections import defaultdict
 from typing import NamedTuple
 
 from shardplan.graph.graph import Graph, Node
 from shardplan.operators.families.cached_attention import LatentAttention
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.experts import Experts
-from shardplan.operators.families.routing import Router
+from shardplan.operators.families.grouped_matmul import is_unsplit_grouped_product
+from shardplan.operators.families.routing import Dispatch, Router
 
 _PRODUCTS = ("MatMul", "BatchMatMul", "Linear", "Addmm", "GroupedMatMul", "Einsum")
 # As PEFT and torchtune name the two halves of an adapter.
@@ -34,6 +34,11 @@ class Linear(NamedTuple):
         """The layer's name."""
         return self.weight.removesuffix(".weight")
 
+    @property
+    def is_stack(self) -> bool:
+        """Whether its weight holds several matrices, as that of a layer's experts does."""
+        return len(self.node.info.inputs[self.position]) > 2
+
 
 def adapter_half(parameter: str) -> str | None:
     """`a` for the half that goes down to the rank, and `b` for the one that comes back up."""
@@ -42,12 +47,9 @@ def adapter_half(parameter: str) -> str | None:
 
 def linears(graph: Graph) -> list[Linear]:
     """In running order, without adapters. The head is the last, in a model with ids or labels."""
-    readers: dict[str, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for name in node.inputs:
-            readers[name].append(node)
+    routers = _routers(graph)
     found = [
-        Linear(node, *place, is_router=any(isinstance(n.info, Router) for n in readers[node.name]))
+        Linear(node, *place, is_router=node.name in routers)
         for node in graph.nodes
         for place in _weights(graph, node)
         if not adapter_half(node.inputs[place[0]])
@@ -57,12 +59,35 @@ def linears(graph: Graph) -> list[Linear]:
     return found
 
 
+def _routers(graph: Graph) -> set[str]:
+    """The products whose results choose experts: the nearest ones behind each choice."""
+    makers = {name: node for node in graph.nodes for name in node.results}
+    waiting: list[str] = []
+    for node in graph.nodes:
+        if isinstance(node.info, Router):
+            waiting += node.inputs
+        elif isinstance(node.info, Dispatch | Experts):
+            waiting += node.inputs[1:3]
+        elif is_unsplit_grouped_product(node.info):
+            waiting.append(node.inputs[2])
+    found = set()
+    while waiting:
+        if maker := makers.pop(waiting.pop(), None):
+            if isinstance(maker.info, Contraction):
+                found.add(maker.name)
+            else:
+                waiting += maker.inputs
+    return found
+
+
 def _weights(graph: Graph, node: Node) -> list[tuple[int, int]]:
     """The position and the depth of each."""
     info, is_parameter = node.info, [graph.tensors[name].parameter for name in node.inputs]
     places = []
     if isinstance(info, Experts | LatentAttention):
         places = [(3, 2), (4, 2)] if isinstance(info, Experts) else [(3, 1)]
+    elif is_unsplit_grouped_product(info):
+        places = [(1, 1)]
     elif isinstance(info, Contraction) and info.type in _PRODUCTS and len(node.inputs) > 1:
         first, second = info.multiplied
         if is_parameter[first] != is_parameter[second]:

@@ -9,7 +9,7 @@ from shardplan.graph.adapters import Adapters
 from shardplan.graph.graph import Graph
 from shardplan.hardware.dtypes import canonical_dtype, is_float
 from shardplan.planner.knobs import checked_count, spelled
-from shardplan.planner.quantization import narrow_name
+from shardplan.planner.quantization import Quantization, narrow_name
 from shardplan.planner.request import Request, Serving
 from shardplan.planner.targets.find import find_target
 
@@ -35,11 +35,13 @@ def with_job(
             raise ShardplanError(f"--lora trains adapters, and {flag} trains nothing; drop one")
         request = replace(request, adapters=Adapters.parse(lora))
     if decode:
-        if given.kv_cache is None and request.quantization and request.quantization.fp8_cache:
-            given = given._replace(kv_cache="fp8")
+        if given.kv_cache is None and request.quantization:
+            given = given._replace(kv_cache=_checkpoints_cache(request.quantization))
         request = replace(request, serving=_serving(graph, given))
     elif stray := [flag for flag, value in given._asdict().items() if value is not None]:
         raise ShardplanError(f"{spelled(stray[0])} describes decoding; add --decode, or drop it")
+    elif (ids := graph.tensors.get("input_ids")) and ids.shape:
+        _warn_if_too_long(graph, "sequence", ids.shape[-1], stacklevel=4)
     return _under_target(request) if request.target else request
 
 
@@ -67,13 +69,26 @@ def _serving(graph: Graph, given: Decoding) -> Serving:
             " it out"
         )
     longest = max(context, (prompt or 0) + (output or 0))
-    positions = language_config(graph).get("max_position_embeddings")
-    if isinstance(positions, int) and longest > positions:
-        warnings.warn(
-            f"a context of {longest:,} tokens is longer than {graph.name}'s own {positions:,}",
-            stacklevel=4,
-        )
+    _warn_if_too_long(graph, "context", longest, stacklevel=5)
     return Serving(context, _cache_dtype(given.kv_cache), prompt, output)
+
+
+def _warn_if_too_long(graph: Graph, what: str, tokens: int, stacklevel: int) -> None:
+    positions = language_config(graph).get("max_position_embeddings")
+    if isinstance(positions, int) and 0 < positions < tokens:
+        warnings.warn(
+            f"a {what} of {tokens:,} tokens is longer than {graph.name}'s own {positions:,}",
+            stacklevel=stacklevel,
+        )
+
+
+def _checkpoints_cache(quantization: Quantization) -> str | None:
+    if quantization.other_cache:
+        raise ShardplanError(
+            f"the checkpoint's KV cache is {quantization.other_cache}, which can't be priced; give"
+            " --kv-cache fp8 or --kv-cache bfloat16"
+        )
+    return "fp8" if quantization.fp8_cache else None
 
 
 def _tokens(flag: str, value: object) -> int:
@@ -103,6 +118,6 @@ def _under_target(request: Request) -> Request:
     }
     if flags := [flag for flag, is_given in asked.items() if is_given]:
         raise ShardplanError(f"a plan for {title} can't have {flags[0]}; drop that, or --target")
-    if narrow:
+    if narrow and (request.optimizer is None or request.adapters or request.freeze):
         warnings.warn(f"a plan for {title} ignores the config's quantisation", stacklevel=4)
     return replace(request, quantization=None)

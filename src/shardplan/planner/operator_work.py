@@ -9,6 +9,10 @@ from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.kernels import Amount, Kernel, kernel_seconds, peak_flops_per_second
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.cross_entropy import CrossEntropy
+from shardplan.operators.families.grouped_matmul import (
+    is_unsplit_grouped_product,
+    unsplit_grouped_product,
+)
 from shardplan.operators.work import STATISTIC_BYTES, Shard
 from shardplan.planner.frameworks import Framework
 from shardplan.planner.routes import Operator
@@ -27,6 +31,12 @@ def work_seconds(
         )
         shard = shard.scaled({at: narrow / wide for at, narrow, wide in widths})
     kernels = info.forward(shard, usage) if again else info.kernels(shard, usage)
+    if is_unsplit_grouped_product(info):  # its backward pass has a product for each gradient
+        product = unsplit_grouped_product(info)
+        gradients = replace(product, count=product.count * len(usage.gradients))
+        kernels = [
+            replace(k, product=p) for k, p in zip(kernels, (product, gradients), strict=False)
+        ]
     if framework.launch_share != 1:
         launch_seconds = framework.launch_share * device.fit.launch_seconds
         device = replace(device, fit=replace(device.fit, launch_seconds=launch_seconds))

@@ -52,10 +52,9 @@ def storages(graph: Graph, request: Request, gradients: Collection[str]) -> dict
         if own.parameter
     }
     wide = dict(found)
-    for each in narrowed(graph, request.quantization, gradients):
-        assert request.quantization
+    for each, own in narrowed(graph, request.quantization, gradients).items():
         shape = graph.tensors[each.weight].shape
-        found[each.weight] = wide[each.weight].narrowed(request.quantization, shape, each.depth)
+        found[each.weight] = wide[each.weight].narrowed(own, shape, each.depth)
     return found
 
 
@@ -66,7 +65,7 @@ def in_fp8(graph: Graph, request: Request, held: Mapping[str, Storage]) -> set[s
     return {
         each.node.name
         for each in linears(graph)
-        if (request.fp8_products or held[each.weight].groups)
+        if (request.fp8_products or held[each.weight].weights == "fp8")
         and not (each.is_head or each.is_router or isinstance(each.node.info, Cached))
     }
 

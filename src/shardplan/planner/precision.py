@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardplan.errors import ShardplanError, unknown
 from shardplan.hardware.dtypes import canonical_dtype, element_bytes, is_float, stored_bytes
 from shardplan.layout.layout import Layout, Shape
-from shardplan.planner.quantization import Quantization
+from shardplan.planner.weight_formats import Format
 
 
 class Optimizer(NamedTuple):
@@ -115,10 +115,11 @@ class Storage:
         states, _, lazy = OPTIMIZERS[optimizer]
         return cls(weights, precision.gradients or weights, state, states + master, master, lazy)
 
-    def narrowed(self, asked: Quantization, shape: Shape, depth: int) -> "Storage":
+    def narrowed(self, asked: Format, shape: Shape, depth: int) -> "Storage":
         """`depth` is the dimension of its inputs. A weight that is trained gets a master copy."""
         outputs = len(shape) - 1 - (depth == len(shape) - 1)
-        groups = {depth: asked.inputs or 1, outputs: asked.outputs}
+        groups = {depth: asked.inputs or 1, outputs: asked.outputs or 1}
+        sharing = (asked.inputs or shape[depth]) * (asked.outputs or shape[outputs])
         master = bool(self.optimizer_state)
         return replace(
             self,
@@ -126,7 +127,7 @@ class Storage:
             states=self.states + master - self.master,
             master=master,
             groups=tuple(groups.get(dimension, 1) for dimension in range(len(shape))),
-            scale_bytes=asked.scale_bytes / ((asked.inputs or shape[depth]) * asked.outputs),
+            scale_bytes=asked.scale_bytes / sharing,
         )
 
     def keeps_groups(self, shape: Shape, layout: Layout, mesh_sizes: Sequence[int]) -> bool:

@@ -1,34 +1,38 @@
-"""Narrow weights: the formats, as a flag or a config states them, and which weights take one."""
+"""Quantised weights, as a flag or a config asks for them, and which layers take which format."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from typing import Annotated, Any
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import msgspec
 
-from shardplan.errors import ShardplanError, unknown
+from shardplan.errors import ShardplanError
 from shardplan.files import naming
 from shardplan.graph.graph import Graph
 from shardplan.graph.linears import Linear, linears
 from shardplan.hardware.dtypes import is_float
+from shardplan.planner.module_names import ModuleList, checkpoint_names
+from shardplan.planner.quantization_config import read_quantization_config
+from shardplan.planner.weight_formats import EVERY_LAYER, Format
 
 
 @dataclass(frozen=True)
-class Quantization:
-    """A group shares one scale. It spans `inputs` inputs, or 0 for all, of `outputs` outputs."""
+class Quantization(Format):
+    """A format, with any `others` that the same checkpoint mixes with it."""
 
-    dtype: str
-    inputs: int = 0
-    outputs: int = 1
-    scale_bytes: float = 4
-    fp8_products: bool = False
+    fp8_products: bool = False  # those of the layers that are stored in FP8
     skipped: tuple[str, ...] = ()
-    method: str | None = None  # a config's; with no `dtype`, one that is not known
-    targets: tuple[str, ...] = ("*",)
+    method: str | None = None  # a config's
     fp8_cache: bool = False
+    others: tuple[Format, ...] = ()
+    other_cache: str | None = None  # a config's type for the KV cache, if it can't be priced
+    unread: str = ""  # why a config's format is not known. It then has no `dtype`
+
+    @property
+    def formats(self) -> tuple[Format, ...]:
+        """All of them."""
+        return (self, *self.others)
 
 
 # A group of int4 is that of most GPTQ and AWQ checkpoints: a 16-bit scale and a 4-bit zero point.
@@ -39,84 +43,6 @@ FORMATS = {
 }
 _SPELLINGS = {"float8": "fp8", "float8_e4m3fn": "fp8", "fp8_e4m3": "fp8", "e4m3": "fp8"}
 
-_Bits = Annotated[int, msgspec.Meta(ge=1, le=8)]
-_Size = Annotated[int, msgspec.Meta(ge=-1)]
-_Block = tuple[Annotated[int, msgspec.Meta(ge=1)], Annotated[int, msgspec.Meta(ge=1)]]
-
-
-class _Numbers(msgspec.Struct):
-    num_bits: _Bits = 8
-    type: str = "int"
-    group_size: _Size | None = None
-    block_structure: _Block | None = None
-    symmetric: bool = True
-
-
-class _Scheme(msgspec.Struct):
-    weights: _Numbers | None = None
-    input_activations: dict[str, Any] | None = None
-    targets: list[str] = []
-
-
-class _Config(msgspec.Struct):
-    """The keys of transformers' quantisation configs that decide a weight's bytes."""
-
-    bits: _Bits = 4
-    group_size: _Size = 128
-    weight_block_size: _Block | None = None
-    load_in_4bit: bool = False
-    bnb_4bit_quant_type: str = "fp4"
-    bnb_4bit_use_double_quant: bool = False
-    config_groups: dict[str, _Scheme] = {}
-    kv_cache_scheme: _Numbers | None = None
-    modules_to_not_convert: list[str] | None = None
-    llm_int8_skip_modules: list[str] | None = None
-    ignored_layers: list[str] | None = None
-    ignore: list[str] | None = None
-
-
-def _in_groups(config: _Config) -> Quantization:
-    return Quantization(f"int{config.bits}", max(0, config.group_size), 1, 2 + config.bits / 8)
-
-
-def _fp8(config: _Config) -> Quantization:
-    outputs, inputs = config.weight_block_size or (1, 0)
-    return replace(FORMATS["fp8"], inputs=inputs, outputs=outputs)
-
-
-def _bitsandbytes(config: _Config) -> Quantization:
-    """Blocks of 64. Quantising their scales again leaves a byte each, and 4 for every 256."""
-    if not config.load_in_4bit:
-        return FORMATS["int8"]
-    scale_bytes = 1 + 4 / 256 if config.bnb_4bit_use_double_quant else 4
-    dtype = "nf4" if config.bnb_4bit_quant_type.lower() == "nf4" else "fp4"
-    return Quantization(dtype, 64, 1, scale_bytes)
-
-
-def _compressed(config: _Config) -> Quantization:
-    schemes = [each for each in config.config_groups.values() if each.weights]
-    if len({repr(each.weights) for each in schemes}) != 1 or not (own := schemes[0].weights):
-        return Quantization("")
-    dtype = f"{'fp' if own.type.lower() == 'float' else 'int'}{own.num_bits}"
-    outputs, inputs = own.block_structure or (1, max(0, own.group_size or 0))
-    scale_bytes = 1 if dtype == "fp4" else 2 + own.num_bits / 8 * (not own.symmetric)
-    in_fp8 = dtype == "fp8" and bool(schemes[0].input_activations)
-    named = (name for each in schemes for name in each.targets or ["Linear"])
-    targets = tuple("*" if name.lower() == "linear" else name for name in named)
-    fp8_cache = bool(config.kv_cache_scheme and config.kv_cache_scheme.num_bits == 8)
-    return Quantization(dtype, inputs, outputs, scale_bytes, in_fp8, (), None, targets, fp8_cache)
-
-
-_METHODS: dict[str, Callable[[_Config], Quantization]] = {
-    "awq": _in_groups,
-    "bitsandbytes": _bitsandbytes,
-    "compressed-tensors": _compressed,
-    "fbgemm_fp8": _fp8,
-    "fp8": _fp8,
-    "gptq": _in_groups,
-    "mxfp4": lambda _: Quantization("fp4", 32, 1, 1),
-}
-
 
 def narrow_name(dtype: object) -> str | None:
     """In its usual spelling, if it is one of `FORMATS`."""
@@ -125,40 +51,46 @@ def narrow_name(dtype: object) -> str | None:
 
 
 def of_config(config: Mapping[str, Any] | None) -> Quantization | None:
-    """What its `quantization_config` states."""
+    """What its `quantization_config` states. Loading a model gathers all of that under this key."""
     if not (content := (config or {}).get("quantization_config")):
         return None
     with naming("quantization_config"):
-        content = msgspec.convert(content, dict[str, Any])
-        is_bitsandbytes = content.get("load_in_4bit") or content.get("load_in_8bit")  # if unnamed
-        method = str(content.get("quant_method", "bitsandbytes" * bool(is_bitsandbytes))).lower()
-        if method not in _METHODS:
-            return Quantization("", method=method)
-        own = msgspec.convert(content, _Config, strict=False)
-    lists = (own.modules_to_not_convert, own.llm_int8_skip_modules, own.ignored_layers, own.ignore)
-    found = _METHODS[method](own)
-    return replace(found, method=method, skipped=tuple(n for each in lists for n in each or ()))
+        stated = read_quantization_config(msgspec.convert(content, dict[str, Any]))
+    # With no format, either any layer may be in one that is not known, or only the cache is narrow.
+    no_format = Format("", targets=(EVERY_LAYER,) if stated.unread else ())
+    first, *others = stated.formats or [no_format]
+    return Quantization(
+        **asdict(first),
+        others=tuple(others),
+        fp8_products=stated.fp8_products,
+        skipped=stated.skipped,
+        method=stated.method,
+        fp8_cache=stated.cache == "fp8",
+        other_cache=None if stated.cache == "fp8" else stated.cache,
+        unread=stated.unread,
+    )
 
 
-def narrowed(graph: Graph, asked: Quantization | None, trained: Collection[str]) -> list[Linear]:
-    """As checkpoints do, it leaves out the head, routers, and weights that anything else reads."""
+def narrowed(
+    graph: Graph, asked: Quantization | None, trained: Collection[str]
+) -> dict[Linear, Format]:
+    """The format of each linear layer that is quantised."""
     if asked is None:
-        return []
+        return {}
     every = linears(graph)
-    readings = Counter(name for node in graph.nodes for name in node.inputs)
-    readings.subtract(each.weight for each in every)
     can_train = asked.method is None and asked.dtype == "fp8"
-    found = [
-        each
-        for each in every
-        if not (each.is_head or each.is_router or readings[each.weight])
-        and is_float(graph.tensors[each.weight].dtype)
-        and (can_train or each.weight not in trained)
-        and any(_names(pattern, each.module) for pattern in asked.targets)
-        and not any(_names(pattern, each.module) for pattern in asked.skipped)
-    ]
+    targets = _Targets(asked)
+    found = {
+        each: own
+        for each in _convertible(graph, every, asked.method)
+        if (can_train or each.weight not in trained) and (own := targets.format_of(each))
+    }
     if found and not asked.dtype:
-        raise _unknown_method(asked.method)
+        cause = asked.unread or f"the config's {asked.method} quantisation is not known"
+        raise ShardplanError(
+            f"{cause if cause.endswith('?') else cause + '.'} To plan it in another format, give"
+            " --weights with bfloat16, fp8, int8 or int4"
+        )
     if not found and asked.method is None:
         cause = "has no linear layer but its head; leave out --weights"
         if any(each.weight in trained for each in every if not each.is_head):
@@ -167,21 +99,47 @@ def narrowed(graph: Graph, asked: Quantization | None, trained: Collection[str])
     return found
 
 
-def _unknown_method(method: str | None) -> ShardplanError:
-    remedy = "To plan it in another format, give --weights"
-    if not method:
-        return ShardplanError(f"quantization_config has no quant_method. {remedy}")
-    if method in _METHODS:
-        return ShardplanError(f"quantization_config has no one format for all weights. {remedy}")
-    cause = str(unknown("quantisation method", method, _METHODS))
-    return ShardplanError(f"{cause}{'.' * (not cause.endswith('?'))} {remedy}")
+def _convertible(graph: Graph, every: list[Linear], method: str | None) -> list[Linear]:
+    """As checkpoints do, it leaves out routers, and weights that anything else reads.
+
+    transformers' bitsandbytes and NVFP4 replace only `nn.Linear` modules, which a stack of experts
+    is not. Its MXFP4 replaces only the experts.
+    """
+    readings = Counter(name for node in graph.nodes for name in node.inputs)
+    readings.subtract(each.weight for each in every)
+    found = [
+        each
+        for each in every
+        if not (each.is_router or readings[each.weight])
+        and is_float(graph.tensors[each.weight].dtype)
+    ]
+    if method in ("bitsandbytes", "nvfp4"):
+        return [each for each in found if not each.is_stack]
+    if method == "mxfp4":
+        return [each for each in found if each.is_stack] or found
+    return found
 
 
-def _names(pattern: str, module: str) -> bool:
-    """A glob for some whole parts of its name, or after `re:` a regular expression."""
-    if not pattern.startswith("re:"):
-        return fnmatchcase(f".{module}.", f"*.{pattern}.*")
-    try:
-        return bool(re.match(pattern[3:], module))
-    except re.error as error:
-        raise ShardplanError(f"quantization_config names {pattern!r}: {error}") from None
+class _Targets:
+    """Which format a layer takes: one that names it, else one with a pattern, else one for all.
+
+    That is compressed-tensors' order. A format for all layers leaves out the output head.
+    """
+
+    def __init__(self, asked: Quantization) -> None:
+        self._skipped = ModuleList(asked.skipped)
+        self._for_all = next((each for each in asked.formats if EVERY_LAYER in each.targets), None)
+        self._listed = [
+            (each, ModuleList(name for name in each.targets if name != EVERY_LAYER))
+            for each in asked.formats
+        ]
+
+    def format_of(self, linear: Linear) -> Format | None:
+        names = checkpoint_names(linear.module)
+        if self._skipped.has(names):
+            return None
+        for matches in (ModuleList.has_by_name, ModuleList.has):
+            for own, modules in self._listed:
+                if matches(modules, names):
+                    return own
+        return None if linear.is_head else self._for_all

@@ -1,6 +1,7 @@
 """A plan on one screen: the answer, what was asked, the baselines, then the layout."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -201,20 +202,34 @@ def _precision(plan: Plan) -> str:
 
 def _quantization(plan: Plan) -> Iterator[str]:
     request, device = plan._context.request, plan._context.cluster.device
-    asked, is_used = request.quantization, any(each.groups for each in plan._context.storages)
-    if asked and is_used:
-        group = f"{asked.outputs} x " * (asked.outputs > 1) + str(asked.inputs)
-        scale = f"each group of {group}" if asked.inputs else "each output"
-        source = f", as the config's {asked.method} quantisation has them" * bool(asked.method)
-        yield f"Linear layers' weights are {asked.dtype}, with a scale for {scale}{source}."
-    if asked and plan.trained_parameter_count and not request.adapters:
-        if asked.method is not None:
-            yield f"Weights that are trained ignore the config's {asked.method} quantisation."
-        elif asked.dtype != "fp8":
+    asked, held = request.quantization, {s.weights for s in plan._context.storages if s.groups}
+    trains_weights = plan.trained_parameter_count and not request.adapters
+    if asked and asked.method is None:
+        if held:
+            yield f"Linear layers' weights are {asked.dtype}, with a scale for {asked.group}."
+        if trains_weights and asked.dtype != "fp8":
             yield f"Weights that are trained are not {asked.dtype}."
-    if request.fp8_products or (asked and is_used and asked.fp8_products):
+    elif asked:
+        source = f"config's {asked.method} quantisation"
+        for dtype in sorted(held):
+            groups = dict.fromkeys(each.group for each in asked.formats if each.dtype == dtype)
+            count = sum(
+                math.prod(own["shape"])
+                for name, own in plan._context.graph["tensors"].items()
+                if own.get("parameter") and plan.tensors[name]["dtype"] == dtype
+            )
+            yield (
+                f"The {source} has {count / plan.parameter_count:.1%} of the parameters in {dtype},"
+                f" with a scale for {either(groups)}."
+            )
+        if trains_weights:
+            yield f"Weights that are trained ignore the {source}."
+        elif not held:
+            yield f"The {source} covers none of these weights."
+    if request.fp8_products or (asked and asked.fp8_products and "fp8" in held):
+        is_all = request.fp8_products or (asked and asked.method is None)
         yield (
-            "Linear layers multiply in FP8."
+            f"{'Linear layers' if is_all else 'Layers with fp8 weights'} multiply in FP8."
             if device.fp8_gain > 1
             else f"{device.name} has no FP8 rate, so products run at bfloat16's."
         )

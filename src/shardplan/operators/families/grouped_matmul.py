@@ -8,11 +8,27 @@ from shardplan.errors import ShardplanError
 from shardplan.hardware.kernels import Kernel, Product
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.dimensions import MAX_PARTS
+from shardplan.operators.families.unknown import Unknown
+from shardplan.operators.info import OperatorInfo
 from shardplan.operators.rule import Rule, named
 from shardplan.operators.work import Shard, Usage
 
 # Assumed, for a router that is trained to balance: the fullest expert shard's load over the mean.
 IMBALANCE = 1.2
+# PyTorch's products of (rows sorted by expert, weight of (experts, in, out), each expert's end).
+_SORTED_PRODUCTS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
+
+
+def is_unsplit_grouped_product(info: OperatorInfo) -> bool:
+    """Whether it is the experts' product of a traced mixture that became no GroupedMatMul."""
+    is_named = isinstance(info, Unknown) and info.label in _SORTED_PRODUCTS
+    return is_named and list(map(len, info.inputs[:3])) == [2, 3, 1]
+
+
+def unsplit_grouped_product(info: OperatorInfo) -> Product:
+    """Its arithmetic, with the rows spread evenly over the experts."""
+    (rows, _), (experts, inputs, outputs) = info.inputs[:2]
+    return Product(experts, rows / experts, inputs, outputs, info.dtypes[0])
 
 
 def check_imbalance(imbalance: float) -> None:
