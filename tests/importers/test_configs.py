@@ -1,11 +1,14 @@
 """Hugging Face configs and built-in names."""
 
 import math
+import warnings
 
+import numpy as np
 import pytest
 
 import shardplan as sp
-from tests.models import LLAMA, h100, saved
+from shardplan.importers.config import MODEL_TYPES
+from tests.models import LLAMA, h100, llama, saved
 
 # The counts are those of the models that transformers builds.
 PUBLISHED = [
@@ -59,3 +62,70 @@ def test_training_ends_in_a_loss_and_inference_in_the_logits(tmp_path):
 def test_a_bad_config_is_refused_by_name(tmp_path, change, message):
     with pytest.raises(sp.ShardplanError, match=rf"model\.json: .*{message}"):
         sp.load(saved(tmp_path, LLAMA | change))
+
+
+@pytest.mark.parametrize(
+    ("broken", "message", "mended"),
+    [
+        ({"layer_types": ["full_attention"]}, "a type for each", {"num_hidden_layers": 1}),
+        (
+            {"layer_types": ["full_attention", "linear_attention"]},
+            "'linear_attention'.*use full_attention or",
+            {"layer_types": ["full_attention"] * 2},
+        ),
+        ({"hidden_size": 4}, "set head_dim", {"head_dim": 8}),
+        (
+            {"model_type": "gpt2", "add_cross_attention": True},
+            "set it to false",
+            {"add_cross_attention": False},
+        ),
+        ({"model_type": "gpt2", "n_positions": 64}, "raise n_positions", {"n_positions": 128}),
+        (
+            {"model_type": "gpt2", "max_position_embeddings": 64},
+            "raise max_position_embeddings",
+            {"max_position_embeddings": 128},
+        ),
+    ],
+)
+def test_a_refused_config_loads_once_its_advice_is_followed(tmp_path, broken, message, mended):
+    with pytest.raises(sp.ShardplanError, match=message):
+        llama(tmp_path, **broken)
+    assert llama(tmp_path, **broken | mended).tokens == 8 * 128
+
+
+def test_a_mistral_with_every_fourth_layer_full_holds_their_whole_cache(tmp_path):
+    sizes = {"num_hidden_layers": 36, "num_key_value_heads": 8, "head_dim": 128}
+    kinds = ["full_attention", *["sliding_attention"] * 3] * 9
+    graph = llama(
+        tmp_path, 1, model_type="mistral", sliding_window=32768, layer_types=kinds, **sizes
+    )
+    plan = sp.estimate(graph, h100(1), decode=True, context=131_072)
+    assert plan.memory_bytes_by_kind["kv_cache"] == 7.875 * 2**30
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_layer_types_decide_each_layers_cache_and_work(tmp_path, model_type):
+    config = {"model_type": model_type, "max_position_embeddings": 8192, "sliding_window": 512}
+    config |= {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
+    graph = llama(tmp_path, seq=8192, **config)
+    decoded = sp.estimate(graph, h100(1), decode=True, context=4096)
+    lengths = [own["shape"][-2] for name, own in decoded.tensors.items() if name.endswith("_cache")]
+    assert list(dict.fromkeys(lengths)) == [512, 4096]
+    operators = sp.estimate(graph, h100(1), inference=True).operators.values()
+    sliding, full = (own["seconds"] for own in operators if own["type"] == "Attention")
+    assert sliding / full == pytest.approx((8192 * 512 - 512**2 / 2) / (8192**2 / 2), rel=0.25)
+
+
+@pytest.mark.parametrize("job", [{}, {"inference": True}, {"lora": 4}], ids=str)
+def test_a_sequence_past_the_models_own_gets_a_warning(tmp_path, job):
+    with pytest.warns(UserWarning, match="sequence of 129 tokens is longer than model's own 128"):
+        sp.estimate(llama(tmp_path, seq=129, max_position_embeddings=128), h100(1), **job)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        sp.estimate(llama(tmp_path, seq=128, max_position_embeddings=128), h100(1), **job)
+
+
+def test_numpys_integers_give_the_same_plan_file(tmp_path):
+    graphs = llama(tmp_path, np.int16(256), np.array(128, np.uint8)), llama(tmp_path, 256, 128)
+    ours, plain = (sp.estimate(graph, h100(1)).to_json() for graph in graphs)
+    assert ours == plain

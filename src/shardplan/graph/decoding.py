@@ -16,7 +16,8 @@ from shardplan.sizes import ranges
 Entry = dict[str, Any]
 
 _EXPERTS = ("Combine", "GroupedMatMul", "Mul", None, "GroupedMatMul", "Dispatch")
-_FIXED = "so it can't be run on another number of tokens; plan it with --inference instead"
+_INSTEAD = "use --inference in place of --decode and its options"
+_FIXED = f"so it can't be run on another number of tokens; {_INSTEAD}"
 
 
 def decoding(graph: Graph, context: int, cache_dtype: str | None) -> Graph:
@@ -63,7 +64,12 @@ def _check(graph: Graph) -> None:
     if open_ones or not attentions:
         cause = f"{open_ones[0]} is not causal" if open_ones else "it has no Attention operator"
         raise ShardplanError(
-            f"{graph.name} has no attention cache to decode from: {cause}; use --inference"
+            f"{graph.name} has no attention cache to decode from: {cause}; {_INSTEAD}"
+        )
+    if convolutions := [node.name for node in graph.nodes if node.info.type == "Conv"]:
+        raise ShardplanError(
+            f"{graph.name} decodes from a recurrent or convolution state, at {convolutions[0]},"
+            f" and only attention's cache is priced; {_INSTEAD}"
         )
     if len(tokens := _tokens(graph)) < 2 or tokens[1] < 2 or ranges(tokens):
         raise ShardplanError(

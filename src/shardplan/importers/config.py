@@ -1,13 +1,15 @@
 """Hugging Face configs. The common types are read without transformers."""
 
+import operator
 import re
-from numbers import Integral
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
+from shardplan.importers.checkpoint import with_quantization
 from shardplan.importers.decoder import DEFAULT_SEQUENCE, DecoderConfig
 from shardplan.importers.gpt2 import GPT2
 from shardplan.importers.llama import Llama, Mistral, Qwen2, Qwen3
@@ -27,15 +29,8 @@ MODEL_TYPES: dict[str, type[DecoderConfig]] = {
 
 def from_config(content: dict[str, Any], name: str, batch: int, seq: int | None) -> Graph:
     """The causal language model of a config, in bfloat16, ending in a mean cross-entropy loss."""
-    graph = _built(content, name, batch, seq)
-    graph._config = graph._config or content
-    return graph
-
-
-def _built(content: dict[str, Any], name: str, batch: int, seq: int | None) -> Graph:
-    for what, count in (("batch", batch), ("seq", 1 if seq is None else seq)):
-        if not isinstance(count, Integral) or count < 1:
-            raise ShardplanError(f"{what} is {count!r}; use a whole number, 1 or more")
+    batch, seq = _count("batch", batch), None if seq is None else _count("seq", seq)
+    content = with_quantization(content)
     model_type = str(content["model_type"]).lower()
     named = str(content.get("architectures") or "ForCausalLM")
     if model_type not in MODEL_TYPES or not re.search("ForCausalLM|LMHeadModel", named):
@@ -44,7 +39,7 @@ def _built(content: dict[str, Any], name: str, batch: int, seq: int | None) -> G
         return from_transformers(content, name, batch, seq)
     config = msgspec.convert(content, MODEL_TYPES[model_type], strict=False)
     seq = min(DEFAULT_SEQUENCE, config.positions) if seq is None else seq
-    graph = Graph(name, tokens=int(batch * seq))
+    graph = Graph(name, tokens=batch * seq)
     graph._config = content | {"max_position_embeddings": config.positions}
     logits = config.build(graph, graph.input("input_ids", (batch, seq), "int64"))
     graph.op(
@@ -55,3 +50,11 @@ def _built(content: dict[str, Any], name: str, batch: int, seq: int | None) -> G
         training_only=True,
     )
     return graph
+
+
+def _count(what: str, given: Any) -> int:
+    """As Python's own integer, which a plan file can hold and numpy's is not."""
+    with suppress(TypeError):
+        if (count := operator.index(given)) >= 1:
+            return count
+    raise ShardplanError(f"{what} is {given!r}; use a whole number, 1 or more")

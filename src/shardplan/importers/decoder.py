@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from shardplan.errors import ShardplanError, unknown
+from shardplan.errors import ShardplanError, either, unknown
 from shardplan.graph.graph import Graph, Tensor
 
 MAX_LAYERS = 10_000
@@ -13,6 +13,7 @@ DEFAULT_SEQUENCE = 2048
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 _ACTIVATIONS = {
     "silu": "SiLU",
     "swish": "SiLU",
@@ -27,6 +28,9 @@ _ACTIVATIONS |= {"quick_gelu": "FastGeLU"}
 class DecoderConfig(msgspec.Struct):
     """The keys of a config that decide its graph. Those left out take transformers' defaults."""
 
+    layer_types: list[str] | None = None
+    sliding_window: Size | None = None
+
     @property
     @abstractmethod
     def positions(self) -> int:
@@ -35,6 +39,26 @@ class DecoderConfig(msgspec.Struct):
     @abstractmethod
     def build(self, graph: Graph, input_ids: Tensor) -> Tensor:
         """Add everything up to the logits."""
+
+    def slides(self, layer: int) -> bool:
+        """Whether a layer has the sliding window, in a config with no `layer_types`."""
+        return False
+
+    def window(self, layer: int) -> int | None:
+        """How many keys a layer's query sees, if not all of them."""
+        if not self.layer_types:
+            return self.sliding_window if self.slides(layer) else None
+        if layer >= len(self.layer_types):
+            raise ShardplanError(
+                f"layer_types lists {len(self.layer_types)} layers, and the model has more; give"
+                " a type for each layer"
+            )
+        if (kind := self.layer_types[layer]) not in _LAYER_TYPES:
+            raise ShardplanError(
+                f"layer_types has {kind!r}, which this model_type can't price; use"
+                f" {either(_LAYER_TYPES)}"
+            )
+        return self.sliding_window if kind == "sliding_attention" else None
 
 
 def layer_numbers(count: int) -> range:

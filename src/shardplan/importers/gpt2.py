@@ -48,12 +48,14 @@ class GPT2(DecoderConfig):
         layers, length = layer_numbers(self.n_layer), input_ids.shape[1]
         if self.add_cross_attention:
             raise ShardplanError(
-                "add_cross_attention is not supported; describe the model as a graph"
+                "add_cross_attention needs an encoder's states; set it to false, or build the"
+                " model and use from_torch"
             )
         if length > self.n_positions:
+            key = "max_position_embeddings" if self.max_position_embeddings else "n_positions"
             raise ShardplanError(
                 f"the model has learned {self.n_positions} positions, not {length}; use a sequence"
-                f" of at most {self.n_positions}, or raise n_positions"
+                f" of at most {self.n_positions}, or raise {key}"
             )
         x = embedding(graph, "transformer.wte", input_ids, self.vocab_size, self.n_embd)
         position_ids = graph.constant("position_ids", (1, length), "int64")
@@ -61,7 +63,8 @@ class GPT2(DecoderConfig):
         x = graph.op("Add", x, positions, name="transformer.add_positions")
         for layer in layers:
             name = f"transformer.h.{layer}"
-            attended = self._attention(graph, f"{name}.attn", self._norm(graph, f"{name}.ln_1", x))
+            normed = self._norm(graph, f"{name}.ln_1", x)
+            attended = self._attention(graph, f"{name}.attn", normed, layer)
             x = graph.op("Add", x, attended, name=f"{name}.add_attention")
             mixed = self._mlp(graph, f"{name}.mlp", self._norm(graph, f"{name}.ln_2", x))
             x = graph.op("Add", x, mixed, name=f"{name}.add_mlp")
@@ -72,10 +75,11 @@ class GPT2(DecoderConfig):
         vectors = [graph.parameter(f"{name}.{part}", (self.n_embd,)) for part in ("weight", "bias")]
         return graph.op("LayerNorm", x, *vectors, name=name, epsilon=self.layer_norm_epsilon)
 
-    def _attention(self, graph: Graph, name: str, x: Tensor) -> Any:
+    def _attention(self, graph: Graph, name: str, x: Tensor, layer: int) -> Any:
         x = linear(graph, f"{name}.c_attn", x, 3 * self.n_embd, bias=True, transposed=False)
         operands = graph.op("Split", x, name=f"{name}.split", axis=2, output_num=3)
-        x = graph.op("Attention", *operands, name=name, heads=self.n_head, causal=True)
+        mask = {"causal": True, "window": self.window(layer)}
+        x = graph.op("Attention", *operands, name=name, heads=self.n_head, **mask)
         return linear(graph, f"{name}.c_proj", x, self.n_embd, bias=True, transposed=False)
 
     def _mlp(self, graph: Graph, name: str, x: Tensor) -> Any:

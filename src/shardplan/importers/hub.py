@@ -1,10 +1,14 @@
-"""A config from the Hugging Face Hub. Nothing else of the repository is fetched."""
+"""A config from the Hugging Face Hub, with any quantisation config. No weights are fetched."""
 
 import re
+import warnings
 from pathlib import Path
+from typing import Any
 
+from shardplan import files
 from shardplan.errors import ShardplanError
 from shardplan.extras import require
+from shardplan.importers.checkpoint import MODELOPT_FILE, with_modelopt_file
 
 
 def is_model_id(text: str) -> bool:
@@ -13,14 +17,30 @@ def is_model_id(text: str) -> bool:
     return match is not None and not Path(match[1]).exists()
 
 
-def download_config(model_id: str) -> str:
-    """The path of its `config.json` in huggingface_hub's cache."""
+def fetch_config(model_id: str) -> dict[str, Any]:
+    """Its `config.json`, through huggingface_hub's cache."""
     hub = require("huggingface_hub", "hub", f"{model_id} is not a file, and fetching it")
     try:
-        return str(hub.hf_hub_download(model_id, "config.json"))
+        path = hub.hf_hub_download(model_id, "config.json")
     except Exception as error:  # its HTTP client's errors have no common base
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise ShardplanError(
-            f"{model_id} is not a file, and the Hugging Face Hub gave no config.json ({reason});"
-            " check the id, log in with `hf auth login` if it is gated, or give the file"
+            f"{model_id} is not a file, and the Hugging Face Hub gave no config.json"
+            f" ({_reason(error)}); check the id, log in with `hf auth login` if it is gated, or"
+            " give the file"
         ) from error
+    config = files.read_json_object(path)
+    try:
+        beside = hub.hf_hub_download(model_id, MODELOPT_FILE)
+    except Exception as error:
+        if "404" not in _reason(error):  # most repositories have no such file
+            warnings.warn(
+                f"the Hub didn't say whether {model_id} has an {MODELOPT_FILE} ({_reason(error)}),"
+                " so any quantisation in one is not counted; to be sure, give the model's folder",
+                stacklevel=5,
+            )
+        return config
+    return with_modelopt_file(config, beside)
+
+
+def _reason(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -15,7 +15,7 @@ from shardplan.importers.decoder import (
 )
 
 
-class Llama(DecoderConfig):
+class Llama(DecoderConfig, kw_only=True):
     """`model_type: llama`."""
 
     vocab_size: Size
@@ -43,10 +43,6 @@ class Llama(DecoderConfig):
             if projection in ("gate_proj", "up_proj", "down_proj")
             else self.attention_bias
         )
-
-    def window(self, layer: int) -> int | None:
-        """How many keys a query sees, if not all of them."""
-        return None
 
     def normalize_heads(self, graph: Graph, name: str, x: Tensor, heads: int) -> Any:
         """What happens to queries and keys before they are rotated."""
@@ -122,8 +118,8 @@ class Mistral(Llama):
     def has_bias(self, projection: str) -> bool:
         return False
 
-    def window(self, layer: int) -> int | None:
-        return self.sliding_window
+    def slides(self, layer: int) -> bool:
+        return True
 
 
 class Qwen2(Llama):
@@ -134,16 +130,16 @@ class Qwen2(Llama):
     use_sliding_window: bool = False
     sliding_window: Size | None = 4096
     max_window_layers: int = 28
-    layer_types: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.use_sliding_window:
+            self.sliding_window = None
 
     def has_bias(self, projection: str) -> bool:
         return projection in ("q_proj", "k_proj", "v_proj")
 
-    def window(self, layer: int) -> int | None:
-        slides = layer >= self.max_window_layers
-        if self.layer_types:
-            slides = self.layer_types[layer : layer + 1] == ["sliding_attention"]
-        return self.sliding_window if self.use_sliding_window and slides else None
+    def slides(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
 
 
 class Qwen3(Qwen2):

@@ -9,7 +9,8 @@ from shardplan.errors import ShardplanError, suggest
 from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
 from shardplan.importers import hub
-from shardplan.importers.builtin import BUILT_IN, built_in_name
+from shardplan.importers.builtin import BUILT_IN, built_in_name, published_config
+from shardplan.importers.checkpoint import MODELOPT_FILE, with_modelopt_file
 from shardplan.importers.config import from_config
 from shardplan.sizes import GivenSizes
 
@@ -98,14 +99,21 @@ def _content(model: files.PathLike, path: Path) -> tuple[dict[str, Any], str]:
         exists = path.exists()
     if not exists and (name := built_in_name(str(model))):
         return BUILT_IN[name], name
+    if not exists and isinstance(model, str) and (config := published_config(model)):
+        return config, model
     if path.suffix.lower() in _WEIGHTS:
         raise ShardplanError(f"{path} holds weights, not a model; give its config.json or a trace")
     if not exists and path == Path(model) and path.suffix.lower() != ".json":
         if isinstance(model, str) and hub.is_model_id(model):
-            return files.read_json_object(hub.download_config(model)), model
+            return hub.fetch_config(model), model
         raise ShardplanError(
             f"unknown model {str(model)!r}: not a file, a built-in name or an id like owner/name;"
             f" {suggest(str(model), BUILT_IN)}"
         )
-    name = path.resolve().parent.name if path.name.lower() == "config.json" else path.stem
-    return files.read_json_object(path), name
+    content = files.read_json_object(path)
+    if path.name.lower() != "config.json":
+        return content, path.stem
+    # In huggingface_hub's cache the config is a link, and its neighbours are beside the link.
+    if "model_type" in content and (beside := path.with_name(MODELOPT_FILE)).exists():
+        content = with_modelopt_file(content, beside)
+    return content, path.parent.resolve().name

@@ -58,13 +58,12 @@ class Mixtral(Mixture):
     num_experts_per_tok: Size = 2
     max_position_embeddings: Size = 131_072
     rms_norm_eps: float = 1e-5
-    sliding_window: Size | None = None
 
     def has_bias(self, projection: str) -> bool:
         return False
 
-    def window(self, layer: int) -> int | None:
-        return self.sliding_window
+    def slides(self, layer: int) -> bool:
+        return True
 
     def feed_forward(self, graph: Graph, name: str, x: Tensor, layer: int) -> Any:
         return self.routed(graph, name, x, self.experts(8), self.intermediate_size)
@@ -82,8 +81,12 @@ class Qwen3MoE(Mixture):
     decoder_sparse_step: Size = 1
     mlp_only_layers: list[int] | None = None
 
-    def window(self, layer: int) -> int | None:
-        return self.sliding_window if self.use_sliding_window else None
+    def __post_init__(self) -> None:
+        if not self.use_sliding_window:
+            self.sliding_window = None
+
+    def slides(self, layer: int) -> bool:
+        return True
 
     def normalize_heads(self, graph: Graph, name: str, x: Tensor, heads: int) -> Any:
         return self.norm(graph, name, x, heads)
@@ -128,7 +131,8 @@ class DeepSeekV3(Mixture):
         key, value = graph.op(
             "ExpandKV", pairs, key, name=f"{name}.expand", heads=heads, value_width=self.v_head_dim
         )
-        x = graph.op("Attention", query, key, value, name=name, heads=heads, causal=True)
+        mask = {"causal": True, "window": self.window(layer)}
+        x = graph.op("Attention", query, key, value, name=name, heads=heads, **mask)
         return linear(graph, f"{name}.o_proj", x, self.hidden_size, bias=bias)
 
     def feed_forward(self, graph: Graph, name: str, x: Tensor, layer: int) -> Any:

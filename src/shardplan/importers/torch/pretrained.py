@@ -5,10 +5,11 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from shardplan.errors import ShardplanError, unknown
+from shardplan.errors import ShardplanError, either, unknown
 from shardplan.extras import require
 from shardplan.graph.graph import Graph
 from shardplan.importers.decoder import DEFAULT_SEQUENCE, layer_numbers
+from shardplan.importers.faithfulness import check_experts_are_routed, warn_of_idle_modules
 from shardplan.importers.torch.exported import trace
 from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.building import transpose
@@ -17,6 +18,8 @@ from shardplan.operators.families.attention import Attention
 
 # These can name code in a repository, or kernels to download. Quantisation is read elsewhere.
 _IGNORED = ("auto_map", "custom_pipelines", "_implementation", "quantization_config")
+_HEAD = re.compile(r"(For[A-Z]|LMHead)\w*")  # the end of an architecture's name
+_LANGUAGE_HEADS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _DEPTHS = ("layers", "n_layer")
 _BY_HAND = "use from_torch, with example inputs"
 _AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
@@ -41,23 +44,47 @@ def from_transformers(content: dict[str, Any], name: str, batch: int, seq: int |
         limit = _positions(module.config)
         hint = f"it has {limit} positions, so shorten seq" if (seq or 0) > limit else _BY_HAND
         raise ShardplanError(f"{str(error).rpartition('; ')[0]}; it got {given}; {hint}") from error
-    if re.search("For[A-Z]|LMHead", type(module).__name__):
+    if _HEAD.search(type(module).__name__):
         logits = outputs[0] if outputs[0].rank < 4 else transpose(outputs[0], (0, 2, 3, 1))  # maps
         sources.append(model_input("labels", Spec(logits.shape[:-1], "int64")))
         outputs = [op("CrossEntropy", logits, sources[-1], training_only=True)]
         name_calls(outputs, "")
-    return _with_windows(assemble(name, sources, outputs), module.config.get_text_config())
+    graph = _with_windows(assemble(name, sources, outputs), module.config.get_text_config())
+    check_experts_are_routed(graph)
+    warn_of_idle_modules(graph, "text" if "input_ids" in inputs else module.main_input_name)
+    graph.tokens = inputs["input_ids"].numel() if "input_ids" in inputs else None
+    graph._config = _with_positions(content, module.config)
+    return graph
+
+
+def _with_positions(content: dict[str, Any], config: Any) -> dict[str, Any]:
+    """With the model's longest sequence, which the file may leave to transformers' default."""
+    key = "max_position_embeddings"
+    if (positions := getattr(config.get_text_config(), key, None) or 0) <= 0:
+        return content
+    if text := content.get("text_config"):
+        return content | {"text_config": text | {key: positions}}
+    return content | {key: positions}
 
 
 def _with_windows(graph: Graph, config: Any) -> Graph:
-    """A trace shows no window that is longer than its sequence, but a cache's size needs it."""
+    """A trace shows no window that is longer than its sequence, but a cache's size needs it.
+
+    Attention in chunks keeps as many keys as a window of the chunk's size does.
+    """
     places = [at for at, node in enumerate(graph.nodes) if isinstance(node.info, Attention)]
+    windows = {
+        "full_attention": None,
+        "sliding_attention": getattr(config, "sliding_window", None),
+        "chunked_attention": getattr(config, "attention_chunk_size", None),
+    }
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(places)
-    if (window := getattr(config, "sliding_window", None)) and len(kinds) == len(places):
+    kinds = [kind for kind in kinds if kind in windows]  # other layers have no attention
+    if len(kinds) == len(places):
         for at, kind in zip(places, kinds, strict=True):
             info = graph.nodes[at].info
-            if kind == "sliding_attention" and isinstance(info, Attention) and info.causal:
-                info = replace(info, window=info.window or window)
+            if windows[kind] and isinstance(info, Attention) and info.causal:
+                info = replace(info, window=info.window or windows[kind])
                 graph.nodes[at] = replace(graph.nodes[at], info=info)
     return graph
 
@@ -79,6 +106,11 @@ def _module(torch: Any, transformers: Any, content: dict[str, Any]) -> Any:
         raise ShardplanError(
             f"{error} A repository's own code is never run: build the model, and use from_torch"
         )
+    if model_type == "mistral" and content.get("layer_types"):  # as AutoConfig reads such a file
+        content["model_type"] = "ministral"
+        content["architectures"] = [
+            str(name).replace("Mistral", "Ministral") for name in content.get("architectures") or ()
+        ]
     try:
         config = transformers.AutoConfig.for_model(**content)
         config.use_cache = config.get_text_config().use_cache = False
@@ -86,6 +118,8 @@ def _module(torch: Any, transformers: Any, content: dict[str, Any]) -> Any:
             config.pad_token_id = 0
         with torch.device("meta"):
             module = _architecture(transformers, config)(config).to(torch.bfloat16).eval()
+    except ShardplanError:
+        raise
     except Exception as error:
         raise ShardplanError(f"transformers can't build it: {error!r}; check the config") from error
     # In training mode, models that drop layers at random have control flow that can't be traced.
@@ -95,11 +129,34 @@ def _module(torch: Any, transformers: Any, content: dict[str, Any]) -> Any:
 
 
 def _architecture(transformers: Any, config: Any) -> Any:
-    for name in config.architectures or ():
+    """The class that the config names or, if transformers lacks it, its own with the same head."""
+    names = config.architectures or ()
+    for name in names:
         named = getattr(transformers, name, None)
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
             return named
-    kinds = ["CAUSAL_LM", "IMAGE_CLASSIFICATION"]
+    usual = _usual_architecture(transformers, config)
+    if not (head := next(filter(None, map(_HEAD.search, names)), None)):
+        return usual
+    relatives = {
+        name: each
+        for name, each in vars(sys.modules[usual.__module__]).items()
+        if getattr(each, "config_class", None) is type(config) and "PreTrained" not in name
+    }
+    for name, each in relatives.items():
+        if name.endswith(head[0]):
+            return each
+    if head[0] in _LANGUAGE_HEADS and usual.__name__.endswith(_LANGUAGE_HEADS):
+        return usual
+    raise ShardplanError(
+        f"transformers has no {head.string}, nor another {config.model_type} model with that head;"
+        f" set architectures to {either(relatives or [usual.__name__])}, or build the model and"
+        " use from_torch"
+    )
+
+
+def _usual_architecture(transformers: Any, config: Any) -> Any:
+    kinds = ["IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "IMAGE_CLASSIFICATION"]
     kinds = ["SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"] if config.is_encoder_decoder else kinds
     mappings = [getattr(transformers, f"MODEL_FOR_{kind}_MAPPING") for kind in kinds]
     mapping = next((each for each in mappings if type(config) in each), transformers.MODEL_MAPPING)

@@ -1,0 +1,55 @@
+"""Where the trace of a config's model is not what the model does in use."""
+
+import math
+import warnings
+from collections.abc import Collection
+
+from shardplan.errors import ShardplanError, first_few
+from shardplan.graph.graph import Graph
+from shardplan.graph.linears import linears
+from shardplan.operators.families.contraction import Contraction
+from shardplan.operators.families.grouped_matmul import GroupedMatMul
+
+
+def check_experts_are_routed(graph: Graph) -> None:
+    """Refuses a mixture that runs every expert on every token, and zeroes those not chosen.
+
+    Its mark is a plain product with a stack of as many matrices as a top-k chooses from.
+    """
+    choices = {node.info.inputs[0][-1] for node in graph.nodes if node.info.type == "TopK"}
+    for each in linears(graph):
+        info, experts = each.node.info, graph.tensors[each.weight].shape[0]
+        is_plain = isinstance(info, Contraction) and not isinstance(info, GroupedMatMul)
+        if is_plain and each.is_stack and experts in choices:
+            raise ShardplanError(
+                f"transformers runs all {experts} experts of {each.weight} on every token, where"
+                " engines run only the chosen ones, so the model can't be priced from its config."
+                " To plan it as transformers runs it, build the model and use from_torch"
+            )
+
+
+def warn_of_idle_modules(graph: Graph, given: str) -> None:
+    """Names what never runs on the inputs that were `given`, such as a vision tower on text."""
+    read = {name for node in graph.nodes for name in node.inputs}
+    parameters = [each for each in graph.tensors.values() if each.parameter]
+    idle = [each for each in parameters if each.name not in read]
+    if all(len(each.shape) < 2 for each in idle):  # a spare bias or mask token is no module
+        return
+    running = {module for each in parameters if each.name in read for module in _modules(each.name)}
+    modules = list(dict.fromkeys(_outermost(each.name, running) for each in idle))
+    count = sum(math.prod(each.shape) for each in idle)
+    warnings.warn(
+        f"{graph.name} is planned on {given} alone. The {count:,} parameters of"
+        f" {first_few(modules)} take memory, but never run and are not trained",
+        stacklevel=6,
+    )
+
+
+def _modules(name: str) -> list[str]:
+    """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
+    parts = name.split(".")
+    return [".".join(parts[: end + 1]) for end in range(len(parts))]
+
+
+def _outermost(name: str, running: Collection[str]) -> str:
+    return next((module for module in _modules(name) if module not in running), name)
