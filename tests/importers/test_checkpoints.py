@@ -150,7 +150,7 @@ def test_a_wrapper_under_its_publishers_name_keeps_its_head_and_says_that_it_is_
     path = saved(tmp_path, LLAVA | named | {"text_config": TINY | {"quantization_config": stated}})
     model = build(path)
     idle = sum(p.numel() for name, p in model.named_parameters() if re.search("vision|modal", name))
-    with pytest.warns(UserWarning, match=f"text alone. The {idle:,} parameters of model.vision_t"):
+    with pytest.warns(UserWarning, match=f"text alone. {idle:,} parameters, of model.vision_t"):
         graph = sp.load(path, batch=2, seq=16)
     plan = sp.estimate(graph, h100(1))
     assert "lm_head" in plan.operators and "loss" in plan.operators
@@ -162,7 +162,7 @@ def test_a_wrapper_under_its_publishers_name_keeps_its_head_and_says_that_it_is_
 
 def test_a_published_vision_model_says_that_it_is_planned_on_text(engine, data, tmp_path):
     engine("transformers")
-    with pytest.warns(UserWarning, match="qwen3-vl-8b is planned on text alone.* model.visual "):
+    with pytest.warns(UserWarning, match="qwen3-vl-8b is planned on text alone.* model.visual,"):
         sp.load(shortened(data, tmp_path, "qwen3-vl-8b", 1), seq=8)
 
 
@@ -196,6 +196,22 @@ def test_a_traced_cache_holds_a_chunk_where_attention_is_chunked(engine, tmp_pat
     path = saved(tmp_path, LLAMA4 | kinds | {"moe_layers": [], "attention_chunk_size": 64})
     plan = sp.estimate(sp.load(path, seq=8), h100(1), decode=True, context=1000)
     assert plan.memory_bytes_by_kind["kv_cache"] == (64 + 1000) * 2 * 2 * 32 * 2
+
+
+def test_layers_that_share_keys_and_values_share_a_cache(engine, tmp_path):
+    engine("transformers")
+    config = TINY | {"model_type": "gemma4_text", "global_head_dim": 32, "num_hidden_layers": 2}
+    config |= {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}
+    plan = sp.estimate(sp.load(saved(tmp_path, config), seq=8), h100(1), decode=True, context=100)
+    assert plan.memory_bytes_by_kind["kv_cache"] == 100 * 2 * 2 * 32 * 2
+
+
+def test_a_traced_mistral_has_windows_only_where_its_layer_types_say(engine, tmp_path):
+    engine("transformers")
+    config = LLAMA | {"model_type": "mistral", "architectures": ["MistralModel"]}
+    config |= {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    nodes = sp.load(saved(tmp_path, config), seq=16).nodes
+    assert [node.info.window for node in nodes if node.info.type == "Attention"] == [8, None]
 
 
 def test_a_recurrent_state_is_refused_by_name_and_inference_plans(engine, tmp_path):

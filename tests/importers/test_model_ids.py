@@ -11,13 +11,17 @@ import shardplan as sp
 from tests.models import LLAMA, h100, saved
 
 
+class NotFoundError(OSError):
+    response = SimpleNamespace(status_code=404)
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """`files` holds the content of each (id, name), or an error. `asked` lists the requests."""
 
     def download(*request):
         stand_in.asked.append(request)
-        content = stand_in.files.get(request, OSError("404 Client Error"))
+        content = stand_in.files.get(request, NotFoundError("404 Client Error"))
         if isinstance(content, Exception):
             raise content
         return saved(tmp_path, content, request[1])
@@ -45,7 +49,7 @@ def test_an_id_fetches_its_config_and_its_quantisation_and_nothing_else(hub, tmp
 def test_a_hub_that_cant_tell_of_a_quantisation_gets_a_warning(hub, tmp_path):
     hub.files["owner/model", "config.json"] = LLAMA
     hub.files["owner/model", "hf_quant_config.json"] = OSError("timed out")
-    with pytest.warns(UserWarning, match="timed out.*give the model's folder"):
+    with pytest.warns(UserWarning, match=r"didn't say.*give the model's folder"):
         graph = sp.load("owner/model")
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -21,14 +21,19 @@ _FIXED = f"so it can't be run on another number of tokens; {_INSTEAD}"
 
 
 def decoding(graph: Graph, context: int, cache_dtype: str | None) -> Graph:
-    """Each attention reads a cache of `context` tokens, or of its window if that is less."""
+    """Each attention reads a cache of `context` tokens, or of its window if that is less.
+
+    Layers that reuse an earlier layer's keys and values read its cache.
+    """
     _check(graph)
     short = _resized(_with_fused_experts(graph), "sequence", 1)
     document, makers = to_document(short), _makers(short)
+    owners: dict[tuple[object, ...], Node] = {}
     for node, entry in zip(short.nodes, document["nodes"], strict=True):
         if isinstance(info := node.info, Attention):
             length = min(context, info.window or context)
-            form = _latent(node, makers, length) or _plain(node, length)
+            owner = owners.setdefault((*node.inputs[1:3], length), node)
+            form = _latent(node, makers, length) or _plain(node, owner.name, length)
             dtype = cache_dtype or info.dtypes[1]
             caches = {name: {"shape": own, "dtype": dtype} for name, own in form.pop("caches")}
             document["tensors"] |= caches
@@ -119,10 +124,10 @@ def _with_fused_experts(graph: Graph) -> Graph:
     return _pruned(document | {"outputs": [names.get(name, name) for name in graph.outputs]})
 
 
-def _plain(node: Node, length: int) -> Entry:
+def _plain(node: Node, owner: str, length: int) -> Entry:
     assert isinstance(node.info, Attention)
     pairs = zip(("key", "value"), node.info.unpacked()[1:], strict=True)
-    caches = [(f"{node.name}.{word}_cache", [*own[:2], length, own[3]]) for word, own in pairs]
+    caches = [(f"{owner}.{word}_cache", [*own[:2], length, own[3]]) for word, own in pairs]
     inputs = list(node.inputs[:3])
     return {"op": "CachedAttention", "inputs": inputs, "heads": node.info.heads, "caches": caches}
 

@@ -28,8 +28,8 @@ def check_experts_are_routed(graph: Graph) -> None:
             )
 
 
-def warn_of_idle_modules(graph: Graph, given: str) -> None:
-    """Names what never runs on the inputs that were `given`, such as a vision tower on text."""
+def warn_of_idle_modules(graph: Graph, *, text_alone: bool) -> None:
+    """Names what never runs, such as a vision tower when the model is given `text_alone`."""
     read = {name for node in graph.nodes for name in node.inputs}
     parameters = [each for each in graph.tensors.values() if each.parameter]
     idle = [each for each in parameters if each.name not in read]
@@ -38,9 +38,10 @@ def warn_of_idle_modules(graph: Graph, given: str) -> None:
     running = {module for each in parameters if each.name in read for module in _modules(each.name)}
     modules = list(dict.fromkeys(_outermost(each.name, running) for each in idle))
     count = sum(math.prod(each.shape) for each in idle)
+    opening = f"{graph.name} is planned on text alone." if text_alone else f"{graph.name}:"
     warnings.warn(
-        f"{graph.name} is planned on {given} alone. The {count:,} parameters of"
-        f" {first_few(modules)} take memory, but never run and are not trained",
+        f"{opening} {count:,} parameters, of {first_few(modules)}, take memory but never run and"
+        " are not trained",
         stacklevel=6,
     )
 

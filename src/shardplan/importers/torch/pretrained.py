@@ -20,6 +20,7 @@ from shardplan.operators.families.attention import Attention
 _IGNORED = ("auto_map", "custom_pipelines", "_implementation", "quantization_config")
 _HEAD = re.compile(r"(For[A-Z]|LMHead)\w*")  # the end of an architecture's name
 _LANGUAGE_HEADS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+_OTHER_MEDIA = ("vision", "audio")  # how the keys of their towers' configs start
 _DEPTHS = ("layers", "n_layer")
 _BY_HAND = "use from_torch, with example inputs"
 _AUDIO_SAMPLES = 160_000  # ten seconds at 16 kHz
@@ -51,7 +52,8 @@ def from_transformers(content: dict[str, Any], name: str, batch: int, seq: int |
         name_calls(outputs, "")
     graph = _with_windows(assemble(name, sources, outputs), module.config.get_text_config())
     check_experts_are_routed(graph)
-    warn_of_idle_modules(graph, "text" if "input_ids" in inputs else module.main_input_name)
+    takes_more = any(key.startswith(_OTHER_MEDIA) for key in module.config.sub_configs)
+    warn_of_idle_modules(graph, text_alone=takes_more and "input_ids" in inputs)
     graph.tokens = inputs["input_ids"].numel() if "input_ids" in inputs else None
     graph._config = _with_positions(content, module.config)
     return graph
@@ -106,13 +108,10 @@ def _module(torch: Any, transformers: Any, content: dict[str, Any]) -> Any:
         raise ShardplanError(
             f"{error} A repository's own code is never run: build the model, and use from_torch"
         )
-    if model_type == "mistral" and content.get("layer_types"):  # as AutoConfig reads such a file
-        content["model_type"] = "ministral"
-        content["architectures"] = [
-            str(name).replace("Mistral", "Ministral") for name in content.get("architectures") or ()
-        ]
     try:
         config = transformers.AutoConfig.for_model(**content)
+        if model_type == "mistral" and content.get("layer_types"):
+            config = _as_ministral(transformers, config)
         config.use_cache = config.get_text_config().use_cache = False
         if getattr(config, "pad_token_id", 0) is None:  # a classifier needs one to find its token
             config.pad_token_id = 0
@@ -126,6 +125,13 @@ def _module(torch: Any, transformers: Any, content: dict[str, Any]) -> Any:
     for each in module.modules():
         each.training = "BatchNorm" in type(each).__name__
     return module
+
+
+def _as_ministral(transformers: Any, config: Any) -> Any:
+    """transformers' Mistral ignores `layer_types`, so it loads such a file as a Ministral."""
+    names = [name.replace("Mistral", "Ministral") for name in config.architectures or ()]
+    changes = {"model_type": "ministral", "architectures": names}
+    return transformers.AutoConfig.for_model(**config.to_dict() | changes)
 
 
 def _architecture(transformers: Any, config: Any) -> Any:
