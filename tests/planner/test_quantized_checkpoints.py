@@ -229,3 +229,8 @@ def test_a_modelopt_file_with_no_algorithm_is_refused_until_it_is_removed(tmp_pa
         sp.load(path)
     (tmp_path / "hf_quant_config.json").unlink()
     assert held(sp.load(path))["weights"] == 2 * ALL
+
+
+def test_a_bad_value_in_modelopts_file_names_that_file(tmp_path):
+    with pytest.raises(sp.ShardplanError, match=r"hf_quant_config\.json: group_size: expected int"):
+        sp.load(with_file(tmp_path, {"quantization": {"quant_algo": "NVFP4", "group_size": "N/A"}}))

@@ -4,6 +4,7 @@ from typing import Any
 
 from shardplan import files
 from shardplan.errors import ShardplanError
+from shardplan.planner.quantization_config import read_quantization_config
 
 # NVIDIA's modelopt writes this beside `config.json`.
 MODELOPT_FILE = "hf_quant_config.json"
@@ -21,7 +22,9 @@ def with_modelopt_file(config: dict[str, Any], path: files.PathLike) -> dict[str
                 "quantization.quant_algo is missing; add it, or remove the file if the weights are"
                 " not quantised"
             )
-    stated = {key: value for key, value in stated.items() if value is not None}
+        stated = {key: value for key, value in stated.items() if value is not None}
+        # An error in it names this file, which a plan no longer knows of.
+        read_quantization_config({"quant_method": "modelopt"} | stated)
     if _MODELOPT_KEYS.isdisjoint(stated):
         return config
     own = with_quantization(config).get(_KEY)

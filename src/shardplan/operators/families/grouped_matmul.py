@@ -16,12 +16,12 @@ from shardplan.operators.work import Shard, Usage
 # Assumed, for a router that is trained to balance: the fullest expert shard's load over the mean.
 IMBALANCE = 1.2
 # PyTorch's products of (rows sorted by expert, weight of (experts, in, out), each expert's end).
-_SORTED_PRODUCTS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
+SORTED_PRODUCTS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
 
 
 def is_unsplit_grouped_product(info: OperatorInfo) -> bool:
     """Whether it is the experts' product of a traced mixture that became no GroupedMatMul."""
-    is_named = isinstance(info, Unknown) and info.label in _SORTED_PRODUCTS
+    is_named = isinstance(info, Unknown) and info.label in SORTED_PRODUCTS
     return is_named and list(map(len, info.inputs[:3])) == [2, 3, 1]
 
 
