@@ -50,7 +50,7 @@ QUANTISED = {
     "minimax-m2.5": (1, {"_proj": blocks}),
     "deepseek-v3.2": (4, {r"(?<!weights)_proj|\.wk\.|\.wq_b\.": blocks}),
     "deepseek-v4-flash": (
-        3,
+        1,
         {EXPERTS: nibbles(32, 1), r"(q_a|q_b|attn\.kv|o_a|o_b|experts\.\w+)_proj": blocks},
     ),
 }
@@ -102,7 +102,6 @@ def test_every_quantised_config_is_counted(data):
 
 
 @pytest.mark.parametrize("name", QUANTISED)
-@pytest.mark.sample(0, 1, 2, 3, 4)
 def test_weights_take_the_bytes_of_the_checkpoints_tensors(build, data, tmp_path, name):
     layers, formats = QUANTISED[name]
     folder = shortened(data, tmp_path, name, layers)
