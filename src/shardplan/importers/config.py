@@ -1,14 +1,13 @@
 """Hugging Face configs. The common types are read without transformers."""
 
-import operator
 import re
-from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
+from shardplan.hardware.counts import read_count
 from shardplan.importers.checkpoint import with_quantization
 from shardplan.importers.decoder import DEFAULT_SEQUENCE, DecoderConfig
 from shardplan.importers.gpt2 import GPT2
@@ -52,9 +51,7 @@ def from_config(content: dict[str, Any], name: str, batch: int, seq: int | None)
     return graph
 
 
-def _count(what: str, given: Any) -> int:
-    """As Python's own integer, which a plan file can hold and numpy's is not."""
-    with suppress(TypeError):
-        if (count := operator.index(given)) >= 1:
-            return count
-    raise ShardplanError(f"{what} is {given!r}; use a whole number, 1 or more")
+def _count(what: str, given: object) -> int:
+    if not (count := read_count(given)):
+        raise ShardplanError(f"{what} is {given!r}; use a whole number, 1 or more")
+    return count

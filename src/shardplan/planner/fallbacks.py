@@ -71,6 +71,6 @@ def describe_fallbacks(plan: Plan) -> str:
         f"{subject} no rule and will run unsplit, which costs {show_seconds(seconds)} a step"
         f" ({seconds / (plan.step_seconds or 1):.1%}):"
         f" {', '.join(group(*key, names) for key, names in groups.items())}."
-        " Only their memory traffic is priced, not their arithmetic."
+        " Only their memory traffic is priced, not their arithmetic, except a grouped product's."
         " To split one, declare it as a subclass of shardplan.OperatorInfo."
     )

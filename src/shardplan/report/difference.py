@@ -96,7 +96,8 @@ def _asked(plan: Plan) -> dict[str, object]:
         **{f"pin on {name}": compact(pin) for name, pin in request.pins.items()},
         "frozen": ", ".join(request.freeze),
         "adapters": (own := request.adapters) and _fields(own),
-        "narrow weights": (narrow := request.quantization) and narrow.dtype,
+        "narrow weights": (narrow := request.quantization)
+        and " and ".join(each.dtype for each in narrow.formats),
         "FP8 products": request.fp8_products and "asked for",
         "TF32": request.tf32 and "asked for",
         "decoding": (serving := request.serving) and _fields(serving),

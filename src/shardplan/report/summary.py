@@ -60,7 +60,7 @@ def facts(plan: Plan) -> tuple[Page, Page]:
     if plan.fallbacks:
         answer.append(("Unsplit", [describe_fallbacks(plan)]))
     request = [
-        ("Model", [*_model(plan)]),
+        ("Model", [*_model(plan), *_idle_tower(plan)]),
         ("Cluster", [repr(plan._context.cluster)]),
         ("Precision", [_precision(plan), *_float32_products(plan), *_quantization(plan)]),
     ]
@@ -206,6 +206,11 @@ def _model(plan: Plan) -> Iterator[str]:
         yield f"{text}; no parameter is trained"
     if declared := [Range(**each) for each in graph.get("dimensions", ())]:
         yield f"Sizes: {listed(f'{each.name} from {show_range(each)}' for each in declared)}."
+
+
+def _idle_tower(plan: Plan) -> Iterator[str]:
+    if "vision_config" in (plan._context.config or {}):
+        yield "It is planned on text alone: a vision tower's weights take memory, but it never runs."
 
 
 def _precision(plan: Plan) -> str:

@@ -24,7 +24,7 @@ def assemble(name: str, sources: Sequence[Value], outputs: Sequence[Value]) -> G
     calls = needed_calls(outputs)
     if not calls:
         raise ShardplanError(f"{name} computes nothing from its inputs; there is nothing to plan")
-    inputs = [each for each in sources if not each.parameter]
+    inputs = [each for each in sources if not each.parameter and each.origin != Origin.CONSTANT]
     ids = [each for each in inputs[:1] if each.rank == 2 and each.origin == Origin.INDICES]
     assembly = _Assembly(Graph(name, tokens=math.prod(ids[0].shape) if ids else None))
     for source in dict.fromkeys(sources):

@@ -10,8 +10,7 @@ from shardplan.importers.tracing.matching import expect, made_from, reduced_axes
 from shardplan.importers.tracing.routers import routed
 from shardplan.importers.tracing.values import Value, again, name_calls, op, results, rewrites
 from shardplan.importers.tracing.views import scalar_of, uncast
-
-_GROUPED_PRODUCTS = ("aten._grouped_mm", "transformers.grouped_mm_fallback")
+from shardplan.operators.families.grouped_matmul import SORTED_PRODUCTS
 
 
 @rewrites("ReduceSum")
@@ -65,7 +64,7 @@ class _Mixture:
         rows, matrices, ends = made_from(product, "Unknown", 3)
         counts = _before_casts(*made_from(_before_casts(ends), "CumSum"))
         counted = _before_casts(*made_from(counts, "Unknown"))
-        expect(product.info.label in _GROUPED_PRODUCTS and counts.info.label == "aten.histc")
+        expect(product.info.label in SORTED_PRODUCTS and counts.info.label == "aten.histc")
         expect(counted.call is self._order.call and counted.index == 0 and matrices.rank == 3)
         self._experts, weight = matrices.shape[0], swap(matrices, 1, 2)
         found = results(
