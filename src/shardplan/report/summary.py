@@ -210,7 +210,7 @@ def _model(plan: Plan) -> Iterator[str]:
 
 def _idle_tower(plan: Plan) -> Iterator[str]:
     if "vision_config" in (plan._context.config or {}):
-        yield "It is planned on text alone: a vision tower's weights take memory, but it never runs."
+        yield "It is planned on text alone: the vision tower takes memory, but never runs."
 
 
 def _precision(plan: Plan) -> str:
