@@ -270,6 +270,43 @@ def test_a_stack_may_be_cast_read_whole_and_scanned_twice(j):
     assert sp.plan(graph, h100(2)).trained_parameter_count == 128
 
 
+def test_a_scan_tells_apart_what_is_fixed_carried_and_scanned(j):
+    """It closes over two arrays, carries two, and returns one of those that it scans unchanged."""
+
+    def traced(scan):
+        def function(w, h, c, xs, ys):
+            def step(carry, row):
+                h, c = carry
+                return (j.np.tanh(h @ w["a"] + row[0]), c @ w["b"] * row[1]), row[0]
+
+            (h, c), same = scan(step, (h, c), (xs, ys))
+            return h.sum() + c.sum() + same.sum()
+
+        weights = {"a": j.array(8, 8), "b": j.array(6, 6)}
+        inputs = j.array(4, 8), j.array(4, 6), j.array(3, 4, 8), j.array(3, 4, 6)
+        return sp.from_jax(function, weights, *inputs)
+
+    def loop(step, carry, rows):
+        for row in zip(*map(j.np.unstack, rows), strict=True):
+            carry, _ = step(carry, row)
+        return carry, rows[0]
+
+    def operators(graph):
+        return Counter(str(node.info) for node in graph.nodes)
+
+    assert operators(traced(j.lax.scan)) == operators(traced(loop))
+
+
+def test_a_scan_under_a_gradient_has_its_backward_products(j):
+    def score(w, x):
+        def energy(x):
+            return j.lax.scan(lambda h, _: (j.np.tanh(h @ w), None), x, length=3)[0].sum()
+
+        return j.jax.grad(energy)(x)
+
+    assert types(sp.from_jax(score, j.array(8, 8), j.array(4, 8))).count("MatMul") == 2 * 3
+
+
 def test_a_scan_over_time_stacks_its_results(j):
     def model(w, xs):
         return j.lax.scan(lambda h, x: (j.np.tanh(h @ w + x),) * 2, j.np.zeros((4, 8)), xs)[1]

@@ -32,7 +32,14 @@ def _bytes(types):
 
 
 def _groups(attributes):
-    """None for the other spellings, which only collectives that XLA adds itself have."""
+    """They are listed, or named by a mesh's axes. Only what XLA adds itself is spelled otherwise."""
+    if named := re.search(r"replica_groups=mesh\[(.*?)\] \{(.*?)\}", attributes):
+        sizes = {name: int(size) for name, size in re.findall(r"('\w+')=(\d+)", named[1])}
+        along = named[2].split(",")
+        if set(along) <= set(sizes):
+            devices = np.arange(math.prod(sizes.values())).reshape(*sizes.values())
+            last = np.moveaxis(devices, list(map([*sizes].index, along)), range(-len(along), 0))
+            return last.reshape(-1, math.prod(map(sizes.get, along))).tolist()
     listed = re.search(r"(?:replica_groups|source_target_pairs)=(\{\{.*?\}\})", attributes)
     return listed and json.loads(listed[1].replace("{", "[").replace("}", "]"))
 

@@ -1,6 +1,7 @@
 """JAX fixes its number of host devices when it starts, so these tests run it in other processes."""
 
 import importlib
+import importlib.metadata
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -9,8 +10,8 @@ import pytest
 
 # The programs are tiny, so compiling them well would take longer than running them.
 QUICKLY = (
-    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-    " --xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    " --xla_cpu_parallel_codegen_split_count=1"
 )
 SECONDS = 300
 
@@ -18,6 +19,8 @@ SECONDS = 300
 def _start(count):
     os.environ["JAX_PLATFORMS"] = "cpu"
     os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={count} {QUICKLY}"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # a later XLA aborts on this flag
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
 def _call(name, *arguments, **keywords):

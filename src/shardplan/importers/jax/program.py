@@ -1,7 +1,7 @@
 """Run a jaxpr's equations as traced values, with calls inlined and loops unrolled."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +22,9 @@ from shardplan.importers.tracing.values import (
     Spec,
     Value,
     constant,
+    keep_float32,
     name_calls,
+    next_order,
 )
 
 # Each takes the specs of its results, the operands, and the primitive's parameters by name.
@@ -132,6 +134,23 @@ def _check_steps(equation: Any, count: int) -> None:
         )
 
 
+def _scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are the same at every step, and how many are carried."""
+    if "num_consts" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    fixed, carried, _ = params["ft_in"].unpack()
+    return len(fixed), len(carried)
+
+
+def _asks_for_float32(params: Mapping[str, Any]) -> bool:
+    """Whether a product has `precision="highest"` of its own, and not as the program's default."""
+    if params.get("precision") is None:
+        return False
+    jax = require("jax", "jax", "from_jax")
+    highest = (jax.lax.Precision.HIGHEST,) * 2
+    return params["precision"] == highest and jax.config.jax_default_matmul_precision is None
+
+
 def _depends_on_data(equation: Any, inputs: Sequence[Variable]) -> list[Variable]:
     """Among constants, such as a sampler's, it costs nothing whichever way it goes."""
     if all(each.origin == Origin.CONSTANT for each in values_of(inputs)):
@@ -178,7 +197,10 @@ class Interpreter:
         if not (specs := _specs(equation)):
             return []
         handler = partial(HANDLERS[name], specs, *values, **given) if name in HANDLERS else None
+        start = next_order()
         found = translate(f"lax.{name}", place.scope, handler, values, specs)
+        if _asks_for_float32(given):
+            keep_float32(found, start)
         return _recorded(equation, inputs, found)
 
     def _cond(self, equation: Any, inputs: list[Variable], place: _Place) -> list[Variable]:
@@ -203,7 +225,7 @@ class Interpreter:
 
     def _scan(self, equation: Any, inputs: list[Variable], place: _Place) -> list[Variable]:
         given = equation.params
-        length, fixed, carried = given["length"], given["num_consts"], given["num_carry"]
+        length, (fixed, carried) = given["length"], _scan_counts(given)
         _check_steps(equation, place.repeats * length)
         carry, scanned = inputs[fixed : fixed + carried], inputs[fixed + carried :]
         if not length:

@@ -56,12 +56,14 @@ class Call:
     """One operator. `scope` is the user's name for the module or node that it came from.
 
     `exact` has what running it needs and pricing it doesn't, such as a mask that became a flag.
+    `keeps_float32` is set where the model asks for float32, which its types alone may not show.
     """
 
     info: OperatorInfo
     inputs: tuple["Value", ...]
     exact: Mapping[str, Any] = field(default_factory=dict)
     scope: str | None = None
+    keeps_float32: bool = False
     order: int = field(default_factory=_ORDER.__next__)
 
 
@@ -205,7 +207,10 @@ def again(old: Value, *inputs: Value, **changes: Any) -> Value:
     """The operator that made `old`, under its name, on other inputs."""
     assert old.call
     exact = {**old.call.exact, **changes.pop("exact", {})}
+    start = next_order()
     new = op(old.type, *inputs, exact=exact, **old.call.info.attributes | changes)
+    if old.call.keeps_float32:
+        keep_float32([new], start)
     if old.call.scope is not None:
         name_calls([new], old.call.scope)
     return new
@@ -227,6 +232,20 @@ def name_calls(values: Sequence[Value], scope: str) -> None:
     while waiting:
         if (call := waiting.pop().call) and call.scope is None:
             call.scope = scope
+            waiting += call.inputs
+
+
+def next_order() -> int:
+    """A number that is less than the order of every call made from now on."""
+    return next(_ORDER)
+
+
+def keep_float32(values: Sequence[Value], start: int) -> None:
+    """Mark the calls behind these values that were made since `next_order` gave `start`."""
+    waiting = list(values)
+    while waiting:
+        if (call := waiting.pop().call) and call.order > start and not call.keeps_float32:
+            call.keeps_float32 = True
             waiting += call.inputs
 
 
