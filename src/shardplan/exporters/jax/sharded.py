@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardplan.errors import ShardplanError
+from shardplan.exporters.batches import Checks
+from shardplan.exporters.jax.batches import check_processes_agree, is_local, spans_processes
 from shardplan.exporters.jax.launch import Launcher
 from shardplan.exporters.jax.partition import outside_any_mesh
 from shardplan.exporters.jax.program import Program
@@ -47,13 +49,25 @@ class ShardedFunction:
         grid = np.array(devices, dtype=object).reshape(itinerary.mesh.sizes)
         self.mesh = jax.sharding.Mesh(grid, itinerary.mesh.names)
         self._prepared: dict[tuple[Any, ...], _Prepared] = {}
+        self._checks = Checks() if spans_processes(self.mesh) else None
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         leaves, prepared = self._prepare(arguments, keywords)
         traced = prepared.traced
+        if self._checks:
+            self._check_local_arrays(self._checks, leaves, traced)
         made = iter(prepared.run(*(leaves[place] for place in traced.arguments)))
         returned = [next(made) if each is None else each for each in traced.returned]
         return traced.structure.unflatten(returned)
+
+    def _check_local_arrays(self, checks: Checks, leaves: list[Any], traced: Traced) -> None:
+        local = {
+            (variable.value and variable.value.name) or f"leaf {place}": leaves[place]
+            for place, variable in traced.arguments.items()
+            if is_local(leaves[place])
+        }
+        if local and checks.is_due(tuple(local)):
+            check_processes_agree(local)
 
     def shardings(self, params: Any, *inputs: Any, state: Any = None) -> Shardings:
         """For arguments that are arrays or shapes, and for an optimiser's `state`.

@@ -10,9 +10,11 @@ from torch.utils._pytree import tree_flatten
 
 from shardplan.errors import ShardplanError
 from shardplan.exporters.sizes import at_sizes, input_names, naming_micro_batches
+from shardplan.exporters.torch.batches import share_advice
 from shardplan.exporters.torch.binding import Binding, bind
 from shardplan.exporters.torch.twin import Twin, is_from_transformers, settings_of, unobserved
 from shardplan.exporters.torch.weights import torch_dtype
+from shardplan.graph.graph import Graph
 from shardplan.layout.layout import at_end
 from shardplan.planner.itinerary import Itinerary
 
@@ -24,6 +26,13 @@ def _described(leaf: object) -> Hashable:
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype.is_floating_point or leaf.dtype
     return repr(leaf)
+
+
+def by_name(call: inspect.BoundArguments) -> dict[str, Any]:
+    """A call's arguments, with each of any `**keywords` under its own name."""
+    declared = call.signature.parameters
+    named = {n: x for n, x in call.arguments.items() if declared[n].kind != declared[n].VAR_KEYWORD}
+    return named | call.kwargs
 
 
 class Calls:
@@ -46,13 +55,25 @@ class Calls:
         key = (str(structure), *map(_described, leaves), settings_of(module))
         tensors = [each for each in leaves if isinstance(each, Tensor)]
         if (binding := self.known.pop(key, None)) is None:
-            named = {**call.arguments, **call.kwargs}.items()
-            by_name = {name: tuple(x.shape) for name, x in named if isinstance(x, Tensor)}
-            with naming_micro_batches(self.itinerary.micro_batches):
-                graph = at_sizes(self.itinerary.graph, by_name, [tuple(x.shape) for x in tensors])
+            graph = self._at_sizes(call, tensors)
             binding = bind(self.itinerary, graph, self._twin.traced(module, call.args, call.kwargs))
         self.known = dict([*self.known.items(), (key, binding)][-_KEPT:])
         return binding, tensors
+
+    def _at_sizes(self, call: inspect.BoundArguments, tensors: list[Tensor]) -> Graph:
+        """A batch that is too small may be one rank's own."""
+        graph = self.itinerary.graph
+        shapes = {
+            name: tuple(x.shape) for name, x in by_name(call).items() if isinstance(x, Tensor)
+        }
+        try:
+            with naming_micro_batches(self.itinerary.micro_batches):
+                return at_sizes(graph, shapes, [tuple(x.shape) for x in tensors])
+        except ShardplanError as error:
+            for name in input_names(graph):
+                if name in shapes and shapes[name][:1] < graph.tensors[name].shape[:1]:
+                    raise ShardplanError(f"{error}; or {share_advice(name)}") from None
+            raise
 
     def check_the_usual(self, module: nn.Module) -> None:
         """If the plan's inputs leave no doubt how the module is called, bind that call now."""

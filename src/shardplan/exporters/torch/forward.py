@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardplan.errors import ShardplanError, unknown
-from shardplan.exporters.matching import MismatchError
+from shardplan.exporters.batches import Checks
 from shardplan.exporters.sizes import input_names
+from shardplan.exporters.torch.batches import check_ranks_agree, share_advice
 from shardplan.exporters.torch.binding import Binding
-from shardplan.exporters.torch.calls import Calls
+from shardplan.exporters.torch.calls import Calls, by_name
 from shardplan.exporters.torch.program import Program
 from shardplan.exporters.torch.ranks import Ranks, lengths, number_for
 from shardplan.exporters.torch.twin import unobserved
@@ -39,7 +40,7 @@ class Forward:
         self._itinerary, self._seed = calls.itinerary, seed
         self._seeds: dict[int, int] = {}
         self._programs: dict[Binding, Program] = {}
-        self._buffers = self._buffer_versions()
+        self._buffers, self._checks = self._buffer_versions(), Checks()
         self.__signature__ = calls.signature
 
     def _buffer_versions(self) -> list[tuple[int, int]]:
@@ -55,6 +56,9 @@ class Forward:
         if binding not in self._programs:
             self._programs[binding] = Program(self._itinerary, binding, self._ranks, self._weights)
         sources = self._sources(binding, tensors)
+        if self._checks.is_due((self._module.training, torch.is_grad_enabled())):
+            named = self.__signature__.bind(*arguments, **keywords)
+            check_ranks_agree(by_name(named), input_names(self._itinerary.graph))
         try:
             with torch.autocast(self._ranks.device.type, enabled=False):
                 return self._programs[binding](sources, cache(self._next_seed))
@@ -108,7 +112,8 @@ class Forward:
         shape = tuple(n * count if isinstance(size, Dynamic) else size for size, n, count in counts)
         if len(shape) != len(whole) or share.shape != lengths(ranks.share(shape, layout)):
             wanted = lengths(ranks.share(at_end(whole), layout))
-            raise MismatchError(
-                f"this rank's share of {name} has shape {wanted}, not {tuple(share.shape)}"
+            raise ShardplanError(
+                f"this rank's share of {name} has shape {wanted}, not {tuple(share.shape)};"
+                f" {share_advice(name)}"
             )
         return ranks.dtensor(share.to(ranks.device), shape, layout)
