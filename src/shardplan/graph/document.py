@@ -23,6 +23,7 @@ class _Node(msgspec.Struct):
     name: str
     op: str
     inputs: list[str]
+    keep_float32: bool = False  # in mixed precision too
 
 
 class _Document(msgspec.Struct):
@@ -74,6 +75,8 @@ def from_document(content: dict[str, Any], name: str = "graph") -> Graph:
         node = nodes[index]
         attributes = {k: v for k, v in entries[index].items() if k not in _Node.__struct_fields__}
         graph.op(node.op, *node.inputs, name=node.name, **attributes)
+        if node.keep_float32:
+            graph._float32.add(node.name)
     graph.output(*document.outputs)
     with naming("tokens"):
         graph.tokens = graph.dimensions.read(document.tokens)
@@ -149,6 +152,8 @@ def to_document(graph: Graph, retype: Callable[[str], str] = str) -> dict[str, A
             entry["to"] = retype(node.info.output_dtypes[0])
         if node.info.type == "Unknown":
             entry["output_types"] = list(map(retype, node.info.output_dtypes))
+        if node.name in graph._float32:
+            entry["keep_float32"] = True
         nodes.append(entry)
     about = {"name": graph.name, "tokens": plain(graph.tokens)}
     if dimensions.ranges:

@@ -9,11 +9,10 @@ from shardplan import files
 from shardplan.errors import ShardplanError
 from shardplan.graph.adapters import with_adapters
 from shardplan.graph.decoding import decoding
-from shardplan.graph.document import from_document, to_document
 from shardplan.graph.graph import Graph, check_tokens
 from shardplan.graph.inference import without_training_loss
+from shardplan.graph.mixed_precision import in_compute_type
 from shardplan.hardware.cluster import Cluster, check_cluster
-from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MeshLike, parse_mesh, read_mesh
 from shardplan.planner.frameworks import checked_framework
 from shardplan.planner.parameters import with_sparse_tables
@@ -138,4 +137,4 @@ def _as_run(graph: Graph, request: Request) -> Graph:
         graph = with_adapters(graph, request.adapters)
     if (dtype := request.precision.compute) is None:
         return graph
-    return from_document(to_document(graph, lambda own: dtype if is_float(own) else own))
+    return in_compute_type(graph, dtype)

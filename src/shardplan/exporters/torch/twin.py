@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -106,10 +106,27 @@ class Twin:
     def traced(
         self, module: nn.Module, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
     ) -> Traced:
-        """As it would run with that module's buffers, and with its settings."""
+        """As it would run with that module's buffers, and with its settings.
 
+        Floats are traced in the module's type. Wider ones, such as timesteps, keep their own if
+        the module can take them so, since it may make tables in their type.
+        """
+        leaves = tree_leaves((arguments, dict(keywords)))
+        floats = (x.dtype for x in leaves if isinstance(x, Tensor) and x.is_floating_point())
+        if self._float and any(each.itemsize > self._float.itemsize == 2 for each in floats):
+            with suppress(ShardplanError):
+                return self._traced(module, arguments, keywords, None)
+        return self._traced(module, arguments, keywords, self._float)
+
+    def _traced(
+        self,
+        module: nn.Module,
+        arguments: tuple[Any, ...],
+        keywords: Mapping[str, Any],
+        floats: torch.dtype | None,
+    ) -> Traced:
         def example(given: Tensor) -> Tensor:
-            return self._fake(given, (given.is_floating_point() and self._float) or given.dtype)
+            return self._fake(given, (given.is_floating_point() and floats) or given.dtype)
 
         with unobserved():
             for own, other in zip(self._module.modules(), module.modules(), strict=True):

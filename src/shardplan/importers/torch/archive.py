@@ -129,6 +129,7 @@ class _Reader:
                 partial(self._specs, graph, results),
                 "".join(modules[-1].split(",")[1:2]),
                 _written(node, results),
+                method=node["metadata"].get("torch_fn", "").rpartition(".")[2],
             )
 
     def _argument(self, union: dict[str, Any], graph: dict[str, Any]) -> Any:

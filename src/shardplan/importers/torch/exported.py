@@ -229,6 +229,7 @@ class _Reader:
                 modules[-1][0] if modules else "",
                 [n for n in self._argument(_written(node), module) if isinstance(n, Name)],
                 node.target,
+                node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2],
             )
 
     def _argument(self, argument: Any, module: Any) -> Any:

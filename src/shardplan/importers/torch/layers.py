@@ -249,6 +249,11 @@ def _embedding_bag(out: Specs, table: Value, ids: Value, *given: Any) -> Value:
     return op(("ReduceSum", "ReduceMean", "ReduceMax")[mode or 0], rows, axis=[1], exact=exact)
 
 
+def _softmax(type: str) -> Callable[..., Value]:
+    """Given a `dtype`, torch casts the operand and not the result."""
+    return lambda out, x, dim, *_: op(type, *_as_result(out, x), axis=dim)
+
+
 def _glu(out: Specs, x: Value, dim: int = -1) -> Value:
     value, gate = building.split(x, dim, [out[0].shape[dim]] * 2)
     return op("Mul", value, op("Sigmoid", gate))
@@ -267,9 +272,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("addmm", "baddbmm"), _addmm),
     **dict.fromkeys(("layer_norm", "native_layer_norm"), _layer_norm),
     **dict.fromkeys(("batch_norm", "native_batch_norm"), _batch_norm),
-    **dict.fromkeys(
-        ("softmax", "safe_softmax"), lambda out, x, dim, *_: op("Softmax", x, axis=dim)
-    ),
+    **dict.fromkeys(("softmax", "safe_softmax"), _softmax("Softmax")),
     **{f"conv{n}d": _conv for n in (1, 2, 3)},
     **{f"conv_transpose{n}d": _conv_transpose for n in (1, 2, 3)},
     **{
@@ -300,7 +303,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     "group_norm": _group_norm,
     "instance_norm": _instance_norm,
     "weight_norm": _weight_norm,
-    "log_softmax": lambda out, x, dim, *_: op("LogSoftmax", x, axis=dim),
+    "log_softmax": _softmax("LogSoftmax"),
     "glu": _glu,
     "embedding": _embedding,
     "embedding_bag": _embedding_bag,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from shardplan.errors import ShardplanError
 from shardplan.files import naming
 from shardplan.importers.torch import arithmetic, layers, losses, shapes
+from shardplan.importers.torch.float32 import FloatCalls, turns_autocast_off
 from shardplan.importers.torch.memory import Memory
 from shardplan.importers.tracing.building import full
 from shardplan.importers.tracing.translation import (
@@ -18,7 +19,15 @@ from shardplan.importers.tracing.translation import (
     declared_size,
     translate,
 )
-from shardplan.importers.tracing.values import Spec, Value, name_calls, op, tensors_in
+from shardplan.importers.tracing.values import (
+    Spec,
+    Value,
+    keep_float32,
+    name_calls,
+    next_order,
+    op,
+    tensors_in,
+)
 from shardplan.sizes import GivenSizes, Range, multiple, parse_size
 
 # Each takes the specs of its results, then the operator's own arguments.
@@ -60,6 +69,7 @@ class Node:
     scope: str
     written: Sequence[str]  # the arguments that it changes in place
     function: Callable[..., Any] | None = None  # torch's own, if the program is a live one
+    method: str = ""  # the function that the model's own code called, such as `float`
 
 
 class Original(NamedTuple):
@@ -132,10 +142,29 @@ def run(body: Body, inputs: Sequence[Any]) -> list[Value]:
 def final_memory(body: Body, inputs: Sequence[Any]) -> Memory:
     """Every tensor of a body once it has run, its inputs among them."""
     memory = Memory(dict(zip(body.inputs, inputs, strict=True)))
+    floated = FloatCalls()
     for node in body.nodes:
         with naming(f"{node.scope or 'the model'}: node {node.name} ({node.target})"):
+            start = next_order()
             _step(memory, node)
+            if _asks_for_float32(node, floated):
+                keep_float32([memory.read(name) for name in node.results], start)
     return memory
+
+
+def _asks_for_float32(node: Node, floated: FloatCalls) -> bool:
+    word = node.target.rpartition(".")[2]
+    if word == "wrap_with_autocast":
+        return turns_autocast_off(*node.arguments[1:3])
+    listed = (each if isinstance(each, list) else [each] for each in node.arguments)
+    operands = [each for own in listed for each in own if isinstance(each, Name)]
+    if node.method == "float":
+        floated.add(node.results)
+    elif word in (*_VIEWS, "numpy_T", "contiguous"):
+        floated.follow(operands[0], node.results)
+    elif node.results and word not in _REGIONS:
+        return floated.reach(word, operands)
+    return False
 
 
 def _resolved(memory: Memory, argument: Any) -> Any:

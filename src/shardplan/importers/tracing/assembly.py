@@ -126,5 +126,7 @@ class _Assembly:
     def add(self, call: Call, wanted: str) -> None:
         inputs = [self.tensor(each, wanted, folded=is_folded(each, call)) for each in call.inputs]
         self.graph.op(call.info.type, *inputs, name=self._unique(wanted), **call.info.attributes)
+        if call.keeps_float32 and "float32" in (*call.info.dtypes, *call.info.output_dtypes):
+            self.graph._float32.add(self.graph.nodes[-1].name)
         for index, name in enumerate(self.graph.nodes[-1].results):
             self._names[call, index] = name

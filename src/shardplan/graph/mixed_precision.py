@@ -1,0 +1,288 @@
+"""A graph in a plan's compute type, with float32 left where the model needs it.
+
+The rule is `torch.autocast`'s: matrix products and embeddings give the compute type, and any other
+operator gives the widest type that it reads. So float32 inputs and buffers, and all that is made
+from them, stay float32 as far as the next product. A weight takes the type of its readers.
+
+An operator also stays in float32 if the model says so, or if it leads to one that magnifies
+rounding errors, such as a sine or a router's choice. A model that is wholly float32 often can't say
+so, since its casts do nothing there. A type is never made wider than the model has it.
+
+The result states all this in its types and in Cast operators, so that a plan prices the bytes that
+an exporter moves.
+"""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from shardplan.graph.document import from_document, to_document
+from shardplan.graph.graph import Graph, Node
+from shardplan.hardware.dtypes import element_bytes, is_float
+from shardplan.operators.families.contraction import Contraction
+from shardplan.operators.families.elementwise import Elementwise
+
+FLOAT32 = "float32"
+
+# The last bits of an operand decide the result: a phase, a rank, or a long sum's small terms.
+_MAGNIFYING = frozenset(
+    "Sin Cos Tan Mod Floor Ceil Round Trunc TopK Sort ArgMax ArgMin Router CumSum".split()
+)
+_FUSED_PRODUCTS = ("Attention", "Experts", "CachedAttention", "LatentAttention")
+_LOOKUPS = ("Embedding", "EmbeddingLookup", "Gather")
+# They only copy elements, so rounding before them is the same as rounding after.
+_COPYING = frozenset(
+    """Reshape Transpose BroadcastTo Tile Slice Split Unstack Concat Stack Pad Reverse Roll Cast
+    OneHot Identity StopGradient Embedding EmbeddingLookup Gather Index GatherElements""".split()
+)
+# Each is one kernel that a model would write out in float32, and that needs no wider operand.
+_WIDEN_THEMSELVES = frozenset(
+    """LayerNorm RMSNorm GroupNorm BatchNorm BatchNormReLU RotaryEmbedding PartialRotary
+    CrossEntropy""".split()
+)
+# How many of their first operands must have the operator's type. The others, such as masks, tables
+# and statistics, may have any.
+_TYPED_OPERANDS = dict.fromkeys((*_WIDEN_THEMSELVES, "Dispatch", "Combine"), 1) | {"Attention": 3}
+
+
+def in_compute_type(graph: Graph, dtype: str) -> Graph:
+    """The same graph as it runs in `dtype`. Doing this again changes nothing."""
+    document = to_document(graph, lambda own: dtype if is_float(own) else own)
+    sources = (graph.tensors[name].dtype for name in document["tensors"])
+    stated = (
+        own for node in graph.nodes if _states_a_type(node) for own in node.info.output_dtypes
+    )
+    if _is_wide(dtype) or not any(map(_is_wide, (*sources, *stated))):
+        return from_document(document)
+    return _Rewriter(graph, _Types(graph), dtype).rewritten(document)
+
+
+def _is_wide(dtype: str) -> bool:
+    return is_float(dtype) and element_bytes(dtype) >= element_bytes(FLOAT32)
+
+
+def _states_a_type(node: Node) -> bool:
+    """Whether its results have a type of their own, and not their operands'."""
+    return hasattr(node.info, "to") or not any(map(is_float, node.info.dtypes)) or _is_unknown(node)
+
+
+def _is_unknown(node: Node) -> bool:
+    return node.info.type == "Unknown"
+
+
+def _may_narrow(node: Node) -> bool:
+    """Whether the model runs it in float32 or wider."""
+    result, operands = node.info.output_dtypes[0], node.info.dtypes
+    if is_float(result) and node.info.type != "CrossEntropy":
+        return _is_wide(result)
+    return any(map(_is_wide, operands))
+
+
+class _Types:
+    """Decides which operators, and which of the graph's sources, are `wide`: in float32."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._readers: dict[str, list[tuple[Node, int]]] = defaultdict(list)
+        # Parameters, and what is made from parameters and constants alone.
+        self._weights = {name for name, tensor in graph.tensors.items() if tensor.parameter}
+        # The other tensors that depend on a parameter.
+        self._activations: set[str] = set()
+        for node in graph.nodes:
+            self._classify(node)
+        self.wide = self._needed_in_float32()
+        self._promote()
+        self._follow_readers()
+
+    def _classify(self, node: Node) -> None:
+        for position, name in enumerate(node.inputs):
+            self._readers[name].append((node, position))
+        varying = [name for name in node.inputs if not self._graph.tensors[name].constant]
+        if varying and self._weights.issuperset(varying):
+            self._weights.update(node.results)
+        elif any(name in self._weights or name in self._activations for name in varying):
+            self._activations.update(node.results)
+
+    def _is_product(self, node: Node) -> bool:
+        """An outer product sums nothing. An unknown operator is one if it reads a weight matrix."""
+        info = node.info
+        if isinstance(info, Contraction):
+            return math.prod(info.rule.sizes[each] for each in info.product_factors()[2]) > 1
+        if _is_unknown(node) or not info.built_in:
+            operands = zip(node.inputs, info.inputs, strict=True)
+            return any(name in self._weights and len(shape) > 1 for name, shape in operands)
+        return info.type in _FUSED_PRODUCTS
+
+    def _needed_in_float32(self) -> set[str]:
+        """The operators that the model keeps in float32, and those that lead to a magnifying one.
+
+        The way back from such an operator ends at a product, and where activations meet or part.
+        So it never spreads along a residual stream.
+        """
+        graph = self._graph
+        asked = {node.name for node in graph.nodes if node.name in graph._float32}
+        found, precise = set(), set[str]()
+        for node in filter(_may_narrow, reversed(graph.nodes)):
+            info = node.info
+            activations = self._activations.intersection(self._floats(node))
+            if node.name in asked and info.type not in _WIDEN_THEMSELVES:
+                found.add(node.name)
+            if info.type.startswith("Reduce") and not info.outputs[0]:  # a loss
+                found.add(node.name)
+            if info.type not in _MAGNIFYING and precise.isdisjoint(node.results):
+                continue
+            if self._is_product(node):
+                if self._is_cheap(node):
+                    found.add(node.name)
+                    precise.update(set(node.inputs) - activations)
+            elif not (activations and info.type in ("Split", "Unstack")):
+                found.add(node.name)
+                precise.update(set(node.inputs) - (activations if len(activations) > 1 else set()))
+        return found
+
+    def _floats(self, node: Node) -> list[str]:
+        return [name for name in node.inputs if is_float(self._graph.tensors[name].dtype)]
+
+    def _is_cheap(self, product: Node) -> bool:
+        """It reads no activation, as with positions; or it shrinks one, as a router's does."""
+        pairs = zip(product.inputs, product.info.inputs, strict=True)
+        sizes = [math.prod(shape) for name, shape in pairs if name in self._activations]
+        return not sizes or (len(sizes) == 1 and math.prod(product.info.outputs[0]) < sizes[0])
+
+    def _promote(self) -> None:
+        """Carry float32 forward from inputs, buffers and casts, as far as the next product."""
+        graph = self._graph
+        products = [node for node in graph.nodes if self._is_product(node)]
+        # A model that narrows most of its products itself means every float32 that it has left.
+        is_mixed = 2 * sum(map(_may_narrow, products)) < len(products)
+        results = {name for node in graph.nodes for name in node.results}
+        carrying = {
+            name
+            for name, tensor in graph.tensors.items()
+            if _is_wide(tensor.dtype) and name not in results and not tensor.parameter
+        }
+        for node in filter(_may_narrow, graph.nodes):
+            if self._is_promoted(node, carrying, is_mixed):
+                self.wide.add(node.name)
+            if node.name in self.wide or node.info.type == "CrossEntropy":
+                carrying.update(
+                    name for name in node.results if _is_wide(graph.tensors[name].dtype)
+                )
+
+    def _is_promoted(self, node: Node, carrying: set[str], is_mixed: bool) -> bool:
+        info, tensors = node.info, self._graph.tensors
+        if node.name in self._weights or (
+            info.type in _LOOKUPS and node.inputs[0] in self._weights
+        ):
+            return False
+        if is_mixed:
+            return True
+        if self._is_product(node):
+            return False
+        if not self._floats(node) or (info.type == "Cast" and not _is_wide(info.dtypes[0])):
+            return True
+        typed = node.inputs[: _TYPED_OPERANDS.get(info.type)]
+        has_elements = any(tensors[name].shape for name in self._floats(node))
+        return any(name in carrying and (tensors[name].shape or not has_elements) for name in typed)
+
+    def _follow_readers(self) -> None:
+        """A weight is wide if any reader is. An input or a copy is narrow if every reader is."""
+        graph, outputs = self._graph, set(self._graph.outputs)
+        for node in filter(_may_narrow, reversed(graph.nodes)):
+            wanted = {each for name in node.results for each in self._wanted_of(name)}
+            if node.name in self._weights and True in wanted and not self._is_product(node):
+                self.wide.add(node.name)
+            if (
+                node.info.type in _COPYING
+                and wanted == {False}
+                and outputs.isdisjoint(node.results)
+            ):
+                self.wide.discard(node.name)
+        results = {name for node in graph.nodes for name in node.results}
+        for name, tensor in graph.tensors.items():
+            if name not in results and _is_wide(tensor.dtype):
+                wanted = self._wanted_of(name)
+                if (True in wanted) if tensor.parameter else (wanted != {False}):
+                    self.wide.add(name)
+
+    def _wanted_of(self, name: str) -> set[bool | None]:
+        return {self.wants_wide(node, position) for node, position in self._readers[name]}
+
+    def wants_wide(self, node: Node, position: int) -> bool | None:
+        """Whether an operator needs a float32 operand to stay so, or None if either type suits."""
+        info = node.info
+        if node.name in self.wide:
+            return True
+        if not _may_narrow(node):  # the model itself gives float32 to a narrow operator
+            return info.type != "Cast"
+        if position >= _TYPED_OPERANDS.get(info.type, len(node.inputs)):
+            return None
+        if isinstance(info, Elementwise) and info.outputs[0] and not info.inputs[position]:
+            return (
+                True if node.inputs[position] in self._weights else None
+            )  # a scalar widens nothing
+        return False
+
+
+class _Rewriter:
+    """Builds the graph again in the chosen types. A tensor's readers share one Cast of it."""
+
+    def __init__(self, graph: Graph, types: _Types, narrow: str) -> None:
+        self._old, self._types, self._narrow = graph, types, narrow
+        self._new, self._casts = Graph(), dict[str, str]()
+
+    def rewritten(self, document: dict[str, Any]) -> Graph:
+        """`document` is the old graph's, with every float in the narrow type."""
+        for name in self._types.wide.intersection(document["tensors"]):
+            document["tensors"][name]["dtype"] = FLOAT32
+        self._new = from_document(document | {"nodes": [], "outputs": [], "primitives": []})
+        for node in self._old.nodes:
+            self._add(node)
+        self._new.output(*self._old.outputs)
+        self._new._primitives, self._new._float32 = self._old._primitives, self._old._float32
+        return self._new
+
+    def _add(self, node: Node) -> None:
+        def retyped(own: str) -> str:
+            if not is_float(own):
+                return own
+            stays = node.name in self._types.wide or not _may_narrow(node)
+            return FLOAT32 if stays and _is_wide(own) else self._narrow
+
+        attributes = dict(node.info.attributes)
+        if hasattr(node.info, "to"):
+            attributes["to"] = retyped(node.info.output_dtypes[0])
+        if _is_unknown(node):
+            attributes["output_types"] = list(map(retyped, node.info.output_dtypes))
+        operands = [self._operand(node, position) for position in range(len(node.inputs))]
+        self._new.op(node.info.type, *operands, name=node.name, **attributes)
+
+    def _operand(self, node: Node, position: int) -> str:
+        name, wide = node.inputs[position], self._types.wants_wide(node, position)
+        if wide is None or node.info.type == "Cast" or not _is_wide(node.info.dtypes[position]):
+            return name
+        if wide and self._widens_it(node):
+            return name
+        return self._in_type(name, FLOAT32 if wide else self._narrow)
+
+    def _widens_it(self, node: Node) -> bool:
+        """Whether an operator widens narrow operands itself, as arithmetic on two types does."""
+        operands = [self._new.tensors[name] for name in node.inputs]
+        has_wide = any(each.shape and _is_wide(each.dtype) for each in operands)
+        return has_wide and isinstance(node.info, Elementwise)
+
+    def _in_type(self, name: str, dtype: str) -> str:
+        """Each reader makes a constant for itself, so that needs no operator."""
+        tensor = self._new.tensors[name]
+        if tensor.dtype == dtype:
+            return name
+        if name not in self._casts:
+            cast = f"{name}.to_{dtype}"
+            while cast in self._old.tensors:
+                cast += "_"
+            if tensor.constant:
+                self._new.constant(cast, tensor.shape, dtype)
+            else:
+                self._new.op("Cast", name, name=cast, to=dtype)
+            self._casts[name] = cast
+        return self._casts[name]
