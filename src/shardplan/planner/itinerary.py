@@ -167,16 +167,20 @@ def ringed(plan: Plan) -> list[str]:
 def _check_followed(plan: Plan, engine: str | None) -> None:
     check_plan(plan)
     target = find_target(engine)
+    launchers = "vllm or sglang" if plan.serving else "megatron or torchtitan"
+    trains_or_serves = plan.serving or plan._context.request.optimizer
+    or_launch = (
+        f", or export it to {launchers}" if plan._context.config and trains_or_serves else ""
+    )
     if engine is None and plan.stages > 1:
-        launched = "vllm or sglang" if plan.serving else "megatron or torchtitan"
         raise ShardplanError(
             f"one mesh can't describe a plan with {plan.stages} pipeline stages; plan again with"
-            f" --pp 1, or export it to {launched}"
+            f" --pp 1{or_launch}"
         )
     if engine and plan.serving:
         raise ShardplanError(
             f"{target.title} can't run a plan with a KV cache; export it to vllm or sglang, or plan"
-            " again with --inference in place of --decode"
+            " again with --inference in place of --decode and its options"
         )
     narrow = [f"{each.weights} weights" for each in plan._context.storages if each.groups]
     narrow += ["FP8 products"] * plan._context.request.fp8_products
@@ -197,7 +201,8 @@ def _check_followed(plan: Plan, engine: str | None) -> None:
     if plan.recomputed and not target.recomputes:
         lacked.append(f"recomputation in {first_few([*plan.recomputed])}")
     if lacked:
+        without = " and without --pp" if plan.stages > 1 else ""
         raise ShardplanError(
             f"{target.title} can't run a plan with {' or '.join(lacked)}; plan again with --target"
-            f" {engine} (in Python, target=), or export it to megatron or torchtitan"
+            f" {engine} (in Python, target=){without}{or_launch}"
         )
