@@ -32,7 +32,7 @@ def _bytes(types):
 
 
 def _groups(attributes):
-    """They are listed, or named by a mesh's axes. Only what XLA adds itself is spelled otherwise."""
+    """Listed, or named by a mesh's axes. Only what XLA adds itself is spelled otherwise."""
     if named := re.search(r"replica_groups=mesh\[(.*?)\] \{(.*?)\}", attributes):
         sizes = {name: int(size) for name, size in re.findall(r"('\w+')=(\d+)", named[1])}
         along = named[2].split(",")

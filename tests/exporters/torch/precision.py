@@ -114,7 +114,7 @@ class ExactHead(nn.Module):
     def forward(self, x):
         h = x + 0.01 * self.body(x)
         with torch.autocast("cpu", enabled=False):
-            return self.head(h)
+            return self.head(h).float().tanh()
 
 
 def build(name):

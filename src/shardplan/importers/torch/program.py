@@ -160,7 +160,7 @@ def _asks_for_float32(node: Node, floated: FloatCalls) -> bool:
     operands = [each for own in listed for each in own if isinstance(each, Name)]
     if node.method == "float":
         floated.add(node.results)
-    elif word in (*_VIEWS, "numpy_T", "contiguous"):
+    elif operands and word in (*_VIEWS, "numpy_T", "contiguous"):
         floated.follow(operands[0], node.results)
     elif node.results and word not in _REGIONS:
         return floated.reach(word, operands)

@@ -242,10 +242,11 @@ def next_order() -> int:
 
 def keep_float32(values: Sequence[Value], start: int) -> None:
     """Mark the calls behind these values that were made since `next_order` gave `start`."""
-    waiting = list(values)
+    waiting, seen = list(values), set[Call]()
     while waiting:
-        if (call := waiting.pop().call) and call.order > start and not call.keeps_float32:
+        if (call := waiting.pop().call) and call.order > start and call not in seen:
             call.keeps_float32 = True
+            seen.add(call)
             waiting += call.inputs
 
 
