@@ -3,6 +3,7 @@
 import inspect
 import traceback
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,8 +93,12 @@ def trace(
         results[:] = [None if is_array(each) else each for each in returned], tree
         return list(filter(is_array, returned))
 
+    # From 0.12, softmax has a custom derivative unless this is off. A custom rule runs its forward
+    # pass again, which would exchange a split softmax's statistics twice.
+    plain_softmax = getattr(jax, "softmax_custom_jvp", nullcontext)(False)
     try:
-        closed = jax.make_jaxpr(flat)(*(leaves[place][1] for place in sources))
+        with plain_softmax:
+            closed = jax.make_jaxpr(flat)(*(leaves[place][1] for place in sources))
     except Exception as error:
         raise ShardplanError(f"JAX can't trace {name}: {_why(jax, error)}") from error
     variables = {}
