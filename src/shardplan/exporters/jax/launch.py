@@ -63,16 +63,24 @@ class Launcher:
             outputs, kept = passes.forward(shards)
             return outputs, jax.tree.map(lambda x: jax.numpy.asarray(x)[None], kept)
 
-        def backward(kept: Any, gradients: list[Any]) -> Any:
-            return passes.backward(jax.tree.map(lambda x: x[0], kept), gradients)
-
         def push(*own: Any) -> Any:
             mapped = self._mapped(forward, (self.specs,), (self._outputs, self._kept))
             return mapped([each.value for each in own])
 
         def pull(kept: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
-            given = [None if _is_zero(each) else each for each in gradients]
-            found = self._mapped(backward, (self._kept, self._outputs), specs)(kept, given)
+            """No empty array enters the `shard_map`: that crashes jaxlib 0.11.2's compiler."""
+            leaves, structure = jax.tree.flatten(kept)
+
+            def backward(rows: list[Any], gradients: list[Any]) -> Any:
+                own = [
+                    row[0] if leaf.size else jax.numpy.zeros(leaf.shape[1:], leaf.dtype)
+                    for leaf, row in zip(leaves, rows, strict=True)
+                ]
+                return passes.backward(structure.unflatten(own), gradients)
+
+            filled = [each if each.size else None for each in leaves]
+            given = [None if _is_zero(each) or not each.size else each for each in gradients]
+            found = self._mapped(backward, (self._kept, self._outputs), specs)(filled, given)
             return tuple(map(dict(zip(varied, found, strict=True)).get, range(len(arrays))))
 
         run = jax.custom_vjp(self._without_gradients)
