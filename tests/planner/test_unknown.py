@@ -67,7 +67,8 @@ def test_stated_outputs_survive_a_file_and_a_change_of_precision():
     assert from_document(json.loads(json.dumps(to_document(graph)))).nodes == graph.nodes
     plan, _ = warned(graph, h100(2), compute="float16")
     results = [(plan.tensors[n]["shape"], plan.tensors[n]["dtype"]) for n in ("act", "act:1")]
-    assert results == [([4096, 8], "float16"), ([], "int64")]
+    assert results == [([4096, 8], "float32"), ([], "int64")]
+    assert plan.tensors["noise"]["dtype"] == "float16"
 
 
 @pytest.mark.parametrize(

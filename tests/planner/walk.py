@@ -14,8 +14,8 @@ import numpy as np
 
 from shardplan.graph.document import from_document, to_document
 from shardplan.graph.inference import without_training_loss
+from shardplan.graph.mixed_precision import in_compute_type
 from shardplan.hardware.cluster import Cluster
-from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.kernels import Kernel, kernel_seconds
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import Layout
@@ -41,7 +41,7 @@ class Walk:
         compute, self.micro_batches = self.request["precision"]["compute"], plan.micro_batches
         if graph:
             graph = graph if self.request["optimizer"] else without_training_loss(graph)
-            saved["graph"] = to_document(graph, lambda own: (is_float(own) and compute) or own)
+            saved["graph"] = to_document(in_compute_type(graph, compute) if compute else graph)
         self.graph = from_document(saved["graph"])
         self.operators, self.gradients = read_operators(self.graph, saved, plan.mesh)
         self.made_again = mark_reruns(self.graph, self.operators, plan.recomputed)

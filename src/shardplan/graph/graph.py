@@ -116,6 +116,7 @@ class Graph:
         self.dimensions = Dimensions()
         self._outputs: list[str] = []
         self._primitives: list[Primitive] = []  # the last one stands for the caller
+        self._float32: set[str] = set()  # the operators that the model keeps in float32
         self._config: dict[str, Any] | None = None  # with one, no caller's loop is written yet
         self._source: Graph | None = None  # what it was made from, for adapters or for decoding
 

@@ -114,7 +114,13 @@ class Storage:
 
     @classmethod
     def of(cls, dtype: str, precision: Precision, optimizer: str | None) -> "Storage":
-        """State wider than the weights comes with a master copy of them."""
+        """State wider than the weights comes with a master copy of them.
+
+        A parameter that operators read in a wider type than the compute type is held in it too.
+        """
+        compute = precision.compute
+        if compute and is_float(dtype) and element_bytes(dtype) > element_bytes(compute):
+            precision = Precision(dtype, compute, dtype, dtype)
         weights = (precision.weights or dtype) if is_float(dtype) else dtype
         if optimizer is None:
             return cls(weights)
