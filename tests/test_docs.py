@@ -37,10 +37,13 @@ def test_the_jobs_run(capsys, job, word):
     assert word in capsys.readouterr().out
 
 
-def test_the_readmes_picture_is_of_the_saved_plan(tmp_path):
+def test_the_readmes_examples_run_and_give_its_picture(tmp_path, monkeypatch, capsys):
     """After a change to either, save the picture again."""
-    plan = sp.Plan.load(ROOT / "strategies/llama3-8b/plan.json")
-    plan.picture("baselines").save(tmp_path / "drawn.svg")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(blocks("README.md", "python")), names)
+    assert capsys.readouterr().out.count("Strategy(") == 3
+    names["plan"].picture("baselines").save(tmp_path / "drawn.svg")
     assert (tmp_path / "drawn.svg").read_bytes() == (ROOT / "docs/baselines.svg").read_bytes()
 
 

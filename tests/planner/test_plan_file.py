@@ -1,5 +1,6 @@
 """Saving and opening plans."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests.models import chain, h100, llama, saved
 KEYS = """format status step_seconds lower_bound_seconds peak_memory_bytes memory_limit_bytes
 parameter_count trained_parameter_count mesh operators tensors micro_batches stages collectives
 baselines fallbacks"""
+RELEASED = Path(__file__).with_name("released")
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +55,18 @@ def test_format_1_opens_whole():
     saved_again = json.loads(opened.to_json())
     assert_holds_all_of(json.loads(path.read_text()), saved_again)
     assert "layers.0" in str(opened)
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.iterdir()), ids=lambda path: path.name)
+def test_a_released_plan_opens_whole(path, tmp_path):
+    """Release 0.1.0 saved these. Never save them again."""
+    (tmp_path / "plan.json").write_bytes(text := gzip.decompress(path.read_bytes()))
+    opened = sp.Plan.load(tmp_path / "plan.json")
+    assert_holds_all_of(json.loads(text), json.loads(opened.to_json()))
+    for name, record in opened.operators.items():
+        assert list(map(list, opened.strategy(name).splits)) == record["splits"]
+    has_partial_bound = "bound says nothing of" in " ".join(str(opened).split())
+    assert has_partial_bound == ("untried" in path.name)
 
 
 def test_a_byte_order_mark_and_windows_line_ends_change_nothing(plan, tmp_path):
