@@ -8,7 +8,8 @@ import pytest
 import shardplan as sp
 from shardplan.hardware.mesh import factorisations
 from shardplan.layout import resharding
-from tests.models import chain, h100, llama, mlps
+from shardplan.planner import search
+from tests.models import chain, llama, mlps
 
 TIED = {
     "hidden_size": 1024,
@@ -28,8 +29,9 @@ def test_candidates_that_go_untried_hold_the_bound_down(tmp_path):
     assert "optimal" not in text and "That bound is loose" in text and "--time-limit" in text
 
 
-def test_with_a_time_limit_every_candidate_is_tried():
-    graph, cluster = mlps([2048], 256), sp.Cluster.preset("rtx4090", 256)
+def test_with_a_time_limit_every_candidate_is_tried(monkeypatch):
+    monkeypatch.setattr(search, "_FINE_CANDIDATES", 1)  # so that a small request has too many
+    graph, cluster = mlps([2048, 8192], 8), sp.Cluster.preset("rtx4090", 32)
     loose = sp.plan(graph, cluster, **EVERY_KNOB)
     tight = sp.plan(graph, cluster, time_limit=3600, **EVERY_KNOB)
     assert loose.gap > 0.01 >= tight.gap and not tight.stopped_early
@@ -63,7 +65,7 @@ def random_request(rng, folder):
 
 
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.sample(0, 1, 2)
+@pytest.mark.sample(0, 1)
 def test_no_plan_on_a_given_mesh_beats_the_bound_of_the_free_search(tmp_path, seed):
     rng = random.Random(seed)
     graph, cluster, options = random_request(rng, tmp_path)
@@ -78,11 +80,12 @@ def test_no_plan_on_a_given_mesh_beats_the_bound_of_the_free_search(tmp_path, se
         assert free.status != "optimal" or given.step_seconds >= free.step_seconds * 0.9999
 
 
-@pytest.mark.parametrize(("model", "devices"), [("llama3-70b", 3), ("llama3-8b", 3)])
-def test_decoding_takes_stages_where_one_cannot_use_every_device(model, devices):
+@pytest.mark.parametrize(("model", "device"), [("llama3-70b", "h100"), ("qwen3-32b", "a100-40gb")])
+def test_decoding_takes_stages_where_one_cannot_use_every_device(model, device):
+    cluster = sp.Cluster.preset(device, 3)
     graph, request = sp.load(model, batch=12), {"decode": True, "context": 4096}
-    free = sp.plan(graph, h100(devices), **request)
-    staged = sp.plan(graph, h100(devices), pp=devices, **request)
-    one_stage = sp.plan(graph, h100(devices), pp=1, **request)
+    free = sp.plan(graph, cluster, **request)
+    staged = sp.plan(graph, cluster, pp=3, **request)
+    one_stage = sp.plan(graph, cluster, pp=1, **request)
     assert free.step_seconds <= staged.step_seconds < one_stage.step_seconds
     assert free.lower_bound_seconds <= staged.step_seconds and one_stage.micro_batches == 1

@@ -54,8 +54,8 @@ def test_operators_have_rules_and_the_files_names_and_shapes(name):
 def test_products_do_the_arithmetic_of_the_formula():
     plan = sp.plan(load("language"), h100(1), inference=True)
     tokens, weights, scores = 8 * 16, 32 * (96 + 32 + 48), 2 * 16 * 32
-    tf32_rate = 989e12 / 2
-    flops = plan.utilization * plan.step_seconds * tf32_rate
+    float32_rate = 67e12
+    flops = plan.utilization * plan.step_seconds * float32_rate
     assert flops == pytest.approx(2 * tokens * (weights + scores))
 
 

@@ -59,7 +59,7 @@ def mismatches(monkeypatch):
 @pytest.mark.sample(*range(0, 15, 3))
 def test_a_real_model_plans_with_no_fallback(model, mismatches, name):
     module, inputs = model(REAL[name], training=name in ("resnet50", "bert", "gpt2", "t5"))
-    plan = sp.plan(sp.from_torch(module, inputs), h100(8), mesh="8", memory="79GiB")
+    plan = sp.plan(sp.from_torch(module, inputs), h100(8), mesh="8", memory="75GiB")
     assert mismatches == plan.fallbacks == []
     assert plan.parameter_count == sum(each.numel() for each in module.parameters())
     assert plan.trained_parameter_count > 0.9 * plan.parameter_count

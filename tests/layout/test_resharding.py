@@ -8,7 +8,7 @@ import pytest
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import Mesh
 from shardplan.layout.layout import Layout
-from shardplan.layout.moves import count_states, moves
+from shardplan.layout.moves import all_open, count_states, moves
 from shardplan.layout.resharding import Fabric
 from tests.shards import assert_holds, devices, owned, peers, scatter
 
@@ -126,7 +126,9 @@ def test_a_pending_sum_is_finished_in_one_step():
 
 def test_states_are_counted_without_listing_them():
     for slots, axes in [(0, 2), (1, 3), (3, 3), (2, 4)]:
-        assert count_states(slots, axes) == len(moves(slots, axes).pending)
+        every = all_open(slots, axes)
+        for allowed in (every, tuple(own[axis % 2 :] for axis, own in enumerate(every))):
+            assert count_states(slots, allowed) == len(moves(slots, allowed).pending)
 
 
 def test_a_layout_prints_and_parses():

@@ -56,6 +56,7 @@ def test_ids_and_labels_are_data_and_an_embeddings_table_is_a_parameter():
     head = sp.operator_info("MatMul", [(128, 64), (64, 512)])
     loss = sp.operator_info("CrossEntropy", [(128, 512), (128,)])
     assert sp.plan([lookup, head, loss], h100(2)).parameter_count == 2 * 512 * 64
+    assert sp.plan(sp.operator_info("Gather", lookup.inputs), h100(2)).parameter_count == 512 * 64
 
 
 def test_a_chain_may_have_dynamic_sizes():
@@ -121,6 +122,22 @@ def test_every_strategy_of_every_example_is_pinned_and_read_back(part):
             assert pinned(info, h100(4), strategy).strategy("it") == strategy, info
 
 
+@pytest.mark.parametrize("devices", [16, 32, 64])
+@pytest.mark.sample(0)
+def test_strategies_with_more_axes_than_a_search_tries_are_pinned_and_read_back(devices, tmp_path):
+    info = sp.operator_info("BatchMatMul", [(8, 16, 512, 128), (8, 16, 128, 512)])
+    listed = info.strategies(h100(devices))
+    most = max(sum(size > 1 for size in each.device_matrix) for each in listed)
+    finest = [each for each in listed if sum(size > 1 for size in each.device_matrix) == most]
+    assert 2**most == devices
+    for strategy in finest:
+        pinned(info, h100(devices), strategy).save(tmp_path / "plan.json")
+        assert sp.Plan.load(tmp_path / "plan.json").strategy("it") == strategy
+        forward = pinned(info, h100(devices), strategy, inference=True).step_seconds
+        finishing = min(strategy.reduction_seconds, strategy.reduce_scatter_seconds)
+        assert strategy.compute_seconds <= forward <= strategy.compute_seconds + finishing + 1e-9
+
+
 def test_a_strategy_may_split_what_a_search_spares():
     """A search splits the query heads of one KV head only once the KV heads have run out."""
     graph, cluster = sp.Graph(), h100(2)
@@ -154,6 +171,7 @@ def test_where_no_mesh_has_the_device_matrices_strategies_pin_their_splits():
     first, second = (info.strategy(cluster, s) for s in ([[2, 1], [1, 3]], [[3, 1], [1, 2]]))
     both = sp.plan([info, info], cluster, pins={"MatMul0": first, "MatMul1": second})
     assert [both.strategy(name).splits for name in both.operators] == [first.splits, second.splits]
+    assert both.strategy("MatMul0") == first
     assert pinned(info, cluster, first, mesh="3x2").strategy("it").splits == first.splits
 
 
@@ -202,4 +220,5 @@ def test_the_table_says_what_a_strategy_splits_and_which_collective_it_needs(
     info, splits, meaning, collective
 ):
     page = info.strategy(h100(8), splits)._repr_html_()
+    assert f"  {meaning}  " in str(info.strategies(h100(8)))
     assert f">{meaning}<" in page and f">{collective}<" in page

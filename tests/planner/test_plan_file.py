@@ -134,7 +134,7 @@ def edit_size(content, rows):
         (edit_layout, "S2 R", "can't have the layout S2 R"),
         (edit_layout, "S0/5 R", "can't have the layout S0/5 R"),
         (edit_layout_and_splits, "R S1", "layers.0, MatMul.* can't be split as its layouts say"),
-        (edit_size, 6145, "layers.0, MatMul.* can't be split as its layouts say"),
+        (edit_size, 6145, "the shape listed for x is not its graph's"),
     ],
 )
 def test_edited_splits_are_refused_on_loading(plan, tmp_path, edit, value, message):

@@ -26,9 +26,10 @@ def as_graph(model: Model) -> Graph:
             info = info.with_ranges
             if result is not None:
                 _check_link(result, info)
-        first = [result] if result else []
-        others = (_source(graph, name, info, at) for at in range(len(first), len(info.inputs)))
-        graph.op(info, *first, *others, name=name)
+        operands = [result] if result else []
+        for position in range(len(operands), len(info.inputs)):
+            operands.append(_add_source(graph, name, info, position))
+        graph.op(info, *operands, name=name)
         result = graph.tensors[name]
     return graph
 
@@ -62,12 +63,12 @@ def _check_link(result: Tensor, info: OperatorInfo) -> None:
         )
 
 
-def _source(graph: Graph, name: str, info: OperatorInfo, position: int) -> Tensor:
+def _add_source(graph: Graph, name: str, info: OperatorInfo, position: int) -> Tensor:
     """Ids, labels, masks and what varies in size are data. So is the chain's first input,
-    unless it is an embedding's table. The rest are parameters.
+    unless it is a lookup's table. The rest are parameters.
     """
     shape, dtype = info.inputs[position], info.dtypes[position]
-    is_weight = position > 0 or isinstance(info, Embedding)
+    is_weight = position > 0 or isinstance(info, Embedding) or info.type == "Gather"
     if is_weight and is_float(dtype) and not ranges(shape):
         return graph.parameter(f"{name}.input{position}", shape, dtype)
     return graph.input(f"{name}.input{position}", shape, dtype)

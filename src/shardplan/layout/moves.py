@@ -4,8 +4,7 @@ A slot is a place in a dimension where splitting can start. It holds an ordered 
 """
 
 import itertools
-import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal, get_args
@@ -25,6 +24,8 @@ MIRRORED |= {"zero_fill": "slice", "reduce_scatter": "all_gather"}
 
 Integers = NDArray[np.int64]
 _Slots = tuple[tuple[int, ...], ...]
+# For each axis, the slots that it may be on.
+OpenSlots = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -39,24 +40,37 @@ class Moves:
     steps: Integers
 
 
-def count_states(slots: int, axes: int) -> int:
-    """How many states `moves` would list."""
-    return sum(
-        math.comb(axes, split) * (1 << axes - split) * math.prod(range(slots, slots + split))
-        for split in range(axes + 1)
-    )
+@cache
+def count_states(slots: int, open_slots: OpenSlots) -> int:
+    """How many states `moves` would list. An axis is replicated, pending, or in a slot's list."""
+    by_lengths = Counter({(0,) * slots: 1})  # of the slots' lists
+    for allowed in open_slots:
+        grown: Counter[tuple[int, ...]] = Counter()
+        for lengths, count in by_lengths.items():
+            grown[lengths] += 2 * count
+            for slot in allowed:
+                longer = (*lengths[:slot], lengths[slot] + 1, *lengths[slot + 1 :])
+                grown[longer] += longer[slot] * count
+        by_lengths = grown
+    return by_lengths.total()
+
+
+def all_open(slots: int, axes: int) -> OpenSlots:
+    """Any axis may be on any slot."""
+    return (tuple(range(slots)),) * axes
 
 
 def _mask(axes: tuple[int, ...]) -> int:
     return sum(1 << axis for axis in axes)
 
 
-def _states(slots: int, axes: int) -> list[tuple[int, _Slots]]:
+def _states(slots: int, open_slots: OpenSlots) -> list[tuple[int, _Slots]]:
     states: list[tuple[int, _Slots]] = [(0, ((),) * slots)]
-    for axis in range(axes):
+    for axis, allowed in enumerate(open_slots):
         grown = [(pending | 1 << axis, lists) for pending, lists in states]
         for pending, lists in states:
-            for slot, own in enumerate(lists):
+            for slot in allowed:
+                own = lists[slot]
                 for at in range(len(own), -1, -1):
                     longer = (*own[:at], axis, *own[at:])
                     grown.append((pending, (*lists[:slot], longer, *lists[slot + 1 :])))
@@ -65,9 +79,9 @@ def _states(slots: int, axes: int) -> list[tuple[int, _Slots]]:
 
 
 @cache
-def moves(slots: int, axes: int) -> Moves:
+def moves(slots: int, open_slots: OpenSlots) -> Moves:
     """A step adds or removes the innermost axes of any slots, over one axis or several at once."""
-    states = _states(slots, axes)
+    states, axes = _states(slots, open_slots), len(open_slots)
     number = {state: index for index, state in enumerate(states)}
     steps: list[tuple[int, int, int, int]] = []
     gathering_to: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)

@@ -1,7 +1,7 @@
 """The cheapest way between any two layouts of a tensor."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import cast
@@ -111,13 +111,23 @@ class Fabric:
     def resharding(
         self,
         shape: Shape,
-        layouts: Iterable[Layout],
+        layouts: Collection[Layout],
         element_bytes: float,
         uneven: bool = False,
         only: StepFilter | None = None,
+        *,
+        confined: bool = False,
     ) -> "Resharding":
-        """The paths of a tensor whose layouts include these. `uneven` lets shards be padded."""
-        key = (shape, self.slots(shape, layouts), element_bytes, uneven, only)
+        """The paths of a tensor whose layouts include these. `uneven` lets shards be padded.
+
+        If `confined`, an axis splits only the dimensions that it splits in one of these layouts,
+        or else the largest. That leaves few enough layouts for a mesh of many axes.
+        """
+        slots = self.slots(shape, layouts)
+        open_slots = moves.all_open(len(slots), len(self.active))
+        if confined:
+            open_slots = tuple(_slots_used(axis, slots, shape, layouts) for axis in self.active)
+        key = (shape, slots, open_slots, element_bytes, uneven, only)
         if key not in self._reshardings:
             self._reshardings[key] = Resharding(self, *key)
         return self._reshardings[key]
@@ -128,19 +138,30 @@ class Fabric:
         return tuple(sorted(slots.union(*map(self._starts, layouts))))
 
 
+def _slots_used(
+    axis: int, slots: Slots, shape: Shape, layouts: Iterable[Layout]
+) -> tuple[int, ...]:
+    dimensions = {layout[axis][0] for layout in layouts if layout[axis][0] >= 0}
+    if shape and not dimensions:
+        dimensions = {shape.index(max(shape))}
+    return tuple(number for number, (dimension, _) in enumerate(slots) if dimension in dimensions)
+
+
 def _inner_starts(mesh_sizes: tuple[int, ...], layout: Layout) -> set[Placement]:
     reached = {(d, b * size) for (d, b), size in zip(layout, mesh_sizes, strict=True)}
     return {own for own in layout if own[1] > 1 and own not in reached}
 
 
-def check_layout_count(shape: Shape, slots: int, fabric: Fabric) -> None:
+def check_layout_count(
+    shape: Shape, slots: int, open_slots: moves.OpenSlots, fabric: Fabric
+) -> None:
     """Refuse a tensor whose paths would take too long to find."""
-    count = moves.count_states(slots, len(fabric.active))
+    count = moves.count_states(slots, open_slots)
     if count > MAX_LAYOUTS:
         raise TooManyLayoutsError(
             f"a tensor of shape {shape} has {count:,} layouts on mesh {fabric.mesh}, past the"
-            f" limit of {MAX_LAYOUTS:,}; use a mesh with fewer axes, or pin a strategy that"
-            " splits fewer dimensions"
+            f" limit of {MAX_LAYOUTS:,}; give a mesh with fewer axes, or pin strategies whose"
+            " device matrices have fewer"
         )
 
 
@@ -152,13 +173,14 @@ class Resharding:
         fabric: Fabric,
         shape: Shape,
         slots: Slots,
+        open_slots: moves.OpenSlots,
         element_bytes: float,
         uneven: bool,
         only: StepFilter | None = None,
     ) -> None:
-        check_layout_count(shape, len(slots), fabric)
+        check_layout_count(shape, len(slots), open_slots, fabric)
         self._fabric, self._slots, self._only = fabric, slots, only
-        self._moves = moves.moves(len(slots), len(fabric.active))
+        self._moves = moves.moves(len(slots), open_slots)
         masks = range(1 << len(fabric.active))
         self._devices = np.array([fabric.mesh.devices_along(fabric.axes_of(m)) for m in masks])
         valid, even, pieces = self._measure(shape, uneven)

@@ -290,11 +290,16 @@ class OperatorInfo(metaclass=_BuiltByType):
 
 
 class Strategies(list[Strategy]):
-    """A list that a notebook shows as a table."""
+    """A list that a notebook, and `print`, show as a table."""
 
     def _of(self, info: OperatorInfo, cluster: Cluster) -> "Strategies":
         self._info, self._cluster = info, cluster
         return self
+
+    def __str__(self) -> str:
+        from shardplan.report.strategies import strategies_page
+
+        return repr(strategies_page(self))
 
     def _repr_html_(self) -> str:
         from shardplan.report.strategies import strategies_page

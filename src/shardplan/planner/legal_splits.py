@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from shardplan.layout.layout import PENDING, Layout, Shape
+from shardplan.layout.layout import PENDING, Layout, Shape, at_end
 from shardplan.operators.registry import find_type
 from shardplan.planner.saved_strategies import choice_of, planned_graph
 
@@ -64,7 +64,11 @@ def _check_listed_splits(plan: "Plan") -> None:
 def _check_strategies(plan: "Plan") -> None:
     context, checked = plan._context, set()
     chosen = {name: own for stage in context.stages for name, own in stage["operators"].items()}
-    for node in planned_graph(plan).nodes:
+    graph = planned_graph(plan)
+    for name, tensor in graph.tensors.items():
+        if name not in plan.tensors or tuple(plan.tensors[name]["shape"]) != at_end(tensor.shape):
+            raise ValueError(f"the shape listed for {name} is not its graph's")
+    for node in graph.nodes:
         layouts = chosen[node.name]
         if (key := (node.info, *layouts["inputs"], *layouts["outputs"])) in checked:
             continue

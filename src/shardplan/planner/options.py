@@ -1,5 +1,6 @@
 """The options of every operator and every stop on one mesh."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -7,8 +8,11 @@ import numpy as np
 
 from shardplan.graph.recomputation import MODES
 from shardplan.hardware.dtypes import element_bytes
+from shardplan.hardware.mesh import MAX_SEARCHED_AXES
 from shardplan.layout.arrangements import arrangements, plain_slots
+from shardplan.layout.device_order import device_order
 from shardplan.layout.layout import PENDING, REPLICATED, Layout
+from shardplan.layout.moves import all_open
 from shardplan.layout.resharding import Fabric, Indices, Move, Resharding, Table, check_layout_count
 from shardplan.operators.info import OperatorInfo
 from shardplan.planner import rings
@@ -20,16 +24,36 @@ from shardplan.planner.storage import Stored, storage_options
 from shardplan.planner.targets.target import Target
 
 
-class OperatorOptions:
-    """An operator's strategies, and the layouts of its operands under each."""
+def is_confined(step: Step, fabric: Fabric) -> bool:
+    """Whether every operator is pinned to a `Strategy`, on more axes than a search tries.
 
-    def __init__(self, operator: Operator, fabric: Fabric, target: Target) -> None:
+    Such a mesh has too many layouts to list, so tensors keep near to those that the pins give them.
+    """
+    orders = (each.device_order for each in step.operators if not each.ends_graph)
+    return len(fabric.active) > MAX_SEARCHED_AXES and all(orders)
+
+
+def _dimensions_of(layout: Layout) -> tuple[int, ...]:
+    return tuple(dimension for dimension, _ in layout)
+
+
+class OperatorOptions:
+    """An operator's strategies, or those that it may `keep`, and its operands' layouts in each."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        fabric: Fabric,
+        target: Target,
+        keep: Callable[[Layout], bool] | None = None,
+    ) -> None:
         rule, mesh_sizes = operator.info.rule, fabric.mesh.sizes
         pending = operator.takes_pending and not target.mirrors
         slots = operator.slots
         if operator.device_order is not None:  # a pinned strategy may split what a search spares
             slots = tuple(replace(slot, last_resort=False) for slot in slots)
         found = arrangements(rule.sizes, slots, mesh_sizes, pending=pending)
+        found = tuple(filter(keep, found)) if keep else found
         info = operator.info
         for at, storage in operator.narrow:
             shape, pairs = info.inputs[at], zip(found, rule.input_layouts(at, found), strict=True)
@@ -74,6 +98,7 @@ class RouteOptions:
     ) -> None:
         fabric = fabric.bucketed(step.framework.bucket_bytes) if route.storage else fabric
         self.route, self._fabric, self._uneven = route, fabric, step.request.allow_uneven
+        self._confined = is_confined(step, fabric)
         maker = step.operators[route.producer.operator] if route.producer else None
         self._only, self._mirrors = (
             step.target.steps(route, maker, fabric.mesh),
@@ -112,7 +137,7 @@ class RouteOptions:
         elif not route.producer:
             whole = Layout.replicated(len(fabric.mesh.sizes))
             arrivals = [whole] if route.held_whole else [*self.resting, *self._any_layout()]
-            arrivals = self.resting if route.cache else arrivals
+            arrivals = self.resting if route.cache or self._confined else arrivals
             arrivals = list(dict.fromkeys(arrivals))
             self.stops["source"] = StopOptions(arrivals, arrivals)
         if "held" in route.stops:
@@ -136,7 +161,9 @@ class RouteOptions:
 
     def _paths(self, width: float) -> Resharding:
         uneven = self._uneven or self.route.storage is not None or self.route.cache
-        return self._fabric.resharding(self.route.shape, self._ends, width, uneven, self._only)
+        return self._fabric.resharding(
+            self.route.shape, self._ends, width, uneven, self._only, confined=self._confined
+        )
 
     @cached_property
     def values(self) -> Resharding:
@@ -253,16 +280,38 @@ class Options:
 
     def __init__(self, step: Step, fabric: Fabric) -> None:
         self.step, self.fabric = step, fabric
-        for route in step.routes:  # refuse before listing anything
-            check_layout_count(route.shape, len(plain_slots(route.shape)), fabric)
+        self._confined = is_confined(step, fabric)
+        for route in () if self._confined else step.routes:  # refuse before listing anything
+            slots = len(plain_slots(route.shape))
+            check_layout_count(route.shape, slots, all_open(slots, len(fabric.active)), fabric)
         self._operators: dict[int, OperatorOptions] = {}
 
     def operator(self, kind: int) -> OperatorOptions:
         """One alone, which may show that a pin rules the mesh out."""
         if kind not in self._operators:
             own = self.step.operators[kind]
-            self._operators[kind] = OperatorOptions(own, self.fabric, self.step.target)
+            keep = self._confined_strategies(kind) if self._confined else None
+            self._operators[kind] = OperatorOptions(own, self.fabric, self.step.target, keep)
         return self._operators[kind]
+
+    def _confined_strategies(self, kind: int) -> Callable[[Layout], bool] | None:
+        """The pinned one. The caller takes an output as it is made, with any sum finished."""
+        operator, sizes = self.step.operators[kind], self.fabric.mesh.sizes
+        if not operator.ends_graph:
+            return lambda strategy: device_order(strategy, sizes) == operator.device_order
+        taken = set()
+        for route in self.step.routes:
+            if route.producer and kind in (reader.operator for reader in route.readers):
+                for made in self.operator(route.producer.operator).outputs[route.producer.position]:
+                    finished, pending = made.finished(), made.axes_with(PENDING)
+                    scattered = (
+                        finished.split_further(pending, dimension, sizes)
+                        for dimension in range(len(route.shape))
+                    )
+                    taken.update([finished, *scattered])
+        # An axis may follow a later one on its dimension, which is not among the caller's options.
+        forms = {_dimensions_of(each) for each in taken}
+        return (lambda layout: _dimensions_of(layout) in forms) if forms else None
 
     @cached_property
     def operators(self) -> list[OperatorOptions]:

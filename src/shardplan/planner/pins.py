@@ -162,15 +162,8 @@ class Pins:
                     with naming(name):
                         _check_tensor(graph.tensors[name], pin, devices, mesh, uneven)
                     pins.tensors[name] = tuple(pin)
-        if not pins._orders_fit(devices, mesh):
-            pins.orders = dict.fromkeys(pins.orders, ())
+        pins.orders = _fitting(pins.orders, devices, mesh)
         return pins
-
-    def _orders_fit(self, devices: int, mesh: Mesh | None) -> bool:
-        """Whether the given mesh, or else some mesh, has every strategy's device matrix."""
-        sizes = tuple(size for size in mesh.sizes if size > 1) if mesh else (devices,)
-        common = common_mesh([sizes, *(sizes_of(each) for each in self.orders.values() if each)])
-        return common == sizes if mesh else common is not None
 
     @property
     def fine_mesh(self) -> Mesh | None:
@@ -192,6 +185,19 @@ class Pins:
                 splits = [next((each for each in own if each != 1), 1) for own in dimensions]
                 found[node.name] = tuple(splits[::-1])
         return found
+
+
+def _fitting(orders: DeviceOrders, devices: int, mesh: Mesh | None) -> DeviceOrders:
+    """Each order that the given mesh has, or else some mesh together with the earlier ones."""
+    common = tuple(size for size in mesh.sizes if size > 1) if mesh else (devices,)
+    kept = {}
+    for name, order in orders.items():
+        finer = common_mesh([common, sizes_of(order)])
+        if finer and (mesh is None or finer == common):
+            kept[name], common = order, finer
+        else:
+            kept[name] = ()
+    return kept
 
 
 def _input_splits(rule: Rule, order: DeviceOrder) -> list[list[int]] | None:

@@ -35,13 +35,13 @@ class Choice(NamedTuple):
 
 def planned_graph(plan: "Plan") -> Graph:
     """At the size of one micro-batch, which is what the layouts are for. The plan keeps it."""
-    if "graph" not in vars(plan):
+    if "_graph" not in vars(plan):
         graph = from_document(plan._context.graph)
         if plan.micro_batches > 1:
             batch = SlotMap(graph).dimensions_with("batch")
             graph = divided(graph, batch, plan.micro_batches, "so it has no micro-batches")
-        vars(plan)["graph"] = graph
-    found: Graph = vars(plan)["graph"]
+        vars(plan)["_graph"] = graph
+    found: Graph = vars(plan)["_graph"]
     return found
 
 

@@ -42,7 +42,7 @@ def storage_options(
                     further[layout].append(least)
         return further[layout]
 
-    bases = dict.fromkeys([*read_as, *plain])
+    bases = dict.fromkeys([*read_as, *(each for each in plain if each in valid)])
     options = []
     for weights in dict.fromkeys([*bases, *(each for b in bases for each in split_further(b))]):
         options.append(Stored(weights, weights, weights))
