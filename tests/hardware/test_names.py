@@ -63,7 +63,7 @@ def test_another_part_with_a_presets_chip_is_refused_with_a_file_that_works(tmp_
 
 
 @pytest.mark.parametrize(
-    "name", ["NVIDIA GH200 480GB", "NVIDIA L40", "NVIDIA GeForce RTX 4080", "TPU v5", "v5p-8"]
+    "name", ["NVIDIA GH200 480GB", "NVIDIA L40", "NVIDIA GeForce RTX 4080", "TPU v5", "v3-8"]
 )
 def test_a_near_name_is_no_preset(name):
     with pytest.raises(ShardplanError, match=f"unknown device '{name}'"):
@@ -81,6 +81,37 @@ def test_two_counts_of_tpus_could_be_a_shape_or_slices():
     with pytest.raises(ShardplanError, match=r"write tpu-v5e:32, .* add --per-node 8"):
         Cluster.preset("v5e:4x8")
     assert "4 nodes of 8" in repr(Cluster.preset("tpu-v5e:32", per_node=8))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "chips"),
+    [
+        ("v5e-8", "tpu-v5e", 8),
+        ("tpu-v5e-8", "tpu-v5e", 8),
+        ("v5litepod-16", "tpu-v5e", 16),
+        ("v6e-256", "tpu-v6e", 256),
+        ("v6e-1", "tpu-v6e", 1),
+        ("v4-8", "tpu-v4", 2 * 2 * 1),
+        ("TPU v4-128", "tpu-v4", 4 * 4 * 4),
+        ("v5p-8", "tpu-v5p", 2 * 2 * 1),
+        ("v5p-12288", "tpu-v5p", 16 * 16 * 24),
+    ],
+)
+def test_a_cloud_tpu_type_has_the_chips_of_its_slice(name, key, chips):
+    assert Cluster.preset(name) == Cluster.preset(key, chips)
+
+
+def test_half_a_chip_is_refused_with_a_name_that_works():
+    with pytest.raises(ShardplanError, match="'v5p-1' counts TensorCores") as refusal:
+        Cluster.preset("v5p-1")
+    assert Cluster.preset(str(refusal.value).split()[-1]) == Cluster.preset("tpu-v5p", 1)
+
+
+@pytest.mark.parametrize("name", ["2 x v4-32", "v4-32:2"])
+def test_a_slice_is_not_taken_for_one_device(name):
+    with pytest.raises(ShardplanError, match=r"16 chips.* device tpu-v4 .* --per-node 16"):
+        Cluster.preset(name)
+    assert "2 nodes of 16" in repr(Cluster.preset("tpu-v4:32", per_node=16))
 
 
 def test_a_count_that_is_given_twice_must_agree():

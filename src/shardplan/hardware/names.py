@@ -33,6 +33,9 @@ _CLUSTER_FORMS = (
     rf"{_COUNTS}(?:{_TIMES}|\s+)(?P<device>.+)",  # 8xH100, 2x8xH100
     rf"(?P<device>.+?)(?<![rg]t){_TIMES}{_COUNTS}",  # H100x8, but not RTX 3090
 )
+# The number in a Cloud TPU's accelerator type, such as `v5p-8`, counts TensorCores.
+# Source: cloud.google.com/tpu/docs, on each version's page.
+_TENSOR_CORES_PER_CHIP = {"tpu-v4": 2, "tpu-v5e": 1, "tpu-v5p": 2, "tpu-v6e": 1}
 
 
 class ClusterName(NamedTuple):
@@ -63,9 +66,29 @@ def sibling_preset(name: str) -> str | None:
     return next(siblings, None)
 
 
+def _tpu_slice(name: str) -> ClusterName | None:
+    """The chips of an accelerator type such as `v5litepod-16`, if the name is one."""
+    match = re.fullmatch(r"(?P<device>.+)[-_](?P<cores>\d+)", str(name).strip())
+    if not match or (key := preset_key(match["device"])) not in _TENSOR_CORES_PER_CHIP:
+        return None
+    cores, per_chip = int(match["cores"]), _TENSOR_CORES_PER_CHIP[key]
+    if cores % per_chip:
+        raise ShardplanError(
+            f"the number in {name!r} counts TensorCores, and a chip has {per_chip}; to count"
+            f" chips, write {key}:{cores}"
+        )
+    return ClusterName(key, cores // per_chip)
+
+
 def _checked_key(name: str) -> str:
     if key := preset_key(name):
         return key
+    if tpus := _tpu_slice(name):
+        raise ShardplanError(
+            f"{name!r} is a slice of {tpus.devices} chips, and not one device; name the device"
+            f" {tpus.preset} and count all the chips, and for several slices add --per-node"
+            f" {tpus.devices}"
+        )
     if sibling := sibling_preset(name):
         raise ShardplanError(
             f"device {name!r} has no preset, and is not the part that {sibling} describes; write"
@@ -81,10 +104,12 @@ def find_preset(name: str) -> Preset:
 
 
 def parse_cluster_name(text: str) -> ClusterName:
-    """A device's name, alone or with a count: `h100:8`, `8xH100`, `H100x8` or `2x8xH100`."""
+    """A device's name, alone or with a count: `h100:8`, `8xH100`, `2x8xH100` or `v5e-8`."""
     text = str(text).strip()
     if key := preset_key(text):
         return ClusterName(key)
+    if tpus := _tpu_slice(text):
+        return tpus
     readings = [match for form in _CLUSTER_FORMS if (match := re.fullmatch(form, text, re.I))]
     known = [match for match in readings if preset_key(match["device"])]  # as in 4090x8
     match = next(iter(known or readings), None)
