@@ -80,11 +80,15 @@ def test_a_targets_own_buffers_are_not_the_frameworks(export, tmp_path):
     assert needed_bytes(export(eager, "megatron")[1]) == needed_bytes(export(plain, "megatron")[1])
 
 
-def test_megatrons_fsdp_never_builds_llama_70b_whole(export):
-    priced = sp.estimate(sp.load("llama3-70b", batch=16), h100(16), zero=3, recompute="full")
-    settings, verdict = export(priced, "megatron", layers=80)
+@pytest.mark.parametrize(
+    ("model", "layers", "devices"), [("llama3-70b", 80, 16), ("mixtral-8x7b", 32, 32)]
+)
+def test_megatrons_fsdp_never_builds_a_model_whole(export, model, layers, devices):
+    priced = sp.estimate(sp.load(model, batch=devices), h100(devices), zero=3, recompute="full")
+    assert 2 * priced.parameter_count > 80 * GIB  # more than one device holds
+    settings, verdict = export(priced, "megatron", layers=layers)
     assert settings.options.init_model_with_meta_device and settings.options.grad_reduce_in_bf16
-    copy = 4 * priced.parameter_count / 16
+    copy = 4 * priced.parameter_count / devices
     assert needed_bytes(verdict) == pytest.approx(priced.peak_memory_bytes + copy, rel=1e-3)
 
 
