@@ -14,6 +14,9 @@ ALL = ATTENTION + MLP + 2 * HEAD + 5 * 256
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 4}
 ROUTERS = 2 * 4 * 256
 NVFP4, MXFP4 = 1 / 2 + 1 / 16, 1 / 2 + 1 / 32  # bytes for each element
+GPTQ4, GPTQ8 = 1 / 2 + 2.5 / 128, 1 + 3 / 128
+GPTQ = {"quant_method": "gptq"}
+MLX = {"bits": 4, "group_size": 64}
 FP8 = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
 MIXED = {
     "quant_algo": "MIXED_PRECISION",
@@ -36,6 +39,11 @@ def with_file(folder, content, config=LLAMA):
 
 def group(targets, bits, type="float", **weights):
     return {"targets": targets, "weights": {"num_bits": bits, "type": type} | weights}
+
+
+def experts_of(count):
+    """Their modules in one block, as Mixtral's files name them."""
+    return [f"block_sparse_moe.experts.{n}.w{w}" for n in range(count) for w in (1, 2, 3)]
 
 
 def compressed(*groups, **others):
@@ -69,7 +77,43 @@ def compressed(*groups, **others):
         (compressed(kv_cache_scheme={"num_bits": 8, "type": "float"}), {}),
         (
             {"quant_method": "gptq", "dynamic": {"-:.*attn": {}, r"+:.*\.1\.": {"bits": 8}}},
-            {1 / 2 + 2.5 / 128: MLP / 2, 1 + 3 / 128: MLP / 2},
+            {GPTQ4: MLP / 2, GPTQ8: MLP / 2},
+        ),
+        (
+            GPTQ | {"modules_in_block_to_quantize": [["mlp.up_proj", "mlp.gate_proj"], ["o_proj"]]},
+            {GPTQ4: 2 / 3 * MLP + 2 * 256 * 256},
+        ),
+        (
+            GPTQ
+            | {"modules_in_block_to_quantize": ["mlp.down_proj"], "lm_head": True}
+            | {"dynamic": {r".*\.1\.": {"bits": 8}}},
+            {GPTQ4: MLP / 6 + HEAD, GPTQ8: MLP / 6},
+        ),
+        (GPTQ | {"block_name_to_quantize": "model.layers.1"}, {GPTQ4: (ATTENTION + MLP) / 2}),
+        (
+            GPTQ | {"lm_head": True, "dynamic": {"lm_head": {"bits": 8}}},
+            {GPTQ4: ATTENTION + MLP, GPTQ8: HEAD},
+        ),
+        (GPTQ | {"dynamic": {".*": {"bits": 8}}}, {GPTQ8: ATTENTION + MLP}),
+        ({"quant_method": "awq", "w_bit": 8, "q_group_size": 32}, {1 + 3 / 32: ATTENTION + MLP}),
+        ({"_load_in_4bit": True}, {1 / 2 + 4 / 64: ATTENTION + MLP}),
+        (
+            {"load_in_4bit": True, "llm_int8_skip_modules": ["mlp"]},
+            {1 / 2 + 4 / 64: ATTENTION + HEAD},
+        ),
+        (
+            compressed(group(["Linear"], 4, group_size=16), ignore=["re:.*attn"]),
+            {NVFP4: MLP + HEAD},
+        ),
+        (
+            compressed(
+                group(["Linear"], 4, group_size=16),
+                ignore=["lm_head"],
+                format="nvfp4-pack-quantized",
+                sparsity_config={"format": "dense"},
+                dequantize=False,
+            ),
+            {NVFP4: ATTENTION + MLP},
         ),
         (
             {
@@ -94,7 +138,13 @@ def test_each_layer_takes_its_own_format(tmp_path, stated, narrow):
         ({"quantization_config": {"quant_method": "mxfp8"}}, 1 + 1 / 32, 1 + 1 / 32),
         ({"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "fp4"}, 1, MXFP4),
         ({"quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}}, 1, MXFP4),
-        ({"expert_dtype": "fp4"}, 2, 2),  # left over in a checkpoint that was widened
+        ({"expert_dtype": "bfloat16"}, 2, 2),
+        ({"quantization": {"quant_algo": "NVFP4"}}, NVFP4, NVFP4),
+        (
+            {"quantization_config": GPTQ | {"modules_in_block_to_quantize": [experts_of(4)]}},
+            2,
+            GPTQ4,
+        ),
         (
             {
                 "compression_config": compressed(
@@ -119,10 +169,73 @@ def test_bitsandbytes_leaves_most_of_qwen3_30b_in_bfloat16(tmp_path):
     assert held(graph)["weights"] == 2 * 30_532_122_624 - attention * (2 - 1 / 2 - 4 / 64)
 
 
-def test_the_built_in_deepseek_v3_is_served_in_fp8():
+def test_gptq_of_attention_alone_leaves_most_of_llama_8b_in_bfloat16(tmp_path):
+    rounds = [["self_attn.k_proj", "self_attn.v_proj", "self_attn.q_proj"], ["self_attn.o_proj"]]
+    stated = GPTQ | {"modules_in_block_to_quantize": rounds}
+    graph = sp.load(saved(tmp_path, BUILT_IN["llama3-8b"] | {"quantization_config": stated}))
+    attention = 32 * 4096 * 128 * (2 * 32 + 2 * 8)
+    assert held(graph)["weights"] == 2 * 8_030_261_248 - attention * (2 - GPTQ4)
+
+
+def test_a_layer_whose_experts_are_all_exempt_one_by_one_is_wide(tmp_path):
+    exempt = ["lm_head", *(f"model.layers.1.{name}" for name in experts_of(4))]
+    stated = compressed(group(["Linear"], 4, group_size=16), ignore=exempt)
+    expected = 2 * (ALL + 3 * MLP + ROUTERS) - (2 - NVFP4) * (ATTENTION + 4 * MLP / 2)
+    assert held(llama(tmp_path, **MIXTRAL, quantization_config=stated))["weights"] == expected
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        (compressed(group(["Linear"], 8), ignore=experts_of(1)), r"0\.gate_proj unquantised but"),
+        (
+            compressed(group(["Linear"], 8), ignore=["model.layers.1.mlp.experts.7.down_proj"]),
+            r"but model\.layers\.1\.mlp\.experts\.7\.down_proj unquantised",
+        ),
+        (compressed(group([r"re:.*experts\.\d\."], 8)), r"10\.gate_proj unquantised"),
+        (compressed(group(["Linear"], 8), ignore=["*.w3"]), r"0\.up_proj unquantised"),
+        (
+            GPTQ | {"dynamic": {r".*s\.[3-5]\.w2": {"bits": 8}}},
+            r"int4.* but .*3\.down_proj in int8",
+        ),
+        (GPTQ | {"modules_in_block_to_quantize": [experts_of(11)]}, r"11\.gate_proj unquantised"),
+    ],
+)
+def test_a_stack_of_experts_in_two_formats_is_refused(tmp_path, stated, message):
+    graph = llama(tmp_path, **MIXTRAL | {"num_local_experts": 12}, quantization_config=stated)
+    with pytest.raises(sp.ShardplanError, match=f"{message}.*one stack of experts.*--weights"):
+        held(graph)
+    assert held(graph, weights="bfloat16")["weights"] == 2 * (ALL + 11 * MLP + 3 * ROUTERS)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"quantization": MLX}, "MLX's, with 4 bits"),
+        ({"quantization": MLX | {"bits": 8}, "quantization_config": MLX}, "MLX's, with 8 bits"),
+        ({"expert_dtype": "fp4"}, "'fp4', but no quantization_config.*add one.*remove expert_d"),
+        ({"expert_dtype": "fp8"}, "'fp8', but no quantization_config"),
+    ],
+)
+def test_a_format_beside_quantization_config_stops_only_what_holds_it(tmp_path, changes, message):
+    graph, wide = llama(tmp_path, **MIXTRAL | changes), 2 * (ALL + 3 * MLP + ROUTERS)
+    with pytest.raises(sp.ShardplanError, match=f"{message}.*--weights"):
+        held(graph)
+    assert held(graph, inference=False)["weights"] == wide
+    assert held(graph, weights="int4")["weights"] == wide - (2 - GPTQ4) * (ATTENTION + 4 * MLP)
+
+
+@pytest.mark.parametrize(
+    ("name", "job"),
+    [
+        ("deepseek-v3", {}),
+        ("deepseek-ai/DeepSeek-V3-0324", {"inference": False, "decode": True, "context": 64}),
+    ],
+)
+def test_the_built_in_deepseek_v3_is_served_in_fp8(name, job):
     wide = 2 * 129_280 * 7168 + 58 * 256 * 7168  # the embedding, the head and the routers
     expected = 671_026_404_352 * (1 + 4 / 128**2) + wide
-    assert held(sp.load("deepseek-v3"))["weights"] == pytest.approx(expected, rel=1e-4)
+    assert held(sp.load(name), **job)["weights"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_modelopts_file_counts_beside_a_config_and_in_its_folder(tmp_path):
@@ -204,6 +317,23 @@ def test_the_summary_says_when_a_quantisation_covers_nothing(tmp_path):
             "--decode --context 64",
             "KV cache is NVFP4.*--kv-cache fp8",
             "--kv-cache fp8",
+        ),
+        *(
+            (stated, "--inference", f"{message}.*--weights", "--weights bfloat16")
+            for stated, message in [
+                ({"quant_method": "mxfp4", "dequantize": True}, "dequantize is true"),
+                ({"quant_method": "fp8", "modules_to_convert": ["ngram"]}, "modules_to_convert"),
+                ({"load_in_8bit": True, "llm_int8_has_fp16_weight": True}, "has_fp16_weight"),
+                (compressed(group(["Linear"], 8), run_compressed=False), "run_compressed"),
+                (compressed(group(["Linear"], 8), format="dense"), "format is 'dense'"),
+                (
+                    compressed(group(["Linear"], 8), sparsity_config={"format": "sparse-bitmask"}),
+                    "'sparse-bitmask'",
+                ),
+                (compressed(group(["Linear", "Embedding"], 8)), "'Embedding' quantises"),
+                (compressed(group(["re:.*embed_tokens"], 8)), "embed_tokens' quantises"),
+                (compressed(["Linear"]), "preset 'group_0'"),
+            ]
         ),
         (None, "--weights int4", "add --lora", "--lora 4"),
         (None, "--weights int4", "--freeze", "--freeze *.mlp"),

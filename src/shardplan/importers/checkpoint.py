@@ -10,6 +10,7 @@ from shardplan.planner.quantization_config import read_quantization_config
 MODELOPT_FILE = "hf_quant_config.json"
 _KEY = "quantization_config"
 _MODELOPT_KEYS = {"quant_algo", "kv_cache_quant_algo"}
+_WIDE_TYPES = ("bf16", "bfloat16", "fp16", "float16", "fp32", "float32")
 
 
 def with_modelopt_file(config: dict[str, Any], path: files.PathLike) -> dict[str, Any]:
@@ -36,16 +37,20 @@ def with_quantization(config: dict[str, Any]) -> dict[str, Any]:
     """With all that the config says of quantisation under its own `quantization_config`."""
     text = config.get("text_config")
     places = [config, text] if isinstance(text, dict) else [config]
-    keys = (_KEY, "compression_config")  # compressed-tensors once used the second
-    if not (stated := next((each[key] for each in places for key in keys if each.get(key)), None)):
-        return config
+
+    def first(*keys: str) -> Any:
+        return next((each[key] for each in places for key in keys if each.get(key)), None)
+
+    stated = first(_KEY, "compression_config") or {}  # compressed-tensors once used the second
+    if isinstance(beside := first("quantization"), dict):
+        # MLX puts its own there, and loads by it whatever `quantization_config` says.
+        stated = {"quant_method": "mlx"} | beside if "bits" in beside else stated or beside
     if isinstance(stated, dict):
         stated = _flattened(stated)
-        if experts := next(
-            (each["expert_dtype"] for each in places if "expert_dtype" in each), None
-        ):
+        experts = first("expert_dtype")
+        if experts and (stated or str(experts).lower() not in _WIDE_TYPES):
             stated = {"expert_dtype": experts} | stated
-    return config | {_KEY: stated}
+    return config | {_KEY: stated} if stated else config
 
 
 def _flattened(stated: dict[str, Any]) -> dict[str, Any]:

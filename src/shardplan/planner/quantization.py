@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
+from functools import cache, lru_cache
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -12,7 +14,7 @@ from shardplan.files import naming
 from shardplan.graph.graph import Graph
 from shardplan.graph.linears import Linear, linears
 from shardplan.hardware.dtypes import is_float
-from shardplan.planner.module_names import ModuleList, checkpoint_names
+from shardplan.planner.module_names import ModuleList, checkpoint_modules, may_name_experts
 from shardplan.planner.quantization_config import read_quantization_config
 from shardplan.planner.weight_formats import EVERY_LAYER, Format
 
@@ -28,6 +30,8 @@ class Quantization(Format):
     others: tuple[Format, ...] = ()
     other_cache: str | None = None  # a config's type for the KV cache, if it can't be priced
     unread: str = ""  # why a config's format is not known. It then has no `dtype`
+    within: tuple[tuple[str, ...], ...] = ()  # a quantised layer, unless the head, is in each list
+    with_head: bool = False  # whether a format for all layers covers the output head
 
     @property
     def formats(self) -> tuple[Format, ...]:
@@ -42,6 +46,7 @@ FORMATS = {
     "int4": Quantization("int4", inputs=128, scale_bytes=2.5),
 }
 _SPELLINGS = {"float8": "fp8", "float8_e4m3fn": "fp8", "fp8_e4m3": "fp8", "e4m3": "fp8"}
+_OVERRIDE = "To plan it in another format, give --weights with bfloat16, fp8, int8 or int4"
 
 
 def narrow_name(dtype: object) -> str | None:
@@ -68,6 +73,8 @@ def of_config(config: Mapping[str, Any] | None) -> Quantization | None:
         fp8_cache=stated.cache == "fp8",
         other_cache=None if stated.cache == "fp8" else stated.cache,
         unread=stated.unread,
+        within=stated.within,
+        with_head=stated.with_head,
     )
 
 
@@ -79,7 +86,7 @@ def narrowed(
         return {}
     every = linears(graph)
     can_train = asked.method is None and asked.dtype == "fp8"
-    targets = _Targets(asked)
+    targets = _targets_of(asked)
     found = {
         each: own
         for each in _convertible(graph, every, asked.method)
@@ -87,10 +94,7 @@ def narrowed(
     }
     if found and not asked.dtype:
         cause = asked.unread or f"the config's {asked.method} quantisation is not known"
-        raise ShardplanError(
-            f"{cause if cause.endswith('?') else cause + '.'} To plan it in another format, give"
-            " --weights with bfloat16, fp8, int8 or int4"
-        )
+        raise ShardplanError(f"{cause if cause.endswith('?') else cause + '.'} {_OVERRIDE}")
     if not found and asked.method is None:
         cause = "has no linear layer but its head; leave out --weights"
         if any(each.weight in trained for each in every if not each.is_head):
@@ -123,23 +127,61 @@ def _convertible(graph: Graph, every: list[Linear], method: str | None) -> list[
 class _Targets:
     """Which format a layer takes: one that names it, else one with a pattern, else one for all.
 
-    That is compressed-tensors' order. A format for all layers leaves out the output head.
+    That is compressed-tensors' order.
     """
 
     def __init__(self, asked: Quantization) -> None:
         self._skipped = ModuleList(asked.skipped)
+        self._within = [ModuleList(entries) for entries in asked.within]
+        self._with_head = asked.with_head
         self._for_all = next((each for each in asked.formats if EVERY_LAYER in each.targets), None)
         self._listed = [
             (each, ModuleList(name for name in each.targets if name != EVERY_LAYER))
             for each in asked.formats
         ]
+        targets = (each.targets for each in asked.formats)
+        self._names_experts = may_name_experts(chain(asked.skipped, *asked.within, *targets))
+        self._format_of_module = cache(self._one_format)
 
     def format_of(self, linear: Linear) -> Format | None:
-        names = checkpoint_names(linear.module)
+        experts = linear.node.info.inputs[linear.position][0] if linear.is_stack else 1
+        return self._format_of_module(linear.module, experts, linear.is_head)
+
+    def _one_format(self, module: str, experts: int, is_head: bool) -> Format | None:
+        """A stack of experts is one tensor, so all its matrices must have the same format."""
+        # A pattern without digits can tell two experts apart only by their numbers' lengths.
+        numbers = [n for n in range(experts) if self._names_experts or n in (0, 10, 100, 1000)]
+        first, *others = checkpoint_modules(module, numbers)
+        found = self._format_by_names(first, is_head)
+        for names in others:
+            other = self._format_by_names(names, is_head)
+            if other is not found and _described(other) != _described(found):
+                raise ShardplanError(
+                    f"the config has {first[0]} {_described(found)} but {names[0]}"
+                    f" {_described(other)}, and one stack of experts can't be priced in two"
+                    f" formats. {_OVERRIDE}"
+                )
+        return found
+
+    def _format_by_names(self, names: list[str], is_head: bool) -> Format | None:
         if self._skipped.has(names):
+            return None
+        if not (is_head or all(modules.has(names) for modules in self._within)):
             return None
         for matches in (ModuleList.has_by_name, ModuleList.has):
             for own, modules in self._listed:
                 if matches(modules, names):
                     return own
-        return None if linear.is_head else self._for_all
+        return None if is_head and not self._with_head else self._for_all
+
+
+@lru_cache(maxsize=4)
+def _targets_of(asked: Quantization) -> _Targets:
+    """A search asks again for each candidate, and a config may list every expert's modules."""
+    return _Targets(asked)
+
+
+def _described(own: Format | None) -> str:
+    if own is None:
+        return "unquantised"
+    return f"in {own.dtype} ({own.scale_bytes:g} bytes of scale for {own.group})"

@@ -1,7 +1,7 @@
 """What a checkpoint's `quantization_config` says about its weights and its KV cache.
 
 Each method has keys of its own. They are read as transformers' quantizers, compressed-tensors'
-`QuantizationArgs` and modelopt's exporter define them.
+`QuantizationArgs`, GPTQModel's `QuantizeConfig` and modelopt's exporter define them.
 """
 
 import re
@@ -13,6 +13,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from shardplan.errors import either, unknown
+from shardplan.planner.module_names import ModuleList, checkpoint_names
 from shardplan.planner.weight_formats import (
     EVERY_LAYER,
     FP8_PER_MATRIX,
@@ -37,6 +38,14 @@ _MODELOPT_FORMATS = {
     **dict.fromkeys(("W4A16_AWQ", "W4A8_AWQ"), Format("int4", 128)),
     **dict.fromkeys(("W8A16", "W8A8_SQ_PER_CHANNEL"), Format("int8")),
 }
+# Other names of keys: AutoAWQ's, GPTQModel's, and those that transformers keeps for bitsandbytes.
+_SYNONYMS = {
+    "w_bit": "bits",
+    "wbits": "bits",
+    "q_group_size": "group_size",
+    "_load_in_4bit": "load_in_4bit",
+    "_load_in_8bit": "load_in_8bit",
+}
 
 
 class Stated(NamedTuple):
@@ -48,6 +57,8 @@ class Stated(NamedTuple):
     skipped: tuple[str, ...] = ()
     cache: str | None = None  # `fp8`, or else the config's own name for its type
     unread: str = ""
+    within: tuple[tuple[str, ...], ...] = ()  # a quantised layer, unless the head, is in each list
+    with_head: bool = False  # whether a format for all layers covers the output head
 
 
 class _UnreadError(Exception):
@@ -77,6 +88,10 @@ class _Layer(msgspec.Struct):
     group_size: _Size | None = None
 
 
+class _Sparsity(msgspec.Struct):
+    format: str = "dense"
+
+
 class _Config(msgspec.Struct):
     """The keys that decide a weight's bytes."""
 
@@ -85,21 +100,30 @@ class _Config(msgspec.Struct):
     group_size: _Size | None = None
     lm_head: bool = False
     dynamic: dict[str, _Layer] | None = None
+    block_name_to_quantize: str | None = None
+    modules_in_block_to_quantize: list[list[str] | str] | None = None
     # FP8
     weight_block_size: _Block | None = None
     scale_fmt: str | None = None
     expert_dtype: str | None = None
+    modules_to_convert: list[str] | None = None
     # bitsandbytes
+    llm_int8_has_fp16_weight: bool = False
     load_in_4bit: bool = False
     bnb_4bit_quant_type: str = "fp4"
     bnb_4bit_use_double_quant: bool = False
     # compressed-tensors
-    config_groups: dict[str, _Scheme] | None = None
+    config_groups: dict[str, _Scheme | list[str]] | None = None
+    format: str | None = None
+    sparsity_config: _Sparsity | None = None
     kv_cache_scheme: _Numbers | str | None = None
     # modelopt
     quant_algo: str | None = None
     quantized_layers: dict[str, _Layer] | None = None
     kv_cache_quant_algo: str | None = None
+    # Whether transformers widens the weights as it loads them
+    dequantize: bool | None = None
+    run_compressed: bool | None = None
     # The modules that are exempt
     modules_to_not_convert: list[str] | None = None
     llm_int8_skip_modules: list[str] | None = None
@@ -110,26 +134,33 @@ class _Config(msgspec.Struct):
 
 def read_quantization_config(content: dict[str, Any]) -> Stated:
     """Raises msgspec's error for a key of the wrong type."""
-    if not (method := _method(content)):
-        return Stated(method, unread="quantization_config has no quant_method")
-    if method not in _METHODS:
-        return Stated(method, unread=str(unknown("quantisation method", method, _METHODS)))
+    content = {
+        key: content[other] for other, key in _SYNONYMS.items() if other in content
+    } | content
+    if (method := _method(content)) not in _METHODS:
+        return Stated(method, unread=_why_unknown(method, content))
     config = msgspec.convert(content, _Config, strict=False)
-    stated = Stated(method, skipped=_exempt(config), cache=_cache(config))
+    stated = Stated(method, skipped=_exempt(method, config), cache=_cache(config))
     try:
         formats = tuple(_METHODS[method](config))
+        _check_priceable(config, formats)
     except _UnreadError as error:
         return stated._replace(unread=str(error))
     if not (formats or stated.cache):
         return stated._replace(unread=f"the {method} quantization_config gives no format")
     in_fp8 = any(each.dtype == "fp8" for each in formats)
     if method == "compressed-tensors":  # it may quantise the weights alone
-        schemes = (config.config_groups or {}).values()
+        schemes = _schemes(config).values()
         in_fp8 = any(
             each.weights and each.input_activations and _compressed_dtype(each.weights) == "fp8"
             for each in schemes
         )
-    return stated._replace(formats=formats, fp8_products=in_fp8)
+    return stated._replace(
+        formats=formats,
+        fp8_products=in_fp8,
+        within=_within(config),
+        with_head=_covers_head(method, config),
+    )
 
 
 def _method(content: dict[str, Any]) -> str:
@@ -142,12 +173,72 @@ def _method(content: dict[str, Any]) -> str:
     return named
 
 
-def _exempt(config: _Config) -> tuple[str, ...]:
+def _why_unknown(method: str, content: dict[str, Any]) -> str:
+    if method == "mlx":
+        return (
+            f"the config's `quantization` is MLX's, with {content.get('bits')} bits. It covers"
+            " embeddings too, which can't be priced"
+        )
+    if method:
+        return str(unknown("quantisation method", method, _METHODS))
+    if content.keys() == {"expert_dtype"}:
+        return (
+            f"expert_dtype is {content['expert_dtype']!r}, but no quantization_config says how the"
+            " weights are stored. If the other layers are FP8, add one with"
+            ' {"quant_method": "fp8"}; if the checkpoint was widened, remove expert_dtype'
+        )
+    return "quantization_config has no quant_method"
+
+
+def _check_priceable(config: _Config, formats: tuple[Format, ...]) -> None:
+    """Raises for a key by which the weights on a device may not be what the formats say."""
+    if not formats:
+        return
+    if config.dequantize or config.run_compressed is False:
+        key = "dequantize is true" if config.dequantize else "run_compressed is false"
+        raise _UnreadError(f"{key}, so whether the weights stay quantised depends on the engine")
+    if config.format == "dense":
+        raise _UnreadError("format is 'dense', so the weights are stored unquantised")
+    if config.sparsity_config and (sparse := config.sparsity_config.format) != "dense":
+        raise _UnreadError(f"sparsity_config's format is {sparse!r}, which can't be priced")
+    if config.modules_to_convert:
+        raise _UnreadError("modules_to_convert quantises embeddings, which can't be priced")
+    if target := next((name for each in formats for name in each.targets if _embeds(name)), None):
+        raise _UnreadError(f"the target {target!r} quantises embeddings, which can't be priced")
+
+
+def _embeds(target: str) -> bool:
+    """Whether a target asks for the embedding by its class or its name, and not by a wildcard."""
+    names = ["Embedding", *checkpoint_names("model.embed_tokens")]
+    return "embed" in target.lower() and ModuleList([target]).has(names)
+
+
+def _within(config: _Config) -> tuple[tuple[str, ...], ...]:
+    """GPTQ may keep to some blocks, and to some modules of each, which it lists in rounds."""
+    blocks = [config.block_name_to_quantize] if config.block_name_to_quantize else []
+    modules: list[str] = []
+    for each in config.modules_in_block_to_quantize or ():
+        modules += [each] if isinstance(each, str) else each
+    return tuple(tuple(entries) for entries in (blocks, modules) if entries)
+
+
+def _covers_head(method: str, config: _Config) -> bool:
+    """In bitsandbytes and compressed-tensors, a list of exempt modules is the whole of them."""
+    if method == "bitsandbytes":
+        return config.llm_int8_skip_modules is not None
+    if method == "compressed-tensors":
+        return config.ignore is not None
+    return config.lm_head
+
+
+def _exempt(method: str, config: _Config) -> tuple[str, ...]:
     """As the entries of a `ModuleList`. transformers reads its own two lists as regexes too."""
     entries = [*(config.modules_to_not_convert or ()), *(config.llm_int8_skip_modules or ())]
     is_regex = re.compile(r"(?!re:)(\.\*|.*[\\^$|(+])").match
     entries = [rf"re:(?:{each})(?:(?<=\.)|\.|$)" if is_regex(each) else each for each in entries]
     entries += [f"re:{each[2:]}" for each in config.dynamic or () if each.startswith("-:")]
+    if method in ("gptq", "awq") and config.dynamic and not config.lm_head:
+        entries.append("lm_head")  # even if a pattern matches it
     for listed in (config.ignored_layers, config.ignore, config.exclude_modules):
         entries += listed or ()
     return tuple(dict.fromkeys(entries))
@@ -170,7 +261,7 @@ def _gptq_or_awq(config: _Config) -> list[Format]:
         bits, inputs = layer.bits or config.bits, layer.group_size or config.group_size or 128
         return Format(f"int{bits}", max(0, inputs), 1, 2 + bits / 8, targets)
 
-    usual = sized(_Layer(), EVERY_LAYER, *(["lm_head"] if config.lm_head else []))
+    usual = sized(_Layer(), EVERY_LAYER)
     others = [
         sized(layer, f"re:{regex.removeprefix('+:')}")
         for regex, layer in (config.dynamic or {}).items()
@@ -192,6 +283,8 @@ def _fp8(config: _Config) -> list[Format]:
 def _bitsandbytes(config: _Config) -> list[Format]:
     """Blocks of 64. Quantising their scales again leaves a byte each, and 4 for every 256."""
     if not config.load_in_4bit:
+        if config.llm_int8_has_fp16_weight:
+            raise _UnreadError("llm_int8_has_fp16_weight is true, so the weights keep 16 bits")
         return [Format("int8")]
     scale_bytes = 1 + 4 / 256 if config.bnb_4bit_use_double_quant else 4
     dtype = "nf4" if config.bnb_4bit_quant_type.lower() == "nf4" else "fp4"
@@ -201,7 +294,7 @@ def _bitsandbytes(config: _Config) -> list[Format]:
 def _compressed_tensors(config: _Config) -> list[Format]:
     """A scale has the model's 16 bits, except in NVFP4 and the microscaling formats."""
     formats = []
-    for name, scheme in (config.config_groups or {}).items():
+    for name, scheme in _schemes(config).items():
         if not (weights := scheme.weights):
             continue
         if weights.num_bits > 8:
@@ -221,6 +314,15 @@ def _compressed_tensors(config: _Config) -> list[Format]:
         targets = tuple(EVERY_LAYER if each.lower() == "linear" else each for each in named)
         formats.append(Format(dtype, inputs, outputs, scale_bytes, targets))
     return formats
+
+
+def _schemes(config: _Config) -> dict[str, _Scheme]:
+    schemes = {}
+    for name, scheme in (config.config_groups or {}).items():
+        if isinstance(scheme, list):
+            raise _UnreadError(f"config_groups names the preset {name!r}, and gives no `weights`")
+        schemes[name] = scheme
+    return schemes
 
 
 def _compressed_dtype(numbers: _Numbers) -> str:
