@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(config, items):
     cases, kept, dropped = defaultdict(itertools.count), [], []
     for item in items:
         folder, sample = item.path.parent, item.get_closest_marker("sample")
-        group = folder.name if folder.parent.name == "exporters" else item.path.stem
+        group = folder.name if folder.parent.name == "engines" else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
         is_spare = sample and next(cases[item.function]) not in sample.args
         (dropped if is_spare and not config.getoption("thorough") else kept).append(item)

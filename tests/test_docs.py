@@ -7,7 +7,7 @@ import pytest
 
 import shardplan as sp
 from shardplan.hardware.presets import PRESETS
-from shardplan.importers.builtin import BUILT_IN
+from shardplan.importers.huggingface.builtin import BUILT_IN
 from shardplan.operators.registry import operator_types
 
 ROOT = Path(__file__).parents[1]

@@ -5,11 +5,15 @@ TYPE_CHECKING = False  # as in `typing`, which takes longer to load than all of 
 if TYPE_CHECKING:
     from typing import Any
 
+    from shardplan.api.estimating import estimate
+    from shardplan.api.plan import Plan
+    from shardplan.api.planning import plan
+    from shardplan.engines.jax.function import to_jax
+    from shardplan.engines.mindspore.net import to_mindspore
+    from shardplan.engines.torch.entry import to_torch
     from shardplan.errors import NoPlanFitsError, ShardplanError
-    from shardplan.exporters.jax.function import to_jax
-    from shardplan.exporters.mindspore.net import to_mindspore
-    from shardplan.exporters.torch.entry import to_torch
-    from shardplan.graph.graph import Graph, Tensor
+    from shardplan.graph.graph import Graph
+    from shardplan.graph.parts import Tensor
     from shardplan.hardware.cluster import Cluster
     from shardplan.importers.jax.function import from_jax
     from shardplan.importers.load import load
@@ -17,9 +21,6 @@ if TYPE_CHECKING:
     from shardplan.operators.info import OperatorInfo
     from shardplan.operators.registry import operator_info
     from shardplan.operators.strategy import Strategy
-    from shardplan.planner.entry import plan
-    from shardplan.planner.estimate import estimate
-    from shardplan.planner.plan import Plan
 
 __version__ = "0.1.0"
 
@@ -49,20 +50,20 @@ _MODULES = {
     "Cluster": "hardware.cluster",
     "Graph": "graph.graph",
     "NoPlanFitsError": "errors",
-    "OperatorInfo": "operators.info",
-    "Plan": "planner.plan",
+    "OperatorInfo": "operators.registry",
+    "Plan": "api.plan",
     "ShardplanError": "errors",
     "Strategy": "operators.strategy",
-    "Tensor": "graph.graph",
-    "estimate": "planner.estimate",
+    "Tensor": "graph.parts",
+    "estimate": "api.estimating",
     "from_jax": "importers.jax.function",
     "from_torch": "importers.torch.exported",
     "load": "importers.load",
     "operator_info": "operators.registry",
-    "plan": "planner.entry",
-    "to_jax": "exporters.jax.function",
-    "to_mindspore": "exporters.mindspore.net",
-    "to_torch": "exporters.torch.entry",
+    "plan": "api.planning",
+    "to_jax": "engines.jax.function",
+    "to_mindspore": "engines.mindspore.net",
+    "to_torch": "engines.torch.entry",
 }
 
 

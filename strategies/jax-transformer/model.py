@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import shardplan as sp
-from shardplan.graph.document import to_document
+from shardplan.graph.writing import to_document
 
 LAYERS, WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 8, 4096, 32, 32_000, 16, 2048
 

@@ -10,7 +10,7 @@ import time
 from functools import partial
 
 import shardplan as sp
-from shardplan.exporters.html import written
+from shardplan.report.page import written
 
 PIN = {"model.layers.0.mlp.down_proj": [[8, 1, 8], [1, 8]]}
 # The first ends at the device's default limit. The second goes down to where little else fits.

@@ -16,12 +16,12 @@ from unittest import mock
 import numpy as np
 from scipy.optimize import least_squares
 
-from shardplan.hardware.units import GIB, TICKS_PER_SECOND
-from shardplan.planner.frameworks import FRAMEWORKS, PLAIN
-from shardplan.planner.masks import unmasked
-from shardplan.planner.options import Options
+from shardplan.cost.masks import unmasked
+from shardplan.cost.options import Options
+from shardplan.cost.pricing import Pricing
 from shardplan.planner.outcome import make_estimate
-from shardplan.planner.pricing import Pricing
+from shardplan.request.frameworks import FRAMEWORKS, PLAIN
+from shardplan.units import GIB, TICKS_PER_SECOND
 from tests.benchmarks import predict_runs
 from tests.benchmarks.accuracy_plot import Panel, plot
 

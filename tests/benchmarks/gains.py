@@ -4,8 +4,8 @@ python -m tests.benchmarks.gains
 """
 
 import shardplan as sp
-from shardplan.hardware.units import show_seconds
-from shardplan.planner.knobs import Recipe
+from shardplan.request.knobs import Recipe
+from shardplan.units import show_seconds
 
 # A model, a device and its count, a batch and a sequence.
 WORKLOADS = [

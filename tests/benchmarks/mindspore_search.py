@@ -16,7 +16,7 @@ import warnings
 from pathlib import Path
 
 import shardplan as sp
-from tests.exporters.mindspore import simulation
+from tests.engines.mindspore import simulation
 
 DEVICES, GAP, LEAST_RATIO, REPEATS = 8, 0.01, 50, 5
 WIDTH, HEADS, BATCH, LENGTH = 1024, 16, 16, 512
@@ -30,7 +30,7 @@ def _net(name):
     import mindspore as ms
     import numpy as np
 
-    from tests.exporters.mindspore import nets
+    from tests.engines.mindspore import nets
 
     makers = {
         "mlp": lambda: nets.Mlp(WIDTH),
@@ -51,7 +51,7 @@ def mindspore_search(name, folder, mode):
     """Compile a training step, and save the strategies that it ends with."""
     from mindspore.graph.api import _cell_graph_executor as executor
 
-    from tests.exporters.mindspore import compiling
+    from tests.engines.mindspore import compiling
 
     compiling.start()
     searching = {"parallel_mode": "auto_parallel", "search_mode": mode}

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from shardplan.importers.builtin import BUILT_IN
+from shardplan.importers.huggingface.builtin import BUILT_IN
 
 SMALL = "--cluster h100:256 --mesh 32x8 --batch 64 --seq 8192"
 # Each request, and the most units that it may take.

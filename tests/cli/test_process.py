@@ -49,8 +49,8 @@ def python(*words, **options):
     [
         ("shardplan.cli.process", "ctrl_c"),
         ("numpy", "ctrl_c_in_a_library_that_hides_it"),
-        ("shardplan.report.strategies", "ctrl_c_in_a_library_that_hides_it"),
-        ("shardplan.report.strategies", "ctrl_c_in_a_finaliser"),
+        ("shardplan.operators.descriptions", "ctrl_c_in_a_library_that_hides_it"),
+        ("shardplan.operators.descriptions", "ctrl_c_in_a_finaliser"),
     ],
 )
 def test_ctrl_c_during_an_import_is_quiet(module, action):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from shardplan import Cluster, ShardplanError
-from shardplan.hardware.cluster_file import write_cluster_file
+from shardplan.hardware.cluster_writer import write_cluster_file
 from shardplan.hardware.presets import PRESETS
 
 PRESET = 'preset = "h100"\ndevices = 16\n'

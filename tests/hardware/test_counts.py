@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardplan import ShardplanError
-from shardplan.hardware.counts import DECIMAL_SUFFIXES, read_count, split_counts
+from shardplan.counts import DECIMAL_SUFFIXES, read_count, split_counts
 
 
 @pytest.mark.parametrize(

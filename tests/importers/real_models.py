@@ -1,6 +1,6 @@
 """Published architectures on the meta device, with the inputs of one step."""
 
-from shardplan.importers.builtin import BUILT_IN
+from shardplan.importers.huggingface.builtin import BUILT_IN
 
 BATCH, LENGTH = 8, 128
 _IDS, _IMAGES = (BATCH, LENGTH), (BATCH, 3, 224, 224)

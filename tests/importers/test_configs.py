@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import shardplan as sp
-from shardplan.importers.config import MODEL_TYPES
+from shardplan.importers.huggingface.config import MODEL_TYPES
 from tests.models import LLAMA, h100, llama, saved
 
 # The counts are those of the models that transformers builds.

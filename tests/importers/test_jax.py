@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import shardplan as sp
-from shardplan.graph.document import to_document
+from shardplan.graph.writing import to_document
 from tests.models import h100
 
 pytestmark = pytest.mark.engine

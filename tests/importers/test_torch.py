@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 import shardplan as sp
-from shardplan.importers.builtin import BUILT_IN
+from shardplan.importers.huggingface.builtin import BUILT_IN
 from shardplan.importers.tracing import translation
 from tests.importers.real_models import MODELS, MORE_MODELS, build
 from tests.models import LLAMA, h100, saved

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 import shardplan as sp
-from shardplan.importers.builtin import BUILT_IN
+from shardplan.importers.huggingface.builtin import BUILT_IN
 from tests.importers.real_models import build
 from tests.models import h100, saved
 

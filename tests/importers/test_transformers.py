@@ -5,7 +5,7 @@ import json
 import pytest
 
 import shardplan as sp
-from shardplan.importers.builtin import BUILT_IN
+from shardplan.importers.huggingface.builtin import BUILT_IN
 from tests.models import LLAMA, h100, saved
 
 pytestmark = pytest.mark.engine

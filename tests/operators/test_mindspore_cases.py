@@ -8,10 +8,10 @@ import pytest
 import shardplan as sp
 from shardplan.hardware.collectives import collective_cost
 from shardplan.hardware.mesh import Group, Mesh
-from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.layout import PENDING, Layout
 from shardplan.layout.resharding import Fabric
 from shardplan.operators.strategy import on_device_matrix
+from shardplan.units import TICKS_PER_SECOND
 from tests.operators.examples import operator
 from tests.operators.mindspore_cases import cases, needs_resharding, showing, transposes
 from tests.operators.references import matmul

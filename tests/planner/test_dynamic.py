@@ -6,7 +6,8 @@ import math
 import pytest
 
 import shardplan as sp
-from shardplan.graph.document import from_document, to_document
+from shardplan.graph.document import from_document
+from shardplan.graph.writing import to_document
 from tests.models import h100, saved
 from tests.operators.mindspore_cases import cases, showing, transposes
 from tests.planner.test_walk import assert_walks_alike

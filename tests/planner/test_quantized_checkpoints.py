@@ -5,7 +5,7 @@ import re
 import pytest
 
 import shardplan as sp
-from shardplan.importers.builtin import BUILT_IN
+from shardplan.importers.huggingface.builtin import BUILT_IN
 from tests.models import LLAMA, h100, llama, saved
 
 # The elements of `LLAMA`'s two layers' attention and MLPs, its head, and all of it.

@@ -8,7 +8,7 @@ import re
 import pytest
 
 import shardplan as sp
-from shardplan.planner import frameworks
+from shardplan.request import frameworks
 from tests import models
 from tests.models import MLP, h100, saved
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import shardplan as sp
-from shardplan.graph.document import to_document
+from shardplan.graph.writing import to_document
 from shardplan.hardware.kernels import Kernel, kernel_seconds
 from tests.models import h100, saved
 from tests.planner.test_walk import assert_walks_alike

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardplan as sp
-from shardplan.planner.restore import restored
+from shardplan.result.restore import restored
 from tests.models import chain, h100, llama
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 4096}

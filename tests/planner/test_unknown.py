@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import pytest
 
 import shardplan as sp
-from shardplan.graph.document import from_document, to_document
+from shardplan.graph.document import from_document
+from shardplan.graph.writing import to_document
 from shardplan.hardware.kernels import Kernel, kernel_seconds
 from tests.models import MLP, h100, saved
 from tests.planner.test_walk import assert_walks_alike

@@ -12,9 +12,10 @@ from collections import Counter
 import msgspec
 import numpy as np
 
-from shardplan.graph.document import from_document, to_document
+from shardplan.graph.document import from_document
 from shardplan.graph.inference import without_training_loss
 from shardplan.graph.mixed_precision import in_compute_type
+from shardplan.graph.writing import to_document
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.kernels import Kernel, kernel_seconds
 from shardplan.hardware.mesh import Mesh

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import shardplan as sp
-from shardplan.hardware.units import parse_bytes, parse_seconds, show_bytes
 from shardplan.report.pictures.of_plan import KINDS
+from shardplan.units import parse_bytes, parse_seconds, show_bytes
 from tests.models import chain, h100
 from tests.report.drawings import HOSTILE, Drawing
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import shardplan as sp
-from shardplan.report.folding import fold
+from shardplan.render.folding import fold
 from tests.models import chain, h100, llama
 
 

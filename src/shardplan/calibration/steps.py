@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardplan import files
+from shardplan.api.estimating import estimate
 from shardplan.calibration.constants import Constant, with_values
 from shardplan.calibration.fitting import Fit
 from shardplan.calibration.measurements import Series, Vector
@@ -17,7 +18,6 @@ from shardplan.errors import ShardplanError, unknown
 from shardplan.graph.graph import Graph
 from shardplan.hardware.cluster import Cluster
 from shardplan.importers.load import load
-from shardplan.planner.estimate import estimate
 
 MAX_ROWS = 100
 

@@ -8,7 +8,7 @@ from shardplan.calibration.constants import Constant
 from shardplan.calibration.entry import Calibration
 from shardplan.calibration.measurements import Vector
 from shardplan.hardware.cluster import Cluster
-from shardplan.report import text
+from shardplan.render import text
 
 
 def summary(calibration: Calibration) -> str:

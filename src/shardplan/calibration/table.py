@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from shardplan import files
+from shardplan.counts import read_count
 from shardplan.errors import ShardplanError
-from shardplan.hardware.counts import read_count
 
 _DELIMITERS = ",;\t"
 _SWAPPED_MARKS = str.maketrans(".,", ",.")

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import typer
 
 from shardplan import files
+from shardplan.counts import read_count, split_counts
 from shardplan.errors import ShardplanError
 from shardplan.hardware.cluster import Cluster
-from shardplan.hardware.counts import read_count, split_counts
-from shardplan.planner.pins import typed_value
+from shardplan.request.pins import typed_value
 
 
 def count_option(flag: str, explanation: str) -> Any:

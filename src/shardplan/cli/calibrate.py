@@ -7,7 +7,7 @@ import typer
 
 from shardplan.cli import arguments
 from shardplan.errors import ShardplanError
-from shardplan.hardware.cluster_file import write_cluster_file
+from shardplan.hardware.cluster_writer import write_cluster_file
 
 _LOGS = "The output of nccl-tests programs, such as all_reduce_perf."
 _GEMM = "Timed matrix products: a CSV with the columns m, n, k and microseconds. Repeatable."

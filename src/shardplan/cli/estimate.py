@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import shardplan
+from shardplan.api import estimating
 from shardplan.cli import arguments
 from shardplan.cli import model_options as shared
 from shardplan.cli.arguments import count_option
@@ -61,7 +61,7 @@ def estimate(
     hardware = arguments.parse_cluster(cluster, per_node, network)
     if output is not None:
         arguments.check_output(output, [model_file(model), Path(cluster)])
-    found = shardplan.estimate(
+    found = estimating.estimate(
         shared.loaded(model, batch, seq, dim, parameters, hardware, decode),
         hardware,
         dp=dp,

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from shardplan import files
+from shardplan.api.plan import Plan
 from shardplan.cli import arguments
 from shardplan.cli.model_options import option
 from shardplan.cli.progress import progress_bar
 from shardplan.errors import ShardplanError
-from shardplan.planner.plan import Plan
 
 _SAVED = "A plan saved with --output."
 _NAME = "An operator or a tensor. Default: the whole plan."

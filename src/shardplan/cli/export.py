@@ -8,13 +8,18 @@ from typing import Annotated
 import typer
 
 from shardplan import files
+from shardplan.api.plan import Plan
 from shardplan.cli import arguments
 from shardplan.errors import unknown
-from shardplan.planner.plan import Plan
 
 # Each module's `written` gives the text of a plan. None needs its framework.
-_WRITERS = {"torch": "torch.source", "jax": "jax.source", "mindspore": "mindspore.strategy_file"}
-_WRITERS |= {"html": "html", "iopddl": "iopddl"}
+_WRITERS = {
+    "torch": "engines.torch.source",
+    "jax": "engines.jax.source",
+    "mindspore": "engines.mindspore.strategy_file",
+    "html": "report.page",
+    "iopddl": "analysis.iopddl",
+}
 # Each module's `FRAMEWORK` has the rules and the form of its launch settings.
 _LAUNCHED = ("megatron", "torchtitan", "vllm", "sglang")
 _TO = (
@@ -39,8 +44,8 @@ def export(
         arguments.check_output(output, [plan])
     opened, verdict = Plan.load(plan), ""
     if name in _LAUNCHED:
-        framework = _exporter(f"launch.{name}").FRAMEWORK
-        content, verdict = _exporter("launch.entry").written(framework, opened)
+        framework = _exporter(f"engines.launch.{name}").FRAMEWORK
+        content, verdict = _exporter("engines.launch.entry").written(framework, opened)
     else:
         with files.naming(plan):
             content = _exporter(_WRITERS[name]).written(opened)
@@ -53,4 +58,4 @@ def export(
 
 
 def _exporter(module: str) -> ModuleType:
-    return importlib.import_module(f"shardplan.exporters.{module}")
+    return importlib.import_module(f"shardplan.{module}")

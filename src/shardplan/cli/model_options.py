@@ -5,16 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
+from shardplan.api.plan import Plan
 from shardplan.cli import arguments
 from shardplan.cli.arguments import count_option
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
 from shardplan.hardware.cluster import Cluster
 from shardplan.importers.load import load_with_default
-from shardplan.planner.frameworks import FRAMEWORKS
-from shardplan.planner.plan import Plan
-from shardplan.planner.precision import DEFAULT_OPTIMIZER, OPTIMIZERS, PRECISIONS
-from shardplan.planner.targets.find import TARGETS
+from shardplan.request.frameworks import FRAMEWORKS
+from shardplan.request.precision import DEFAULT_OPTIMIZER, OPTIMIZERS, PRECISIONS
+from shardplan.request.targets import TARGETS
 
 
 def option(metavar: str, explanation: str, *names: str) -> Any:

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
+from shardplan.api import planning as entry
 from shardplan.cli import arguments
 from shardplan.cli import model_options as shared
 from shardplan.cli.model_options import RECIPE_HELP, option
 from shardplan.cli.progress import progress_bar
 from shardplan.importers.load import model_file
-from shardplan.planner import entry
-from shardplan.planner.request import checked_time_limit
+from shardplan.request.request import checked_time_limit
 
 _TIME_LIMIT = "Like 30s or 2m. Then return the best plan so far, or else the first that fits."
 _MESH = "One stage's devices, like 32x8 or dp=32,tp=8, slowest links first. Default: searched."

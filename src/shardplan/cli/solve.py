@@ -10,7 +10,7 @@ import typer
 
 from shardplan.cli.model_options import option
 from shardplan.errors import NoPlanFitsError
-from shardplan.planner.request import checked_time_limit, parse_gap
+from shardplan.request.request import checked_time_limit, parse_gap
 
 if TYPE_CHECKING:
     from shardplan.solver.anytime import Anytime

@@ -31,8 +31,6 @@ def strategies(
     network: arguments.NetworkOption = None,
 ) -> None:
     """List the ways to split one operator, quickest first."""
-    from shardplan.report.strategies import strategies_page  # rich is slow to load
-
     hardware = arguments.parse_cluster(cluster, per_node, network)
     attributes = arguments.parse_assignments(attr, "--attr", "transpose_b=true")
     if reserved := attributes.keys() & _RESERVED:
@@ -40,4 +38,4 @@ def strategies(
     inputs = list(map(arguments.parse_shape, shapes))
     info = operator_info(operator, inputs, dtype=dtype, **attributes)
     found = info.strategies(hardware, mesh, allow_uneven=allow_uneven)
-    typer.echo(strategies_page(found))
+    typer.echo(str(found))

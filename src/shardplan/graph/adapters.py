@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from shardplan.errors import ShardplanError, suggest
-from shardplan.graph.document import from_document, to_document
+from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
 from shardplan.graph.linears import Linear, adapter_half, linears
+from shardplan.graph.writing import to_document
 
 MAX_RANK = 2**16
 # The product with alpha over the rank. Its value changes no price.

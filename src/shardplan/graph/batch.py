@@ -7,7 +7,8 @@ from fractions import Fraction
 from typing import Any
 
 from shardplan.errors import ShardplanError
-from shardplan.graph.graph import Graph, Node, Tensor
+from shardplan.graph.graph import Graph
+from shardplan.graph.parts import Node, Tensor
 from shardplan.layout.layout import Shape
 from shardplan.operators.info import OperatorInfo
 from shardplan.operators.registry import build, size_attributes

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from shardplan.errors import ShardplanError
 from shardplan.files import naming
-from shardplan.graph.graph import Graph, Tensor
+from shardplan.graph.graph import Graph
+from shardplan.graph.parts import Tensor
 from shardplan.hardware.dtypes import is_float
 from shardplan.operators.families.embedding import Embedding
 from shardplan.operators.info import OperatorInfo

@@ -6,10 +6,12 @@ from typing import Any
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.batch import divided, first_input
-from shardplan.graph.document import from_document, to_document
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.document import from_document
+from shardplan.graph.graph import Graph
 from shardplan.graph.linears import linears
+from shardplan.graph.parts import Node
 from shardplan.graph.slots import SlotMap
+from shardplan.graph.writing import to_document
 from shardplan.operators.families.attention import Attention
 from shardplan.sizes import ranges
 

@@ -1,15 +1,16 @@
 """A graph of tensors and operators, and the builder that checks it as it grows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardplan.errors import ShardplanError, suggest
 from shardplan.files import PathLike, naming, outlined, write
-from shardplan.graph.dimensions import Dimensions
+from shardplan.graph.display import graph_html
+from shardplan.graph.parts import GraphParts, Node, Tensor
+from shardplan.graph.writing import to_document
 from shardplan.hardware.dtypes import canonical_dtype, is_float
-from shardplan.layout.layout import Shape
 from shardplan.operators.families.unknown import stand_in
 from shardplan.operators.info import FAMILIES, OperatorInfo
 from shardplan.operators.registry import build, checked_shape, find_type, size_attributes
@@ -19,54 +20,6 @@ MAX_OPERATORS = 500_000
 
 # A number, a dynamic dimension's declaration, or an expression in the names of declared ones.
 Size = int | Mapping[str, Any] | str
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """An input, a parameter or a result. Only the first two can be marked `requires_grad`."""
-
-    name: str
-    shape: Shape
-    dtype: str
-    parameter: bool = False
-    requires_grad: bool = False
-    constant: bool = False
-
-
-@dataclass(frozen=True)
-class Node:
-    """One operator of a graph, with the names of the tensors that it reads and makes."""
-
-    name: str
-    info: OperatorInfo
-    inputs: tuple[str, ...]
-    results: tuple[str, ...]
-
-
-class Operand(NamedTuple):
-    """What a primitive reads. `maker` is the number of the primitive that made it.
-
-    It is input `read` of the primitive's operator, reshaped, and `swapped` in its last two
-    dimensions or not. One that lies inside a merged operator has no `read`.
-    """
-
-    shape: Shape
-    maker: int | None
-    read: int | None = None
-    swapped: bool = False
-
-
-class Primitive(NamedTuple):
-    """A call as a MindIR file has it. Importing merges some, but a strategy file names them all.
-
-    `node` is the operator whose result it makes, if there is one. Only a transpose has a `perm`.
-    """
-
-    name: str
-    shape: Shape
-    operands: tuple[Operand, ...]
-    node: str | None = None
-    perm: tuple[int, ...] = ()
 
 
 def check_operator_count(count: int) -> None:
@@ -102,7 +55,7 @@ def _check_operands(info: OperatorInfo, operands: list[Tensor], attributes: dict
             )
 
 
-class Graph:
+class Graph(GraphParts):
     """A model's forward pass over the global batch. Operators run in the order they are added.
 
     `tokens` is how many a step processes, for the tokens per second in a plan. A dynamic size is
@@ -110,32 +63,12 @@ class Graph:
     """
 
     def __init__(self, name: str = "graph", tokens: int | None = None) -> None:
-        self.name, self.tokens = name, tokens
-        self.tensors: dict[str, Tensor] = {}
-        self.nodes: list[Node] = []
-        self.dimensions = Dimensions()
-        self._outputs: list[str] = []
-        self._primitives: list[Primitive] = []  # the last one stands for the caller
-        self._float32: set[str] = set()  # the operators that the model keeps in float32
+        super().__init__(name, tokens)
         self._config: dict[str, Any] | None = None  # with one, no caller's loop is written yet
         self._source: Graph | None = None  # what it was made from, for adapters or for decoding
 
-    @property
-    def tokens(self) -> int | None:
-        """How many a step processes, if that is known."""
-        return self._tokens
-
-    @tokens.setter
-    def tokens(self, count: int | None) -> None:
-        self._tokens: int | None = without_numpy(count)
-
-    def __repr__(self) -> str:
-        return f"Graph({self.name!r}, {len(self.nodes):,} operators, {len(self.tensors):,} tensors)"
-
     def _repr_html_(self) -> str:
-        from shardplan.report import display
-
-        return display.graph(self)
+        return graph_html(self)
 
     def input(
         self,
@@ -209,18 +142,8 @@ class Graph:
         with naming("outputs"):
             self._outputs += [self._find(tensor).name for tensor in tensors]
 
-    @property
-    def outputs(self) -> list[str]:
-        """The names of the outputs."""
-        if self._outputs:
-            return list(dict.fromkeys(self._outputs))
-        read = {name for node in self.nodes for name in node.inputs}
-        return [name for node in self.nodes for name in node.results if name not in read]
-
     def save(self, path: PathLike) -> None:
         """Write a graph file, so that a traced model can be planned again without its framework."""
-        from shardplan.graph.document import to_document  # it builds graphs, so it imports this
-
         write(path, outlined(to_document(self), {"tensors": {}, "nodes": {}}).encode())
 
     def _sizes(self, attribute: str, value: Any) -> Any:

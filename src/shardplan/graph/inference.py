@@ -1,7 +1,8 @@
 """The part of a training graph that inference runs."""
 
-from shardplan.graph.document import from_document, to_document
+from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
+from shardplan.graph.writing import to_document
 
 
 def without_training_loss(graph: Graph) -> Graph:

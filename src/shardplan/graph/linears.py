@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.parts import Node
 from shardplan.operators.families.cached_attention import LatentAttention
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.experts import Experts

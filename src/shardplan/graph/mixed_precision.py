@@ -16,8 +16,10 @@ import math
 from collections import defaultdict
 from typing import Any
 
-from shardplan.graph.document import from_document, to_document
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.document import from_document
+from shardplan.graph.graph import Graph
+from shardplan.graph.parts import Node
+from shardplan.graph.writing import to_document
 from shardplan.hardware.dtypes import element_bytes, is_float
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.elementwise import Elementwise

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, get_args
 
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
 from shardplan.graph.layers import Block
+from shardplan.graph.parts import Node
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.cross_entropy import CrossEntropy

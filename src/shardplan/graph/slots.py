@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from shardplan.graph.batch import first_input
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
 from shardplan.graph.linears import adapter_half
+from shardplan.graph.parts import Node
 from shardplan.hardware.dtypes import is_float
 from shardplan.layout.arrangements import Slot
 

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
+from shardplan.graph.parts import Node
 from shardplan.hardware.dtypes import is_float
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.contraction import Contraction

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass, replace
 
+from shardplan.counts import read_count
 from shardplan.errors import ShardplanError
 from shardplan.files import PathLike
 from shardplan.hardware.cluster_file import read_cluster_file
-from shardplan.hardware.counts import read_count
 from shardplan.hardware.device import Device, Link
 from shardplan.hardware.names import parse_cluster_name
 from shardplan.hardware.presets import PRESETS
 from shardplan.hardware.torus import torus_dimensions, wrapped_sides
-from shardplan.hardware.units import parse_network_rate
+from shardplan.render.html import stacked
+from shardplan.render.tables import Page
+from shardplan.units import parse_network_rate, show_bytes
 
 MAX_DEVICES = 262_144
 _COUNTS = {"devices": "the device count", "per_node": "devices per node"}
@@ -71,9 +73,21 @@ class Cluster:
         return replace(cluster, network=replace(cluster.network, bytes_per_second=rate))
 
     def _repr_html_(self) -> str:
-        from shardplan.report import display
-
-        return display.cluster(self)
+        """Its topology, then one device's figures and the totals."""
+        device = self.device
+        usable = device.usable_bytes
+        compute = (
+            f"{device.flops_per_second / 1e12:,.4g} TFLOP/s a device in bfloat16,"
+            f" {self.devices * device.flops_per_second / 1e15:,.2f} PFLOP/s in all"
+        )
+        memory = (
+            f"{show_bytes(usable)} a device after a reserve of {show_bytes(device.reserve_bytes)},"
+            f" at {device.memory_bytes_per_second / 1e9:,.0f} GB/s;"
+            f" {show_bytes(self.devices * usable)} in all"
+        )
+        return stacked(
+            Page([("Cluster", [repr(self)]), ("Compute", [compute]), ("Memory", [memory])], {})
+        )
 
     def __repr__(self) -> str:
         nodes = -(-self.devices // self.per_node)

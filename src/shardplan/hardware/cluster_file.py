@@ -3,20 +3,16 @@
 import tomllib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
 
-from shardplan import files
+from shardplan import files, units
+from shardplan.counts import read_count
 from shardplan.errors import ShardplanError, either, unknown
-from shardplan.hardware import units
-from shardplan.hardware.counts import read_count
 from shardplan.hardware.device import Device, Link, Topology, Wraparound
 from shardplan.hardware.names import find_preset
 from shardplan.hardware.presets import PRESETS, RESERVE_SHARE
-
-if TYPE_CHECKING:
-    from shardplan.hardware.cluster import Cluster
 
 T = TypeVar("T")
 # A bare number is let through here so that the unit's parser can say what is missing.
@@ -25,7 +21,7 @@ _Share = Annotated[float, msgspec.Meta(gt=0, le=1)] | None
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)] | None
 
 
-class _DeviceTable(msgspec.Struct):
+class DeviceTable(msgspec.Struct):
     name: str | None = None
     flops: _Quantity = None
     fp8_gain: Annotated[float, msgspec.Meta(ge=1, le=16)] | None = None
@@ -41,7 +37,7 @@ class _DeviceTable(msgspec.Struct):
     approximate: bool | None = None
 
 
-class _LinkTable(msgspec.Struct):
+class LinkTable(msgspec.Struct):
     name: str | None = None
     bandwidth: _Quantity = None
     topology: Topology | None = None
@@ -58,15 +54,15 @@ class _ClusterFile(msgspec.Struct):
     devices: int
     preset: str | None = None
     per_node: int | None = None
-    device: _DeviceTable = msgspec.field(default_factory=_DeviceTable)
-    link: _LinkTable = msgspec.field(default_factory=_LinkTable)
-    network: _LinkTable = msgspec.field(default_factory=_LinkTable)
+    device: DeviceTable = msgspec.field(default_factory=DeviceTable)
+    link: LinkTable = msgspec.field(default_factory=LinkTable)
+    network: LinkTable = msgspec.field(default_factory=LinkTable)
 
 
 _TABLES: dict[str, type[msgspec.Struct]] = {
-    "device": _DeviceTable,
-    "link": _LinkTable,
-    "network": _LinkTable,
+    "device": DeviceTable,
+    "link": LinkTable,
+    "network": LinkTable,
 }
 _CHOICES = {"topology": get_args(Topology), "wraparound": get_args(Wraparound)}
 
@@ -156,7 +152,7 @@ def _given(value: T | None, default: T) -> T:
     return default if value is None else value
 
 
-def _device(base: Device, table: _DeviceTable) -> Device:
+def _device(base: Device, table: DeviceTable) -> Device:
     memory = _figure(units.parse_bytes, table.memory, "device.memory", base.memory_bytes, 1)
     reserve = _figure(units.parse_bytes, table.reserve, "device.reserve", memory * RESERVE_SHARE)
     if reserve >= memory:
@@ -195,7 +191,7 @@ def _device(base: Device, table: _DeviceTable) -> Device:
     )
 
 
-def _link(base: Link, table: _LinkTable, key: str) -> Link:
+def _link(base: Link, table: LinkTable, key: str) -> Link:
     seconds = units.parse_seconds
     rate = units.parse_network_rate if key == "network" else units.parse_bytes_per_second
     fit = replace(
@@ -210,62 +206,3 @@ def _link(base: Link, table: _LinkTable, key: str) -> Link:
     bandwidth = _figure(rate, table.bandwidth, f"{key}.bandwidth", base.bytes_per_second, 1)
     topology, wraparound = table.topology or base.topology, table.wraparound or base.wraparound
     return Link(table.name or base.name, bandwidth, fit, topology, wraparound)
-
-
-def write_cluster_file(path: files.PathLike, cluster: "Cluster", comment: str) -> None:
-    """Every figure is written, so the file means the same after a preset changes."""
-    lines = [f"# {line}".rstrip() for line in comment.splitlines()]
-    lines += ["", f"devices = {cluster.devices}", f"per_node = {cluster.per_node}"]
-    link, network = cluster.link, cluster.network
-    tables = {
-        "device": _device_table(cluster.device),
-        "link": _link_table(link, f"{link.bytes_per_second / 1e9:.15g} GB/s"),
-        "network": _link_table(network, f"{network.bytes_per_second * 8 / 1e9:.15g} Gb/s"),
-    }
-    for name, table in tables.items():
-        lines += ["", f"[{name}]"]
-        figures = msgspec.to_builtins(table).items()
-        lines += [f"{key} = {_toml(value)}" for key, value in figures if value is not None]
-    files.write(path, "\n".join([*lines, ""]).encode())
-
-
-def _toml(value: object) -> str:
-    """A JSON scalar is a TOML one, except that TOML wants DEL escaped."""
-    return msgspec.json.encode(value).decode().replace("\x7f", "\\u007f")
-
-
-def _size(size_bytes: int) -> str:
-    return f"{size_bytes} B" if size_bytes % units.GIB else f"{size_bytes // units.GIB} GiB"
-
-
-def _device_table(device: Device) -> _DeviceTable:
-    return _DeviceTable(
-        name=device.name,
-        flops=f"{device.flops_per_second / 1e12:.15g} TFLOP/s",
-        fp8_gain=device.fp8_gain,
-        float32_share=device.float32_share,
-        memory=_size(device.memory_bytes),
-        reserve=_size(device.reserve_bytes),
-        memory_bandwidth=f"{device.memory_bytes_per_second / 1e9:.15g} GB/s",
-        compute_efficiency=device.fit.compute_efficiency,
-        memory_efficiency=device.fit.memory_efficiency,
-        launch=f"{device.fit.launch_seconds * 1e6:.15g} us",
-        edge=device.fit.edge_elements,
-        depth=device.fit.depth_elements,
-        approximate=device.approximate,
-    )
-
-
-def _link_table(link: Link, bandwidth: str) -> _LinkTable:
-    return _LinkTable(
-        name=link.name,
-        bandwidth=bandwidth,
-        topology=link.topology,
-        wraparound=link.wraparound if link.topology.startswith("torus") else None,
-        efficiency=link.fit.efficiency,
-        launch=f"{link.fit.launch_seconds * 1e6:.15g} us",
-        hop=f"{link.fit.hop_seconds * 1e6:.15g} us",
-        ramp=link.fit.ramp,
-        all_reduce_gain=link.fit.all_reduce_gain,
-        own_share=link.fit.own_share,
-    )

@@ -9,8 +9,8 @@ from numbers import Integral
 
 import numpy as np
 
+from shardplan.counts import read_count
 from shardplan.errors import ShardplanError, either
-from shardplan.hardware.counts import read_count
 from shardplan.sizes import without_numpy
 
 MeshLike = str | int | Sequence[int] | Mapping[str, int]

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
+from shardplan.counts import read_count
 from shardplan.errors import ShardplanError, unknown
-from shardplan.hardware.counts import read_count
 from shardplan.hardware.presets import PRESETS, Preset
 
 _BRANDS = re.compile(r"nvidia|geforce|tesla|amd|instinct|huawei|google")

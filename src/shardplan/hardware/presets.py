@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from shardplan.hardware.device import Device, KernelFit, Link, LinkFit, Topology
-from shardplan.hardware.units import GIB
+from shardplan.units import GIB
 
 # Assumed: the runtime's context, communication buffers and fragmentation.
 RESERVE_SHARE = 0.05

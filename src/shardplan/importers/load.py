@@ -8,10 +8,10 @@ from shardplan import files
 from shardplan.errors import ShardplanError, suggest
 from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
-from shardplan.importers import hub
-from shardplan.importers.builtin import BUILT_IN, built_in_name, published_config
-from shardplan.importers.checkpoint import MODELOPT_FILE, with_modelopt_file
-from shardplan.importers.config import from_config
+from shardplan.importers.huggingface import hub
+from shardplan.importers.huggingface.builtin import BUILT_IN, built_in_name, published_config
+from shardplan.importers.huggingface.checkpoint import MODELOPT_FILE, with_modelopt_file
+from shardplan.importers.huggingface.config import from_config
 from shardplan.sizes import GivenSizes
 
 # The options that each kind of file takes.

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
+from shardplan.render.html import stacked
+from shardplan.render.tables import Column, Table, count_column
 from shardplan.sizes import smallest
 
 Shape = tuple[int, ...]
@@ -51,9 +53,19 @@ class Layout(tuple[Placement, ...]):
         return " ".join(word(*placement) for placement in self)
 
     def _repr_html_(self) -> str:
-        from shardplan.report import display
+        """What each mesh axis does."""
 
-        return display.layout(self)
+        def meaning(placement: Placement) -> str:
+            if placement == REPLICATED:
+                return "every device has the same values"
+            if placement == PENDING:
+                return "each device holds a term of a sum"
+            dimension, blocks = placement
+            return f"splits {f'each of {blocks:,} blocks of ' * (blocks > 1)}dimension {dimension}"
+
+        columns = [count_column("axis", "Mesh axis"), Column("word", "Layout")]
+        rows = [[axis, repr(Layout([each])), meaning(each)] for axis, each in enumerate(self)]
+        return stacked(Table([*columns, Column("meaning", "Meaning")], rows))
 
     def axes_with(self, placement: Placement) -> tuple[int, ...]:
         """The axes that are replicated, or that have a pending sum."""

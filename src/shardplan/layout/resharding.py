@@ -14,11 +14,11 @@ from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.collectives import CollectiveCost, CollectiveKind, collective_cost
 from shardplan.hardware.kernels import Amount
 from shardplan.hardware.mesh import Group, Mesh
-from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout import moves
 from shardplan.layout.layout import PENDING, REPLICATED, Layout, Placement, Shape, at_end
 from shardplan.layout.moves import STEP_KINDS, Integers, StepKind
 from shardplan.sizes import multiple
+from shardplan.units import TICKS_PER_SECOND
 
 Table = NDArray[np.float64]
 Indices = NDArray[np.intp]

@@ -1,11 +1,9 @@
 """The base of every operator: a family declares its factors and work, and the rest is derived."""
 
-import importlib
-import pkgutil
 from abc import ABCMeta, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,41 +13,37 @@ from shardplan.hardware.cluster import Cluster, check_cluster
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.kernels import Amount, Kernel, Product, kernel_seconds
 from shardplan.hardware.mesh import Mesh, MeshLike, parse_mesh
-from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.arrangements import arrangements
 from shardplan.layout.layout import Layout, Shape, at_end
 from shardplan.layout.resharding import Fabric
-from shardplan.operators import families
 from shardplan.operators.declared import sized_rule
+from shardplan.operators.descriptions import SPLITTING
 from shardplan.operators.rule import Rule
 from shardplan.operators.splits import Splits, every_factor_split, factor_splits_for
+from shardplan.operators.strategies import Strategies
 from shardplan.operators.strategy import Strategy, on_device_matrix, strategy_on
 from shardplan.operators.work import Kept, Shard, Usage
+from shardplan.render.html import stacked
+from shardplan.render.tables import Column, Page, Table
 from shardplan.sizes import ranges, without_numpy
+from shardplan.units import TICKS_PER_SECOND
 
 FAMILIES: dict[str, type["OperatorInfo"]] = {}
 
 
-@cache
-def load_families() -> None:
-    """A built-in family needs only its file to be found."""
-    for module in pkgutil.iter_modules(families.__path__):
-        importlib.import_module(f"{families.__name__}.{module.name}")
-
-
-class _BuiltByType(ABCMeta):
+class BuiltByType(ABCMeta):
     """Calling the abstract base builds the family that its first argument names."""
+
+    build: Callable[..., "OperatorInfo"]  # the registry of families sets it
 
     def __call__(cls, /, *arguments: Any, **keywords: Any) -> Any:
         if cls is not OperatorInfo:
             return super().__call__(*arguments, **keywords)
-        from shardplan.operators.registry import operator_info  # it lists this class's subclasses
-
-        return operator_info(*arguments, **keywords)
+        return BuiltByType.build(*arguments, **keywords)
 
 
 @dataclass(frozen=True, repr=False)
-class OperatorInfo(metaclass=_BuiltByType):
+class OperatorInfo(metaclass=BuiltByType):
     """One operator with its shapes. `OperatorInfo(...)` is `shardplan.operator_info(...)`.
 
     A subclass lists its `types`, adds its attributes as fields, and writes `declare`. A user's
@@ -72,7 +66,6 @@ class OperatorInfo(metaclass=_BuiltByType):
         types = cls.__dict__.get("types", () if cls.built_in else cls.__name__)
         types = [types] if isinstance(types, str) else types
         if not cls.built_in:
-            load_families()
             taken = [name for name in FAMILIES if name.lower() in map(str.lower, types)]
             if fixed := [name for name in taken if FAMILIES[name].built_in]:
                 raise ShardplanError(f"{fixed[0]} is built in; give your operator another name")
@@ -210,9 +203,14 @@ class OperatorInfo(metaclass=_BuiltByType):
         return f"{self.type}({inputs} -> {outputs}, {self.output_dtypes[0]}{attributes})"
 
     def _repr_html_(self) -> str | None:
-        from shardplan.report import display
-
-        return display.operator(self)
+        """Its rule, and what splitting each factor does."""
+        columns = [Column("factor", "Factor"), Column("size", "Size", str)]
+        rows = [[each.name, each.size, SPLITTING[each.kind]] for each in self.rule.factors]
+        return stacked(
+            Page([("Operator", [repr(self)]), ("Rule", [repr(self.rule)])], {}),
+            Table([*columns, Column("splitting", "Splitting it")], rows),
+            "strategies(cluster) lists the ways to split it.",
+        )
 
     def shard(
         self, strategies: Sequence[Layout], mesh_sizes: Sequence[int], *, least: bool = False
@@ -238,20 +236,21 @@ class OperatorInfo(metaclass=_BuiltByType):
 
     def strategies(
         self, cluster: Cluster, mesh: MeshLike | None = None, *, allow_uneven: bool = False
-    ) -> "Strategies":
+    ) -> Strategies:
         """Every valid set of splits, each on its own device matrix or on `mesh`, cheapest first."""
         check_cluster(cluster)
         rule = self.rule.uneven if allow_uneven else self.rule
+        facts = {"Operator": repr(self), "Rule": repr(self.rule), "Cluster": repr(cluster)}
         if mesh is not None:
             fabric = Fabric(cluster, parse_mesh(mesh, cluster.devices))
             layouts = arrangements(rule.sizes, rule.slots, fabric.mesh.sizes)
             priced = (self.priced(fabric, each) for each in layouts)
-            return Strategies(sorted(priced, key=_cheapest_first))._of(self, cluster)
+            return Strategies(sorted(priced, key=_cheapest_first), facts)
         found = (self._alone(cluster, s) for s in every_factor_split(rule, cluster.devices))
         by_splits: dict[Splits, Strategy] = {}
         for strategy in sorted(found, key=_cheapest_first):
             by_splits.setdefault(strategy.splits, strategy)
-        return Strategies(by_splits.values())._of(self, cluster)
+        return Strategies(by_splits.values(), facts)
 
     def strategy(
         self, cluster: Cluster, splits: Sequence[Sequence[int]], *, allow_uneven: bool = False
@@ -287,30 +286,6 @@ class OperatorInfo(metaclass=_BuiltByType):
             for kind in ("all_reduce", "reduce_scatter")
         )
         return float(compute), all_reduce, reduce_scatter
-
-
-class Strategies(list[Strategy]):
-    """A list that a notebook, and `print`, show as a table."""
-
-    def _of(self, info: OperatorInfo, cluster: Cluster) -> "Strategies":
-        self._info, self._cluster = info, cluster
-        return self
-
-    def __str__(self) -> str:
-        from shardplan.report.strategies import strategies_page
-
-        return repr(strategies_page(self))
-
-    def _repr_html_(self) -> str:
-        from shardplan.report.strategies import strategies_page
-
-        return strategies_page(self)._repr_html_()
-
-    def to_pandas(self) -> Any:
-        """A DataFrame with a row for each."""
-        from shardplan.report.strategies import strategies_table
-
-        return strategies_table(self).to_pandas()
 
 
 def _cheapest_first(strategy: Strategy) -> tuple[float, list[int]]:

@@ -9,8 +9,9 @@ from typing import Any
 
 from shardplan.errors import ShardplanError
 from shardplan.layout.layout import Shape
-from shardplan.operators.info import OperatorInfo, Strategies
+from shardplan.operators.info import OperatorInfo
 from shardplan.operators.rule import Rule
+from shardplan.operators.strategies import Strategies
 from shardplan.operators.strategy import Strategy
 from shardplan.sizes import Dynamic, Range, dynamic
 

@@ -1,7 +1,9 @@
 """Build an operator from its name, shapes and attributes."""
 
+import importlib
 import inspect
 import math
+import pkgutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import cache, lru_cache
@@ -13,7 +15,8 @@ import msgspec
 from shardplan.errors import ShardplanError, suggest, unknown
 from shardplan.hardware.dtypes import canonical_dtype, is_float
 from shardplan.layout.layout import Shape
-from shardplan.operators.info import FAMILIES, OperatorInfo, load_families
+from shardplan.operators import families
+from shardplan.operators.info import FAMILIES, BuiltByType, OperatorInfo
 from shardplan.operators.open_shapes import UNKNOWN_RANK, Bounds, OpenInfo, Shapes, bounded, guessed
 from shardplan.sizes import Dynamic, without_numpy
 
@@ -21,10 +24,13 @@ MAX_RANK = 8
 # Byte counts must stay exact in float64, with room to add them up.
 MAX_ELEMENTS = 2**48
 
+# A family registers itself as it is declared, so a built-in one needs only its file to be found.
+for _module in pkgutil.iter_modules(families.__path__):
+    importlib.import_module(f"{families.__name__}.{_module.name}")
+
 
 def operator_types() -> dict[str, str]:
     """Every operator's name, by its lower case."""
-    load_families()
     return _by_lower_case(tuple(FAMILIES))
 
 
@@ -137,6 +143,9 @@ def operator_info(
             f" stated {list(stated)}; correct the outputs, or leave them out"
         )
     return info
+
+
+BuiltByType.build = operator_info
 
 
 def build(

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from shardplan.hardware.units import show_seconds
 from shardplan.layout.device_order import DeviceOrder, device_order
 from shardplan.layout.layout import REPLICATED, Layout, Shape
+from shardplan.layout.pictures import Operand, shards
+from shardplan.operators.descriptions import collectives_needed, what_it_splits
 from shardplan.operators.rule import Rule
 from shardplan.operators.splits import Splits
-
-if TYPE_CHECKING:
-    from shardplan.report.pictures import Picture
+from shardplan.render.canvas import Picture
+from shardplan.render.html import stacked
+from shardplan.render.tables import Column, Table, count_column, seconds_column
+from shardplan.render.text import compact
+from shardplan.units import show_seconds
 
 # For each dimension, the device-matrix axis that splits it, counted from the right as MindSpore
 # does: -1 for none, and a tuple, outermost first, for several.
@@ -63,16 +65,23 @@ class Strategy:
     def __hash__(self) -> int:
         return hash(self._identity)
 
-    def picture(self) -> "Picture":
+    def picture(self) -> Picture:
         """Its operands, cut into shards and labelled by device."""
-        from shardplan.report.pictures.shards import strategy_shards
-
-        return strategy_shards(self)
+        rule, own = self._rule, [self._layout]
+        inputs, outputs = (side.split(", ") for side in repr(rule).split(" -> "))
+        operands = [
+            Operand(f"Input {at}: {inputs[at]}", rule.shape(each), rule.input_layouts(at, own)[0])
+            for at, each in enumerate(rule.inputs)
+        ]
+        operands += [
+            Operand(f"Result: {outputs[at]}", rule.shape(each), rule.output_layouts(at, own)[0])
+            for at, each in enumerate(rule.outputs)
+        ]
+        return shards(f"{rule}, split {compact(self.splits)}", operands, self.device_matrix)
 
     def _repr_html_(self) -> str:
-        from shardplan.report import display
-
-        return display.strategy(self)
+        """Its row of the strategies' table, and its shards."""
+        return stacked(strategies_table([self]), self.picture())
 
     def __repr__(self) -> str:
         text = f"{self.splits} on device matrix {self.device_matrix}"
@@ -154,3 +163,47 @@ def strategy_on(
         _rule=rule,
         _layout=layout,
     )
+
+
+_COLUMNS = (
+    Column("splits", "Splits"),
+    Column("meaning", "What it splits"),
+    Column("collective", "Collective"),
+    Column("device_matrix", "Device matrix"),
+    Column("tensor_maps", "Tensor maps"),
+    Column("slice_shapes", "Slices"),
+    count_column("repeats", "Repeats"),
+    count_column("reduction_size", "Sum over"),
+    seconds_column("compute_seconds", "Compute"),
+    seconds_column("reduction_seconds", "All-reduce"),
+    seconds_column("seconds", "Total"),
+    seconds_column("reduce_scatter_seconds", "Reduce-scatter"),
+)
+
+
+def strategies_table(strategies: Sequence[Strategy]) -> Table:
+    """One with no sum to finish has no figures for that."""
+    return Table(_COLUMNS, list(map(_row, strategies)))
+
+
+def _row(strategy: Strategy) -> list[object]:
+    reduces = strategy.reduction_size > 1
+    split = strategy._rule, strategy._layout, strategy.device_matrix
+    return [
+        compact(strategy.splits),
+        what_it_splits(*split),
+        collectives_needed(*split),
+        "x".join(map(str, strategy.device_matrix)),
+        compact(strategy.tensor_maps),
+        _slices(strategy.slice_shapes),
+        strategy.repeats,
+        strategy.reduction_size if reduces else None,
+        strategy.compute_seconds,
+        strategy.reduction_seconds if reduces else None,
+        strategy.seconds,
+        strategy.reduce_scatter_seconds if reduces else None,
+    ]
+
+
+def _slices(shapes: Sequence[Shape]) -> str:
+    return ", ".join("x".join(map(str, shape)) or "scalar" for shape in shapes)

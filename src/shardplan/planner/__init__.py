@@ -1,1 +1,1 @@
-"""Prices a graph into tables, searches candidates, and returns a `Plan`."""
+"""A request in, a result out: plans, estimates and replanning."""

@@ -4,14 +4,14 @@ import math
 
 from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES
-from shardplan.hardware.units import show_bytes
 from shardplan.operators.families.unknown import Unknown
-from shardplan.planner.pins import show_pins
-from shardplan.planner.plan import OPTIMAL_GAP, spelled
-from shardplan.planner.readout import Readout
-from shardplan.planner.request import Request
-from shardplan.planner.search import CandidateSearch
-from shardplan.planner.tables import Tables
+from shardplan.request.pins import show_pins
+from shardplan.request.request import Request
+from shardplan.result.readout import Readout
+from shardplan.result.record import OPTIMAL_GAP, spelled
+from shardplan.search.search import CandidateSearch
+from shardplan.search.tables import Tables
+from shardplan.units import show_bytes
 
 
 def why_no_plan(search: CandidateSearch, tables: Tables) -> ShardplanError:

@@ -1,4 +1,4 @@
-"""Turn a finished search into a `Plan`."""
+"""Turn a finished search into a plan's record."""
 
 import math
 from collections import Counter
@@ -8,36 +8,38 @@ from typing import cast
 
 from msgspec import structs
 
-from shardplan.graph.document import to_document
+from shardplan.cost.masks import unmasked
+from shardplan.cost.options import Options
+from shardplan.cost.pricing import Pricing
+from shardplan.graph.writing import to_document
 from shardplan.hardware.kernels import peak_flops_per_second, with_tf32
-from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.layout.resharding import Fabric
-from shardplan.planner.fallbacks import fallback_seconds
-from shardplan.planner.knobs import Recipe
-from shardplan.planner.lifetimes import LOSS_CHUNKS
-from shardplan.planner.masks import unmasked
 from shardplan.planner.no_plan import why_no_plan
-from shardplan.planner.options import Options
-from shardplan.planner.pipeline import Found
-from shardplan.planner.plan import (
+from shardplan.planner.serving import serving_record
+from shardplan.request.knobs import Recipe
+from shardplan.result.fallbacks import fallback_seconds
+from shardplan.result.readout import Readout
+from shardplan.result.record import (
     FORMAT,
     OPTIMAL_GAP,
     BaselineRecord,
     Context,
-    Plan,
+    PlanRecord,
     RecipeRecord,
     Searched,
 )
-from shardplan.planner.pricing import Pricing
-from shardplan.planner.readout import Readout
-from shardplan.planner.search import CandidateSearch
-from shardplan.planner.serving import serving_record
-from shardplan.planner.tables import Tables
-from shardplan.planner.tuning import baselines_of, recipe_found
+from shardplan.search.pipeline import Found
+from shardplan.search.search import CandidateSearch
+from shardplan.search.tables import Tables
+from shardplan.search.tuning import baselines_of, recipe_found
 from shardplan.sizes import ranges
+from shardplan.step.lifetimes import LOSS_CHUNKS
+from shardplan.units import TICKS_PER_SECOND
 
 
-def make_plan(search: CandidateSearch, tables: Tables, baselines: Mapping[str, Found]) -> Plan:
+def make_plan(
+    search: CandidateSearch, tables: Tables, baselines: Mapping[str, Found]
+) -> PlanRecord:
     """The search's best, beside the baselines."""
     if search.best is None:
         raise why_no_plan(search, tables)
@@ -45,7 +47,7 @@ def make_plan(search: CandidateSearch, tables: Tables, baselines: Mapping[str, F
     return structs.replace(_plan(search.best, search, tables), baselines=records)
 
 
-def make_estimate(search: CandidateSearch, tables: Tables) -> Plan:
+def make_estimate(search: CandidateSearch, tables: Tables) -> PlanRecord:
     """A recipe's plan. Its axes are named for their purposes."""
     found = search.best
     assert found and found.mask.splitting
@@ -58,12 +60,12 @@ def make_estimate(search: CandidateSearch, tables: Tables) -> Plan:
     return structs.replace(_plan(found, search, tables), mesh_axes=names, recipe=recipe)
 
 
-def _plan(found: Found, search: CandidateSearch, tables: Tables) -> Plan:
+def _plan(found: Found, search: CandidateSearch, tables: Tables) -> PlanRecord:
     step, readout = tables.step, Readout(found, tables.stages)
     graph, seconds = step.graph, found.ticks / TICKS_PER_SECOND
     parameters = {t.name: math.prod(t.shape) for t in graph.tensors.values() if t.parameter}
     storages = list(dict.fromkeys(route.storage for route in step.routes if route.storage))
-    return Plan(
+    return PlanRecord(
         format=FORMAT,
         status="optimal" if found.ticks <= search.bound * (1 + OPTIMAL_GAP) else "feasible",
         stopped_early=not search.finished,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardplan import files
+from shardplan.cost.targets.find import find_masks
 from shardplan.errors import ShardplanError
 from shardplan.graph.adapters import with_adapters
 from shardplan.graph.decoding import decoding
@@ -14,16 +15,16 @@ from shardplan.graph.inference import without_training_loss
 from shardplan.graph.mixed_precision import in_compute_type
 from shardplan.hardware.cluster import Cluster, check_cluster
 from shardplan.hardware.mesh import MeshLike, parse_mesh, read_mesh
-from shardplan.planner.frameworks import checked_framework
-from shardplan.planner.parameters import with_sparse_tables
-from shardplan.planner.pins import WrittenPins, strategies_in, written_pins
-from shardplan.planner.precision import Precision, find_optimizers, find_precision, is_tf32
-from shardplan.planner.quantization import FORMATS, narrow_name, of_config
-from shardplan.planner.request import Request, checked_globs, memory_limit, pins_of
-from shardplan.planner.step import Step
-from shardplan.planner.tables import Tables
-from shardplan.planner.targets.find import checked_target, find_target
-from shardplan.planner.targets.mindspore import strategy_pins
+from shardplan.importers.mindir.strategy_file import strategies_in, strategy_pins
+from shardplan.request.frameworks import checked_framework
+from shardplan.request.pins import WrittenPins, written_pins
+from shardplan.request.precision import Precision, find_optimizers, find_precision, is_tf32
+from shardplan.request.quantization import FORMATS, narrow_name, of_config
+from shardplan.request.request import Request, checked_globs, memory_limit, pins_of
+from shardplan.request.targets import checked_target
+from shardplan.search.tables import Tables
+from shardplan.step.parameters import with_sparse_tables
+from shardplan.step.step import Step
 
 
 def plain_request(
@@ -135,7 +136,7 @@ def tables_for(graph: Graph, cluster: Cluster, request: Request) -> Tables:
     graph._config, graph._source = given._config, source
     devices = request.mesh.devices if request.mesh else cluster.devices
     pins = pins_of(request, graph, devices)
-    find_target(request.target).check(graph, cluster.devices)
+    find_masks(request.target).check(graph, cluster.devices)
     return Tables(Step(graph, request, pins), cluster)
 
 

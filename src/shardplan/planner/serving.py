@@ -11,21 +11,21 @@ import numpy as np
 from shardplan.errors import ShardplanError
 from shardplan.graph.batch import first_input
 from shardplan.graph.decoding import prefill
-from shardplan.graph.document import to_document
 from shardplan.graph.linears import linears
+from shardplan.graph.writing import to_document
 from shardplan.hardware.dtypes import element_bytes
-from shardplan.hardware.units import TICKS_PER_SECOND
 from shardplan.operators.families.cached_attention import Cached
-from shardplan.planner.knobs import Knobs
-from shardplan.planner.operator_work import work_seconds
-from shardplan.planner.pins import Pins, pin_of
-from shardplan.planner.pipeline import Found
-from shardplan.planner.plan import ServingRecord
-from shardplan.planner.readout import Readout
-from shardplan.planner.request import Serving
-from shardplan.planner.search import free_search
-from shardplan.planner.step import Step
-from shardplan.planner.tables import Tables
+from shardplan.request.knobs import Knobs
+from shardplan.request.pins import Pins, pin_of
+from shardplan.request.request import Serving
+from shardplan.result.readout import Readout
+from shardplan.result.record import ServingRecord
+from shardplan.search.pipeline import Found
+from shardplan.search.search import free_search
+from shardplan.search.tables import Tables
+from shardplan.step.operator_work import work_seconds
+from shardplan.step.step import Step
+from shardplan.units import TICKS_PER_SECOND
 
 # Engines take a long prompt in chunks, so a prompt's activations are not held to the limit.
 _NO_LIMIT = 2**61

@@ -5,21 +5,29 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from msgspec import structs
 
-from shardplan.hardware.units import TICKS_PER_SECOND
-from shardplan.planner.fallbacks import describe_fallbacks
-from shardplan.planner.lessons import Lessons
 from shardplan.planner.outcome import make_plan
-from shardplan.planner.plan import Plan
 from shardplan.planner.preparation import tables_for
-from shardplan.planner.search import free_search
-from shardplan.planner.tables import Tables
-from shardplan.planner.tuning import Tuner
+from shardplan.result.fallbacks import describe_fallbacks
+from shardplan.result.record import PlanRecord
+from shardplan.search.lessons import Lessons
+from shardplan.search.search import free_search
+from shardplan.search.tables import Tables
+from shardplan.search.tuning import Tuner
 from shardplan.sizes import Dynamic, multiple
+from shardplan.units import TICKS_PER_SECOND
 
 FREE = "free"  # the name of the free search's lesson
+
+
+class Solved(NamedTuple):
+    """A plan, and what its search leaves for planning the same request again."""
+
+    plan: PlanRecord
+    lessons: Lessons
 
 
 def solved(
@@ -27,7 +35,7 @@ def solved(
     started: float,
     progress: Callable[[int, int], None],
     earlier: Lessons | None = None,
-) -> Plan:
+) -> Solved:
     """`earlier` is from a plan of the same graph on the same cluster."""
     step, request = tables.step, tables.step.request
     seconds = request.time_limit_seconds
@@ -50,13 +58,7 @@ def solved(
         quickest = _quickest(tables_for(step.graph, tables.cluster, free), deadline)
         found = structs.replace(found, unrestricted_step_seconds=quickest)
     known[FREE] = search.lesson
-    vars(found)["lessons"] = Lessons(request, step.pins, step.fused, tables, known)
-    return found
-
-
-def lessons_of(plan: Plan) -> Lessons | None:
-    """None for a plan that was loaded."""
-    return vars(plan).get("lessons")
+    return Solved(found, Lessons(request, step.pins, step.fused, tables, known))
 
 
 def _quickest(tables: Tables, deadline: float) -> float | None:

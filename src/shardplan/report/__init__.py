@@ -1,1 +1,1 @@
-"""A plan, or an operator's strategies, as text for people."""
+"""A plan in words, tables and pictures."""

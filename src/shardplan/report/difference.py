@@ -6,14 +6,9 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from shardplan.hardware.units import show_bytes, show_seconds
 from shardplan.layout.layout import Layout
-from shardplan.planner.knobs import Recipe
-from shardplan.planner.pins import pin_of
-from shardplan.planner.plan import Plan, ServingRecord, spelled, time_per_token
-from shardplan.planner.restore import check_plan, mesh_of
-from shardplan.report.folding import fold
-from shardplan.report.tables import (
+from shardplan.render.folding import fold
+from shardplan.render.tables import (
     Column,
     Page,
     Table,
@@ -22,12 +17,17 @@ from shardplan.report.tables import (
     seconds_column,
     signed,
 )
-from shardplan.report.text import by, compact
+from shardplan.render.text import by, compact
+from shardplan.request.knobs import Recipe
+from shardplan.request.pins import pin_of
+from shardplan.result.record import PlanRecord, ServingRecord, spelled, time_per_token
+from shardplan.result.restore import check_plan, mesh_of
+from shardplan.units import show_bytes, show_seconds
 
 _MAX_LAYOUT_ROWS = 20
 
 
-def difference(before: Plan, after: Plan) -> Page:
+def difference(before: PlanRecord, after: PlanRecord) -> Page:
     """The answer, then what was asked and chosen differently, then time, memory and layouts."""
     check_plan(after)
     times = before.step_seconds, after.step_seconds
@@ -81,7 +81,7 @@ def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> Itera
             yield f"{what}: {before.get(what) or 'none'} -> {after.get(what) or 'none'}"
 
 
-def _asked(plan: Plan) -> dict[str, object]:
+def _asked(plan: PlanRecord) -> dict[str, object]:
     request, graph = plan._context.request, plan._context.graph
     inputs = (item for item in graph["tensors"].items() if not item[1].get("parameter"))
     types = (f"{use} {dtype}" for use, dtype in asdict(request.precision).items() if dtype)
@@ -119,7 +119,7 @@ def _fields(value: Any) -> str:
     return ", ".join(f"{key.replace('_', ' ')} {own}" for key, own in asdict(value).items() if own)
 
 
-def _chosen(plan: Plan) -> dict[str, object]:
+def _chosen(plan: PlanRecord) -> dict[str, object]:
     modes = list(plan.recomputed.values())
     return {
         "mesh": str(mesh_of(plan)),
@@ -148,7 +148,7 @@ def _by_kind(
     return Table([*columns, change._replace(show=signed(change.show))], rows)
 
 
-def _layouts(before: Plan, after: Plan) -> Table:
+def _layouts(before: PlanRecord, after: PlanRecord) -> Table:
     """Repeated layers are folded, and those whose compute and traffic changed most come first."""
     names = before.mesh_axes if before.mesh == after.mesh else None
     (old, old_seconds), (new, new_seconds) = _layouts_of(before, names), _layouts_of(after, names)
@@ -167,7 +167,9 @@ def _layouts(before: Plan, after: Plan) -> Table:
     return Table([*columns, work], rows)
 
 
-def _layouts_of(plan: Plan, axes: list[str] | None) -> tuple[dict[str, str], dict[str, float]]:
+def _layouts_of(
+    plan: PlanRecord, axes: list[str] | None
+) -> tuple[dict[str, str], dict[str, float]]:
     """Each operator's splits and each parameter's, and the time of its work, hidden or not."""
 
     @cache

@@ -7,20 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from shardplan.analysis.alternatives import Alternatives, Option, Reason
+from shardplan.cost.recipes import role_of
 from shardplan.errors import either, first_few, unknown
-from shardplan.graph.graph import Tensor
-from shardplan.hardware.units import GIB, TICKS_PER_SECOND, show_bytes, show_seconds
+from shardplan.graph.parts import Tensor
 from shardplan.layout.layout import Layout
-from shardplan.planner.alternatives import Alternatives, Option, Reason
-from shardplan.planner.pins import name_of, show_pins
-from shardplan.planner.plan import Plan, spelled
-from shardplan.planner.recipes import role_of
-from shardplan.planner.restore import mesh_of
-from shardplan.planner.stage_readout import Run
-from shardplan.planner.targets.find import find_target
-from shardplan.report.folding import fold
-from shardplan.report.plan_tables import axis_names, pending_sum, role_columns
-from shardplan.report.tables import (
+from shardplan.render.folding import fold
+from shardplan.render.tables import (
     Column,
     Page,
     Table,
@@ -29,8 +22,15 @@ from shardplan.report.tables import (
     seconds_column,
     signed,
 )
-from shardplan.report.text import by, compact, counted, listed
+from shardplan.render.text import by, compact, counted, listed
+from shardplan.report.plan_tables import axis_names, pending_sum, role_columns
+from shardplan.request.pins import name_of, show_pins
+from shardplan.request.targets import find_target
+from shardplan.result.record import PlanRecord, spelled
+from shardplan.result.restore import mesh_of
+from shardplan.result.stage_readout import Run
 from shardplan.sizes import multiple
+from shardplan.units import GIB, TICKS_PER_SECOND, show_bytes, show_seconds
 
 _MAX_COLLECTIVES, _MAX_OPTIONS = 8, 6
 _ADVICE = {
@@ -44,7 +44,7 @@ _ADVICE = {
 _WORTH_NAMING = 0.15
 
 
-def explanation(plan: Plan, name: str | Tensor | None) -> Page:
+def explanation(plan: PlanRecord, name: str | Tensor | None) -> Page:
     """Of the whole plan, or of one operator or tensor."""
     if name is None:
         return _whole(plan, Alternatives(plan))
@@ -52,7 +52,7 @@ def explanation(plan: Plan, name: str | Tensor | None) -> Page:
     return _one(plan, Alternatives(plan), name)
 
 
-def explanations(plan: Plan, names: Iterable[str]) -> tuple[Page, list[Page]]:
+def explanations(plan: PlanRecord, names: Iterable[str]) -> tuple[Page, list[Page]]:
     """Of the whole plan and of some operators, from one reading of it."""
     opened = Alternatives(plan)
     return _whole(plan, opened), [_one(plan, opened, name) for name in names]
@@ -66,7 +66,7 @@ def _known(name: str, names: Collection[str]) -> str:
     return alike[0]
 
 
-def _whole(plan: Plan, opened: Alternatives) -> Page:
+def _whole(plan: PlanRecord, opened: Alternatives) -> Page:
     facts = [("Limit", [*_limit(plan)]), ("Memory", [*_memory(plan, opened)])]
     if plan.stages > 1:
         busy = [each["seconds"] for each in plan.pipeline]
@@ -83,7 +83,7 @@ def _whole(plan: Plan, opened: Alternatives) -> Page:
     return Page(facts, {"collectives": _collectives(plan, opened, None, "Costliest collectives")})
 
 
-def _limit(plan: Plan) -> Iterator[str]:
+def _limit(plan: PlanRecord) -> Iterator[str]:
     parts = {kind: own for kind, own in plan.seconds_by_kind.items() if kind in _ADVICE and own}
     if not parts:
         yield "The step does no work."
@@ -101,7 +101,7 @@ def _limit(plan: Plan) -> Iterator[str]:
         yield _ADVICE[limit]
 
 
-def _memory(plan: Plan, opened: Alternatives) -> Iterator[str]:
+def _memory(plan: PlanRecord, opened: Alternatives) -> Iterator[str]:
     kinds, peaks = plan.memory_bytes_by_kind, [each.peak for each in opened.found.points]
     largest, stage = max(kinds, key=kinds.__getitem__), peaks.index(max(peaks))
     yield (
@@ -125,7 +125,7 @@ def _memory(plan: Plan, opened: Alternatives) -> Iterator[str]:
 
 
 def _collectives(
-    plan: Plan, opened: Alternatives, tensors: Collection[str] | None, title: str
+    plan: PlanRecord, opened: Alternatives, tensors: Collection[str] | None, title: str
 ) -> Table:
     """With repeated layers folded. Times are for a device, as a mean over the stages."""
     by_form: dict[Run, dict[str, int]] = defaultdict(Counter)
@@ -163,11 +163,11 @@ def _collectives(
     return Table(columns, rows, f"{title}. A layout lists the axes that split each dimension.")
 
 
-def _layout(plan: Plan, opened: Alternatives, layout: Layout, rank: int) -> str:
+def _layout(plan: PlanRecord, opened: Alternatives, layout: Layout, rank: int) -> str:
     return compact(opened.pin(layout, rank)) + pending_sum(plan, layout)
 
 
-def _one(plan: Plan, opened: Alternatives, name: str) -> Page:
+def _one(plan: PlanRecord, opened: Alternatives, name: str) -> Page:
     graph, options = opened.step.graph, opened.options(name)
     node = next((each for each in graph.nodes if name in each.results), None)
     (chosen,) = (each for each in options if each.is_chosen)
@@ -207,7 +207,7 @@ def _one(plan: Plan, opened: Alternatives, name: str) -> Page:
     return Page(facts, {"options": Table(columns, rows, "Other options"), "collectives": traffic})
 
 
-def _choice(plan: Plan, opened: Alternatives, name: str, chosen: Option) -> Iterator[str]:
+def _choice(plan: PlanRecord, opened: Alternatives, name: str, chosen: Option) -> Iterator[str]:
     stage = opened.stage_of(name)
     where = f", in stage {stage}" * (plan.stages > 1)
     axes = zip(plan.mesh_axes, plan.mesh, chosen.roles, strict=False)
@@ -222,7 +222,7 @@ def _choice(plan: Plan, opened: Alternatives, name: str, chosen: Option) -> Iter
         yield f"Its gradient lies as {gradient}, and its optimiser state as {state}."
 
 
-def _next_best(plan: Plan, name: str, others: list[Option], are_exact: bool) -> Iterator[str]:
+def _next_best(plan: PlanRecord, name: str, others: list[Option], are_exact: bool) -> Iterator[str]:
     if not others:
         yield "There is no other option."
         return
@@ -239,7 +239,7 @@ def _next_best(plan: Plan, name: str, others: list[Option], are_exact: bool) -> 
         yield f"To try it, plan again with {shlex.join([*flags, '--pin', pin])}"
 
 
-def _sizes(plan: Plan, opened: Alternatives, name: str) -> Iterator[str]:
+def _sizes(plan: PlanRecord, opened: Alternatives, name: str) -> Iterator[str]:
     if name in plan.fallbacks:
         yield "Every split: it has no rule. Declare one as a subclass of shardplan.OperatorInfo."
         return
@@ -273,7 +273,7 @@ def _sizes(plan: Plan, opened: Alternatives, name: str) -> Iterator[str]:
         yield f"By quantisation: any split that cuts one of the weight's groups of {by(groups)}."
 
 
-def _reasons(plan: Plan, options: list[Option]) -> Iterator[str]:
+def _reasons(plan: PlanRecord, options: list[Option]) -> Iterator[str]:
     request = plan._context.request
     flags = f"{request.knobs.flags}{f' --zero {request.zero}' * (request.zero is not None)}"
     causes: dict[Reason, str] = {

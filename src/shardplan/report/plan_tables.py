@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from shardplan.errors import unknown
 from shardplan.layout.layout import PENDING, Layout
-from shardplan.planner.knobs import Recipe
-from shardplan.planner.plan import BaselineRecord, Plan
-from shardplan.planner.tuning import BEST_RECIPE
-from shardplan.report.folding import fold
-from shardplan.report.tables import Column, Table, bytes_column, count_column, seconds_column
-from shardplan.report.text import by, compact
+from shardplan.render.folding import fold
+from shardplan.render.tables import Column, Table, bytes_column, count_column, seconds_column
+from shardplan.render.text import by, compact
+from shardplan.request.knobs import Recipe
+from shardplan.result.record import BaselineRecord, PlanRecord
+from shardplan.search.tuning import BEST_RECIPE
 
 PRODUCTS = (
     "MatMul",
@@ -26,7 +26,7 @@ PRODUCTS = (
 )
 
 
-def plan_table(plan: Plan, name: str) -> Table:
+def plan_table(plan: PlanRecord, name: str) -> Table:
     """What `Plan.table` gives."""
     tables = {each.__name__: each for each in (operators, collectives, baselines, stages)}
     if str(name) not in tables:
@@ -34,12 +34,12 @@ def plan_table(plan: Plan, name: str) -> Table:
     return tables[name](plan)
 
 
-def axis_names(plan: Plan, axes: Sequence[int]) -> str:
+def axis_names(plan: PlanRecord, axes: Sequence[int]) -> str:
     """`dp+tp`."""
     return "+".join(plan.mesh_axes[axis] for axis in axes)
 
 
-def divided(plan: Plan, tensor: str, layout: Layout) -> str:
+def divided(plan: PlanRecord, tensor: str, layout: Layout) -> str:
     """A tensor's shape with the axes that divide each size, like `4096/dp x 1024`."""
     shape = plan.tensors[tensor]["shape"]
     sizes = (
@@ -49,19 +49,19 @@ def divided(plan: Plan, tensor: str, layout: Layout) -> str:
     return by(sizes) + pending_sum(plan, layout)
 
 
-def pending_sum(plan: Plan, layout: Layout) -> str:
+def pending_sum(plan: PlanRecord, layout: Layout) -> str:
     """What follows a layout that has one."""
     axes = axis_names(plan, layout.axes_with(PENDING))
     return f", to be summed over {axes}" * bool(axes)
 
 
-def role_columns(plan: Plan) -> dict[int, Column]:
+def role_columns(plan: PlanRecord) -> dict[int, Column]:
     """What each axis of several devices splits."""
     axes = (axis for axis, size in enumerate(plan.mesh) if size > 1)
     return {axis: Column(f"{plan.mesh_axes[axis]}_role", plan.mesh_axes[axis]) for axis in axes}
 
 
-def operators(plan: Plan) -> Table:
+def operators(plan: PlanRecord) -> Table:
     """In running order. `seconds` is a device's time in the operator's kernels, in a whole step."""
     roles, rows = role_columns(plan), []
     stages = enumerate(plan._context.stages)
@@ -83,7 +83,7 @@ def operators(plan: Plan) -> Table:
     return Table([*columns, seconds_column("seconds", "Compute")], rows)
 
 
-def collectives(plan: Plan) -> Table:
+def collectives(plan: PlanRecord) -> Table:
     """The costliest first. `total_seconds` is for all its runs, hidden or not."""
     columns = [Column(key, key.title()) for key in ("tensor", "kind", "phase", "axes")]
     columns += [count_column("group_size", "Devices"), bytes_column("bytes", "Size")]
@@ -101,7 +101,7 @@ def collectives(plan: Plan) -> Table:
     return Table([*columns, seconds_column("total_seconds", "In a step")], rows)
 
 
-def baselines(plan: Plan) -> Table:
+def baselines(plan: PlanRecord) -> Table:
     """A recipe that can't apply has no figures."""
 
     def row(name: str, baseline: BaselineRecord) -> list[object]:
@@ -140,7 +140,7 @@ def _tuned(recipe: Recipe) -> str:
     return ", ".join(parts + [f"recompute {recipe.recompute}"] * (recipe.recompute != "none"))
 
 
-def stages(plan: Plan) -> Table:
+def stages(plan: PlanRecord) -> Table:
     """`seconds` is how long a stage is busy. A plan with no pipeline is one stage."""
     rows = [
         [

@@ -9,21 +9,21 @@ from shardplan.errors import either
 from shardplan.graph.dimensions import show_range
 from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh
-from shardplan.hardware.units import GIB, show_bytes, show_seconds
-from shardplan.planner.fallbacks import describe_fallbacks
-from shardplan.planner.frameworks import find_framework
-from shardplan.planner.knobs import DEGREES, Recipe
-from shardplan.planner.pins import show_pins
-from shardplan.planner.plan import OPTIMAL_GAP, Plan, spelled
-from shardplan.planner.targets.find import find_target
-from shardplan.planner.tuning import BEST_RECIPE
-from shardplan.report.folding import fold
-from shardplan.report.html import stacked
+from shardplan.render.folding import fold
+from shardplan.render.html import stacked
+from shardplan.render.tables import Column, Page, Table, seconds_column
+from shardplan.render.text import compact, counted, listed
 from shardplan.report.plan_tables import PRODUCTS, axis_names, baselines, role_columns
-from shardplan.report.tables import Column, Page, Table, seconds_column
-from shardplan.report.text import compact, counted, listed
 from shardplan.report.words import in_words
+from shardplan.request.frameworks import find_framework
+from shardplan.request.knobs import DEGREES, Recipe
+from shardplan.request.pins import show_pins
+from shardplan.request.targets import find_target
+from shardplan.result.fallbacks import describe_fallbacks
+from shardplan.result.record import OPTIMAL_GAP, PlanRecord, spelled
+from shardplan.search.tuning import BEST_RECIPE
 from shardplan.sizes import Range
+from shardplan.units import GIB, show_bytes, show_seconds
 
 _MAX_PRODUCT_ROWS = 16
 _MORE = (
@@ -32,21 +32,21 @@ _MORE = (
 )
 
 
-def summary(plan: Plan) -> str:
+def summary(plan: PlanRecord) -> str:
     """What `shardplan plan` and `print(plan)` show."""
     blocks = [repr(each) for each in facts(plan)]
     blocks += [f"{table!r}\n{note}".rstrip() for table, note in tables(plan) if table]
     return "\n\n".join(blocks)
 
 
-def summary_html(plan: Plan) -> str:
+def summary_html(plan: PlanRecord) -> str:
     """The same in a notebook."""
     answer, request = facts(plan)
     page = Page([*answer.facts, *request.facts], {})
     return stacked(page, *itertools.chain(*tables(plan)), _MORE)
 
 
-def facts(plan: Plan) -> tuple[Page, Page]:
+def facts(plan: PlanRecord) -> tuple[Page, Page]:
     """The answer, and what was asked."""
     answer = [
         ("Step time", [*_time(plan)]),
@@ -73,23 +73,23 @@ def facts(plan: Plan) -> tuple[Page, Page]:
     return Page(answer, {}), Page(request, {})
 
 
-def tables(plan: Plan) -> list[tuple[Table, str]]:
+def tables(plan: PlanRecord) -> list[tuple[Table, str]]:
     """The baselines and the products, each with any sentence that follows it."""
     flags = str(_best_recipe(plan) or "")
     return [(baselines(plan), flags and f"The best recipe is {flags}"), _products(plan)]
 
 
-def _best_recipe(plan: Plan) -> Recipe | None:
+def _best_recipe(plan: PlanRecord) -> Recipe | None:
     best = plan.baselines[BEST_RECIPE].get("recipe") if BEST_RECIPE in plan.baselines else None
     return Recipe(**best) if best else None
 
 
-def _mesh(plan: Plan) -> str:
+def _mesh(plan: PlanRecord) -> str:
     mesh = Mesh(tuple(plan.mesh), tuple(plan.mesh_axes))
     return f"{mesh}{f', in each of {plan.stages} stages' * (plan.stages > 1)}"
 
 
-def _named_axes(plan: Plan) -> Iterator[str]:
+def _named_axes(plan: PlanRecord) -> Iterator[str]:
     """An axis that is named like a recipe's flag is not held to that role."""
     sizes = {name.lower(): size for name, size in zip(plan.mesh_axes, plan.mesh, strict=True)}
     counts = {flag: sizes[flag] for flag in (*DEGREES, "pp") if flag in sizes}
@@ -107,7 +107,7 @@ def _named_axes(plan: Plan) -> Iterator[str]:
         yield f"{text} No recipe gives the axes the roles that they are named for."
 
 
-def _time(plan: Plan) -> Iterator[str]:
+def _time(plan: PlanRecord) -> Iterator[str]:
     gap = f"gap {plan.gap:.2%}" + ", optimal" * (plan.status == "optimal")
     bound = f"; no plan searched can beat {show_seconds(plan.lower_bound_seconds)} ({gap})"
     yield show_seconds(plan.step_seconds) + bound * (not plan.recipe)
@@ -125,7 +125,7 @@ def _time(plan: Plan) -> Iterator[str]:
         yield f"That is at the largest sizes. At the smallest, a step takes {least}."
 
 
-def _target(plan: Plan) -> str:
+def _target(plan: PlanRecord) -> str:
     target, free = find_target(plan.target), plan.unrestricted_step_seconds
     text = f"what {target.title} can run" + ", one operator at a time" * target.eager
     if plan.recipe:
@@ -138,14 +138,14 @@ def _target(plan: Plan) -> str:
     return f"{text}, which costs {cost:.2%}: with no target, a step takes {show_seconds(free)}"
 
 
-def _speed(plan: Plan) -> str:
+def _speed(plan: PlanRecord) -> str:
     utilisation = f"{plan.utilization:.1%} utilisation of the devices' peak FLOP/s"
     if plan.tokens_per_second is None:
         return utilisation
     return f"{plan.tokens_per_second:,.0f} tokens/s, {utilisation}"
 
 
-def _serving(plan: Plan) -> Iterator[str]:
+def _serving(plan: PlanRecord) -> Iterator[str]:
     own, asked = plan.serving, plan._context.request.serving
     assert own and asked
     per_token = f"{show_seconds(own['token_seconds'])} per token"
@@ -163,7 +163,7 @@ def _serving(plan: Plan) -> Iterator[str]:
         yield "No batch fits."
 
 
-def _memory(plan: Plan) -> Iterator[str]:
+def _memory(plan: PlanRecord) -> Iterator[str]:
     device, limit = plan._context.cluster.device, plan.memory_limit_bytes
     text = f"{show_bytes(plan.peak_memory_bytes)} per device at the peak, of {show_bytes(limit)}"
     reserved = f"{device.memory_bytes / GIB:.4g} GiB less a"
@@ -181,7 +181,7 @@ def _memory(plan: Plan) -> Iterator[str]:
         yield ", ".join(f"{kind} {show_bytes(size)}" for kind, size in kinds.items())
 
 
-def _model(plan: Plan) -> Iterator[str]:
+def _model(plan: PlanRecord) -> Iterator[str]:
     graph, optimizer = plan._context.graph, plan._context.request.optimizer
     text = f"{graph['name']}, {counted(plan.parameter_count, 'parameter')}"
     if optimizer and plan.trained_parameter_count < plan.parameter_count:
@@ -208,12 +208,12 @@ def _model(plan: Plan) -> Iterator[str]:
         yield f"Sizes: {listed(f'{each.name} from {show_range(each)}' for each in declared)}."
 
 
-def _idle_tower(plan: Plan) -> Iterator[str]:
+def _idle_tower(plan: PlanRecord) -> Iterator[str]:
     if "vision_config" in (plan._context.config or {}):
         yield "It is planned on text alone: the vision tower takes memory, but never runs."
 
 
-def _precision(plan: Plan) -> str:
+def _precision(plan: PlanRecord) -> str:
     uses: dict[str, dict[str, None]] = defaultdict(dict)
     storages = plan._context.storages
     for storage in storages:
@@ -235,7 +235,7 @@ def _precision(plan: Plan) -> str:
     return "; ".join(f"{dtype} {listed(own)}" for dtype, own in uses.items()) or "the graph's own"
 
 
-def _quantization(plan: Plan) -> Iterator[str]:
+def _quantization(plan: PlanRecord) -> Iterator[str]:
     request, device = plan._context.request, plan._context.cluster.device
     asked, held = request.quantization, {s.weights for s in plan._context.storages if s.groups}
     trains_weights = plan.trained_parameter_count and not request.adapters
@@ -270,7 +270,7 @@ def _quantization(plan: Plan) -> Iterator[str]:
         )
 
 
-def _float32_products(plan: Plan) -> Iterator[str]:
+def _float32_products(plan: PlanRecord) -> Iterator[str]:
     products = (name for name, own in plan.operators.items() if own["type"].startswith(PRODUCTS))
     dtypes = [plan.tensors[name]["dtype"] for name in products]
     if plan._context.request.tf32:
@@ -279,7 +279,7 @@ def _float32_products(plan: Plan) -> Iterator[str]:
         yield "float32 products run without TF32; if your program uses it, add --compute tf32."
 
 
-def _searched(plan: Plan) -> str:
+def _searched(plan: PlanRecord) -> str:
     request, searched = plan._context.request, plan._context.searched
     meshes = f"{counted(searched.meshes, 'mesh', 'meshes')} of up to {MAX_SEARCHED_AXES} axes"
     if len(plan.mesh) > MAX_SEARCHED_AXES:
@@ -307,7 +307,7 @@ def _searched(plan: Plan) -> str:
     return text
 
 
-def _knobs(plan: Plan) -> str:
+def _knobs(plan: PlanRecord) -> str:
     searched, recompute = plan._context.searched, plan._context.request.knobs.recompute
     knobs = {
         "pipeline stages": f"up to {searched.most_stages:,} " * (searched.most_stages > 1),
@@ -321,7 +321,7 @@ def _knobs(plan: Plan) -> str:
     return "; ".join(parts)
 
 
-def _products(plan: Plan) -> tuple[Table, str]:
+def _products(plan: PlanRecord) -> tuple[Table, str]:
     """The matrix products, with repeated layers folded. Of too many rows, the slowest are shown."""
     graph = plan._context.graph
     axes = role_columns(plan)

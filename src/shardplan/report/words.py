@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from shardplan.graph.slots import INNER_ROLES
-from shardplan.hardware.units import show_seconds
 from shardplan.layout.layout import Layout
 from shardplan.operators.families.grouped_matmul import IMBALANCE
-from shardplan.planner.plan import OperatorRecord, Plan
-from shardplan.report.text import counted, listed
+from shardplan.render.text import counted, listed
+from shardplan.result.record import OperatorRecord, PlanRecord
+from shardplan.units import show_seconds
 
 _ROLE_WORDS = {
     "batch": "the batch (data parallel)",
@@ -33,7 +33,7 @@ _EXPERTS = ("GroupedMatMul", "Experts")
 _WORTH_SAYING = 0.02
 
 
-def in_words(plan: Plan) -> list[str]:
+def in_words(plan: PlanRecord) -> list[str]:
     """A sentence for each axis, one for the parameters and one for the traffic."""
     if math.prod(plan.mesh) * plan.stages == 1:
         alone = "One device runs everything, so nothing is split or sent."
@@ -50,20 +50,20 @@ def in_words(plan: Plan) -> list[str]:
     return [*sentences, *_storage(plan), *_caches(plan), *_sparse_tables(plan), _traffic(plan)]
 
 
-def _attention(plan: Plan) -> Iterator[str]:
+def _attention(plan: PlanRecord) -> Iterator[str]:
     methods = (m for own in plan.operators.values() for m in own.get("context_parallel", ()))
     if used := [_METHOD_WORDS[method] for method in dict.fromkeys(methods)]:
         yield f"Where the sequence is split, attention {listed(used)}."
 
 
-def _experts(plan: Plan) -> Iterator[str]:
+def _experts(plan: PlanRecord) -> Iterator[str]:
     nodes = plan._context.graph["nodes"]
     split = (n for n in nodes if "expert" in plan.operators[n["name"]]["roles"])
     if loads := [n.get("imbalance", IMBALANCE) for n in split if n["op"] in _EXPERTS]:
         yield f"The fullest shard of experts is assumed to get {max(loads):g} times the mean load."
 
 
-def _schedule(plan: Plan) -> Iterator[str]:
+def _schedule(plan: PlanRecord) -> Iterator[str]:
     batches = counted(plan.micro_batches, "micro-batch", "micro-batches")
     trains = plan._context.request.optimizer is not None
     if plan.stages == 1:
@@ -79,7 +79,7 @@ def _schedule(plan: Plan) -> Iterator[str]:
     yield f"{plan.stages} pipeline stages of {listed(words)} layers run {batches} ({how})."
 
 
-def _recomputation(plan: Plan) -> Iterator[str]:
+def _recomputation(plan: PlanRecord) -> Iterator[str]:
     counts = Counter[str](plan.recomputed.values())
     parts = [
         f"{what} {counted(counts[mode], 'layer')}"
@@ -109,7 +109,7 @@ def _what_it_splits(operators: Iterable[OperatorRecord], axis: int) -> str:
     return listed([f"{first} of the work", *others])
 
 
-def _storage(plan: Plan) -> Iterator[str]:
+def _storage(plan: PlanRecord) -> Iterator[str]:
     stops = {name: own for stage in plan._context.stages for name, own in stage["tensors"].items()}
     tensors = plan._context.graph["tensors"]
     parameters = {name: tuple(t["shape"]) for name, t in tensors.items() if t.get("parameter")}
@@ -130,7 +130,7 @@ def _storage(plan: Plan) -> Iterator[str]:
         yield f"Each device stores {listed(shares)}{' of its stage' * (plan.stages > 1)}."
 
 
-def _caches(plan: Plan) -> Iterator[str]:
+def _caches(plan: PlanRecord) -> Iterator[str]:
     forms: Counter[str] = Counter()
     for own in plan.operators.values():
         if own["type"] in ("CachedAttention", "LatentAttention"):
@@ -145,7 +145,7 @@ def _caches(plan: Plan) -> Iterator[str]:
         yield f"The KV cache is {'; '.join(each)}."
 
 
-def _sparse_tables(plan: Plan) -> Iterator[str]:
+def _sparse_tables(plan: PlanRecord) -> Iterator[str]:
     tables = {node["inputs"][0]: 0 for node in plan._context.graph["nodes"] if node.get("sparse")}
     alike: dict[str, list[str]] = defaultdict(list)
     for name in tables:
@@ -169,7 +169,7 @@ def _share(part: int, whole: int) -> str:
     return "all" if ways == 1 else f"1/{ways:,} of"
 
 
-def _traffic(plan: Plan) -> str:
+def _traffic(plan: PlanRecord) -> str:
     runs: Counter[str] = Counter()
     seconds: dict[str, float] = defaultdict(float)
     for each in plan.collectives:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from shardplan.graph.graph import Graph, Operand, Primitive
+from shardplan.graph.graph import Graph
+from shardplan.graph.parts import Operand, Primitive
 from shardplan.importers.mindir.program import Applied
 from shardplan.importers.tracing.assembly import needed_calls, planned_outputs
 from shardplan.importers.tracing.values import Call, Value, tensors_in

@@ -1,10 +1,10 @@
 """Bars: where a step's time goes, and the plan beside the baselines."""
 
-from shardplan.hardware.units import show_bytes, show_seconds
-from shardplan.planner.plan import Plan, spelled
+from shardplan.render.canvas import LEFT, LINE, RIGHT, Canvas, Picture, text_width
+from shardplan.render.frame import Scale
 from shardplan.report import plan_tables
-from shardplan.report.pictures.canvas import LEFT, LINE, RIGHT, Canvas, Picture, text_width
-from shardplan.report.pictures.frame import Scale
+from shardplan.result.record import PlanRecord, spelled
+from shardplan.units import show_bytes, show_seconds
 
 _BAR = 13
 _LEAST_BAR = 0.5  # SVG draws nothing for a width of 0
@@ -15,7 +15,7 @@ _TIME_LABELS = {
 }
 
 
-def time(plan: Plan) -> Picture:
+def time(plan: PlanRecord) -> Picture:
     """Each bar starts where the one above ends, so together they are the step."""
     seconds = dict(plan.seconds_by_kind)
     hidden = seconds.pop("hidden_communication")
@@ -36,7 +36,7 @@ def time(plan: Plan) -> Picture:
     return canvas.picture()
 
 
-def baselines(plan: Plan) -> Picture:
+def baselines(plan: PlanRecord) -> Picture:
     """The quickest first. One that doesn't fit has a hollow bar."""
     rows = list(plan_tables.baselines(plan))
     priced = [row for row in rows if row["step_seconds"] is not None]

@@ -6,13 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardplan.errors import unknown
-from shardplan.graph.graph import Graph, Node
+from shardplan.graph.graph import Graph
 from shardplan.graph.layers import Block
-from shardplan.hardware.units import show_bytes, show_seconds
+from shardplan.graph.parts import Node
 from shardplan.layout.layout import Layout
-from shardplan.planner.plan import CollectiveRecord, Plan
-from shardplan.report.folding import fold
-from shardplan.report.pictures.canvas import (
+from shardplan.render.canvas import (
     COLOURS,
     INK,
     LEFT,
@@ -22,8 +20,11 @@ from shardplan.report.pictures.canvas import (
     Picture,
     text_width,
 )
+from shardplan.render.folding import fold
+from shardplan.render.text import counted
 from shardplan.report.plan_tables import axis_names, divided
-from shardplan.report.text import counted
+from shardplan.result.record import CollectiveRecord, PlanRecord
+from shardplan.units import show_bytes, show_seconds
 
 # A graph of up to this many operators, none of whose layers repeat, is drawn whole.
 _SMALL_GRAPH = 24
@@ -43,7 +44,7 @@ class _Row(NamedTuple):
     collectives: tuple[str, ...]
 
 
-def layer(plan: Plan, graph: Graph, blocks: Sequence[Block], name: str | None) -> Picture:
+def layer(plan: PlanRecord, graph: Graph, blocks: Sequence[Block], name: str | None) -> Picture:
     """By default, one of the layers that are alike and together compute for the longest."""
     reader = _Reader(plan, graph)
     layers = {each.name: graph.nodes[each.start : each.end] for each in blocks if each.name}
@@ -70,7 +71,7 @@ def layer(plan: Plan, graph: Graph, blocks: Sequence[Block], name: str | None) -
 class _Reader:
     """Describes operators from the plan's records."""
 
-    def __init__(self, plan: Plan, graph: Graph) -> None:
+    def __init__(self, plan: PlanRecord, graph: Graph) -> None:
         self._plan, self._graph = plan, graph
         self._stages = {n: stage for stage in plan._context.stages for n in stage["operators"]}
         self._results = {name for node in graph.nodes for name in node.results}
@@ -147,7 +148,7 @@ def _seconds(collectives: Iterable[CollectiveRecord]) -> float:
     return sum(each["count"] * each["seconds"] for each in collectives)
 
 
-def _drawn(plan: Plan, title: str, notes: list[str], every: Sequence[_Row]) -> Picture:
+def _drawn(plan: PlanRecord, title: str, notes: list[str], every: Sequence[_Row]) -> Picture:
     axes = [f"{name}={size}" for name, size in zip(plan.mesh_axes, plan.mesh, strict=True)]
     key = (
         f"The mesh is {', '.join(axes)}, and size/{plan.mesh_axes[-1]} is a size split over that"

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from shardplan.hardware.units import GIB, show_bytes
-from shardplan.planner.plan import Plan, spelled
-from shardplan.planner.stage_readout import StageReadout
-from shardplan.report.pictures.canvas import LEFT, LINE, RIGHT, Canvas, Picture, through
-from shardplan.report.pictures.frame import Axis, Scale, frame
+from shardplan.render.canvas import LEFT, LINE, RIGHT, Canvas, Picture, through
+from shardplan.render.frame import Axis, Scale, frame
+from shardplan.result.record import PlanRecord, spelled
+from shardplan.result.stage_readout import StageReadout
+from shardplan.units import GIB, show_bytes
 
 # With more moments than this, each column shows the worst of several.
 _MOST_COLUMNS = 240
@@ -17,7 +17,7 @@ _PAINTS = {"weights": 0, "gradients": 1, "kv_cache": 1, "optimizer": 2, "activat
 _PAINTS |= {"temporaries": 4}
 
 
-def memory(plan: Plan, stage: StageReadout, number: int) -> Picture:
+def memory(plan: PlanRecord, stage: StageReadout, number: int) -> Picture:
     """Of one stage, which has this number."""
     kinds, limit = stage.memory_profile(), plan.memory_limit_bytes
     tops = np.cumsum([np.zeros_like(kinds["weights"]), *kinds.values()], axis=0)

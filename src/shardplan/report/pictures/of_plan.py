@@ -3,17 +3,18 @@
 from functools import cached_property
 
 from shardplan.errors import ShardplanError, unknown
+from shardplan.layout import pictures as shards
 from shardplan.layout.layout import Layout
-from shardplan.planner.pipeline import Found
-from shardplan.planner.plan import Plan
-from shardplan.planner.restore import restored
-from shardplan.planner.stage_readout import StageReadout
-from shardplan.planner.stages import Stages
-from shardplan.report.folding import fold
-from shardplan.report.pictures import bars, layer, memory, shards
-from shardplan.report.pictures.canvas import Picture
+from shardplan.render.canvas import Picture
+from shardplan.render.folding import fold
+from shardplan.render.text import compact
+from shardplan.report.pictures import bars, layer, memory
 from shardplan.report.plan_tables import PRODUCTS
-from shardplan.report.text import compact
+from shardplan.result.record import PlanRecord
+from shardplan.result.restore import restored
+from shardplan.result.stage_readout import StageReadout
+from shardplan.search.pipeline import Found
+from shardplan.step.stages import Stages
 
 KINDS = ("time", "baselines", "memory", "shards", "layer")
 
@@ -21,7 +22,7 @@ KINDS = ("time", "baselines", "memory", "shards", "layer")
 class Pictures:
     """They share one reading of the plan's choices."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PlanRecord) -> None:
         self._plan = plan
 
     def drawn(self, kind: str, name: str | None = None) -> Picture:

@@ -1,0 +1,1 @@
+"""What else a plan could have chosen, and its request over ranges of settings."""

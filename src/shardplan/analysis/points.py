@@ -1,0 +1,175 @@
+"""The points of a sweep: the quickest plan at each, or the edge of what fits."""
+
+import bisect
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from shardplan.errors import ShardplanError
+from shardplan.hardware.cluster import MAX_DEVICES, Cluster
+from shardplan.hardware.mesh import divisors
+from shardplan.planner.no_plan import why_no_plan
+from shardplan.planner.replan import Changes, changed_limit, changed_request, changed_tables
+from shardplan.planner.solving import FREE
+from shardplan.result.record import PlanRecord
+from shardplan.search.lessons import Lesson, Lessons
+from shardplan.search.pipeline import Found
+from shardplan.search.search import CandidateSearch, free_search
+from shardplan.search.tables import Tables
+from shardplan.units import show_bytes
+
+RULED_OUT = "ruled out"
+# The fewest devices are looked for until twice as many would still need this share of the memory.
+_NO_BETTER = 0.95
+_MAX_BATCH_FOR_A_DEVICE = 2**20
+
+
+class Setting(NamedTuple):
+    """What a sweep varies. A memory of None is the plan's own."""
+
+    cluster: Cluster
+    batch: int | None
+    memory: str | float | None
+
+
+class Point(NamedTuple):
+    """Without `found`, the note says why."""
+
+    setting: Setting
+    limit_bytes: int
+    tables: Tables | None = None
+    found: Found | None = None
+    bound_ticks: float = math.inf
+    note: str = ""
+    needs_bytes: float = math.inf
+
+
+class Explorer:
+    """Searches a plan's request under other settings, with no baselines.
+
+    Less memory on the same cluster and batch starts from the tables and bounds of the last search.
+    """
+
+    def __init__(
+        self, plan: PlanRecord, lessons: Lessons | None, *, accumulates: bool, revisits: bool
+    ) -> None:
+        self._plan, self._accumulates, self._revisits = plan, accumulates, revisits
+        self._lessons = lessons
+        self._last: tuple[Setting, Tables, CandidateSearch] | None = None
+        self._refusal: ShardplanError | None = None
+        self._was_possible = False
+
+    def point(self, setting: Setting, *, any_fit: bool = False) -> Point:
+        """A mesh that was given holds only on the plan's own number of devices."""
+        is_resized = setting.cluster.devices != self._plan._context.cluster.devices
+        changes = Changes(None, setting.memory, setting.batch, setting.cluster)
+        request = changed_request(self._plan, replace(changes, mesh="auto" if is_resized else None))
+        if not self._accumulates:
+            request = replace(request, knobs=replace(request.knobs, micro_batch=None))
+        limit = request.memory_limit_bytes
+        lesson: Lesson | None
+        try:
+            if self._last and self._last[0][:2] == setting[:2]:
+                tables, before = self._last[1].under(request), self._last[2]
+                if before.leanest and not before.best and limit <= before.lesson.limit:
+                    return _too_large(setting, limit, before.leanest)
+                lesson, known = before.lesson, before.best
+            else:
+                self._last = None
+                tables, earlier = changed_tables(self._plan, self._lessons, changes, request)
+                tables = tables.for_many_searches() if self._revisits else tables
+                lesson, known = earlier.holding_for(tables).get(FREE) if earlier else None, None
+            seconds = 0 if any_fit else request.time_limit_seconds
+            search = free_search(
+                tables, math.inf if seconds is None else time.monotonic() + seconds
+            )
+        except ShardplanError as error:
+            return self._ruled_out(setting, limit, error)
+        search.learn(lesson)
+        search.offer(known)
+        search.run()
+        self._last = setting, tables, search
+        self._was_possible |= bool(search.best or search.leanest)
+        if search.best:
+            return Point(setting, limit, tables, search.best, search.bound)
+        if search.leanest:
+            return _too_large(setting, limit, search.leanest)
+        return self._ruled_out(setting, limit, why_no_plan(search, tables))
+
+    def _ruled_out(self, setting: Setting, limit: int, error: ShardplanError) -> Point:
+        self._refusal = self._refusal or error
+        return Point(setting, limit, note=f"{RULED_OUT}: {error}")
+
+    def check_some_point_was_possible(self) -> None:
+        """If the request rules out every one, it is the request that is wrong."""
+        if self._refusal and not self._was_possible:
+            raise self._refusal
+
+    def fewest_devices(self, setting: Setting, scaled: Callable[[Setting], Setting]) -> Point:
+        """Doubles from the count that holds the weights, then tries round counts just below."""
+        cluster, request = setting.cluster, self._plan._context.request
+
+        def on(devices: int) -> Setting:
+            return scaled(setting._replace(cluster=replace(cluster, devices=devices)))
+
+        limit = changed_limit(self._plan, setting.memory, cluster)
+        tables, _ = changed_tables(self._plan, self._lessons, Changes(), request)
+        least = tables.least_bytes * tables.cluster.devices / limit
+        needs = math.inf
+        octaves = [
+            own for each in _octaves(cluster.per_node) if (own := [n for n in each if n >= least])
+        ]
+        for *between, count in octaves or [[MAX_DEVICES]]:
+            if (point := self.point(on(count), any_fit=True)).found:
+                return self.point(on(next((n for n in between if self._fits(on(n))), count)))
+            if point.needs_bytes == math.inf:  # the flags or pins may suit a count in between
+                if fitting := next((n for n in between if self._fits(on(n))), None):
+                    return self.point(on(fitting))
+            elif point.needs_bytes > _NO_BETTER * needs:
+                break
+            needs = min(needs, point.needs_bytes)
+        return point
+
+    def largest_batch(self, setting: Setting) -> Point:
+        """Among the divisors of the device count, and its multiples."""
+        devices = setting.cluster.devices
+        sizes: Sequence[int] = range(devices, devices * _MAX_BATCH_FOR_A_DEVICE, devices)
+
+        def overflows(batch: int) -> bool:
+            return not self._fits(setting._replace(batch=batch))
+
+        if not (first := _first(sizes, overflows)):
+            first = _first(sizes := divisors(devices, devices), overflows)
+        return self.point(setting._replace(batch=sizes[max(0, first - 1)]))
+
+    def _fits(self, setting: Setting) -> bool:
+        return self.point(setting, any_fit=True).found is not None
+
+
+def _too_large(setting: Setting, limit: int, leanest: Found) -> Point:
+    note = f"doesn't fit: needs {show_bytes(leanest.peak, round_up=True)}"
+    return Point(setting, limit, note=note, needs_bytes=leanest.peak)
+
+
+def _octaves(per_node: int) -> Iterator[list[int]]:
+    """Any number in one node; then whole nodes, in up to four even steps to each power of two."""
+    yield list(range(1, per_node + 1))
+    for power in range(1, (MAX_DEVICES // per_node).bit_length()):
+        step = max(1, 2**power // 8)
+        yield [nodes * per_node for nodes in range(2**power // 2 + step, 2**power + 1, step)]
+
+
+def _first(values: Sequence[int], holds: Callable[[int], bool]) -> int:
+    """The position of the first value that a test holds for, or else their number."""
+    low = 0
+    for power in itertools.count():
+        place = min(2**power - 1, len(values) - 1)
+        if place < low:
+            break
+        if holds(values[place]):
+            return bisect.bisect_left(values, True, low, place, key=holds)
+        low = place + 1
+    return len(values)

@@ -1,0 +1,1 @@
+"""`plan`, `estimate` and `Plan`: what users call, and what they hold."""

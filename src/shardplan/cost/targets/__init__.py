@@ -1,0 +1,1 @@
+"""The options that each engine can run, as masks on the tables."""

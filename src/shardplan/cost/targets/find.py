@@ -1,0 +1,13 @@
+"""Each engine's masks, by the name that `target` takes."""
+
+from shardplan.cost.targets.jax import JaxMasks
+from shardplan.cost.targets.masks import TargetMasks
+from shardplan.cost.targets.mindspore import MindSporeMasks
+from shardplan.cost.targets.torch import TorchMasks
+
+_MASKS = {"torch": TorchMasks(), "jax": JaxMasks(), "mindspore": MindSporeMasks()}
+
+
+def find_masks(target: str | None) -> TargetMasks:
+    """With no target, those that take nothing away."""
+    return _MASKS[target] if target else TargetMasks()

@@ -1,0 +1,30 @@
+"""What `to_torch` runs exactly as it is priced."""
+
+from collections.abc import Sequence
+
+from shardplan.cost.operator_options import OperatorOptions
+from shardplan.cost.route_options import RouteOptions
+from shardplan.cost.targets.masks import TargetMasks
+from shardplan.hardware.mesh import Mesh
+from shardplan.layout.shares import has_empty_shards, is_tiled
+from shardplan.step.routes import Operator, Stop
+
+
+class TorchMasks(TargetMasks):
+    """It runs every step of a path, so the limits are those of DTensor and of torch's kernels."""
+
+    def runs(self, operator: Operator, own: OperatorOptions, mesh: Mesh) -> Sequence[bool]:
+        """Many kernels refuse an empty tensor. A shard of experts has no fixed number of rows."""
+        info, uneven = operator.info, any(slot.uneven for slot in operator.slots)
+        is_grouped = info.type == "GroupedMatMul"
+        return [
+            not (uneven and has_empty_shards(info.rule.sizes, each, mesh.sizes))
+            and not (is_grouped and weight.axes(3)[0])
+            for each, weight in zip(own.strategies, own.inputs[-1], strict=True)
+        ]
+
+    def rests(self, own: RouteOptions, stop: Stop, mesh: Mesh) -> Sequence[bool]:
+        """Parameters and inputs are DTensors, and a checkpoint takes one box from each device."""
+        if stop != "source":
+            return super().rests(own, stop, mesh)
+        return [is_tiled(own.route.shape, each, mesh.sizes) for each in own.stops[stop].gradients]

@@ -1,0 +1,1 @@
+"""A folder for each engine: its runtime, or its launch settings."""

@@ -1,0 +1,54 @@
+"""`shardplan.to_jax`: a function that runs as a plan says."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardplan.cost.masks import beyond
+from shardplan.cost.targets.jax import JaxMasks
+from shardplan.errors import ShardplanError, first_few
+from shardplan.extras import require
+from shardplan.result.itinerary import Itinerary
+from shardplan.result.record import PlanRecord
+
+if TYPE_CHECKING:
+    from shardplan.engines.jax.sharded import ShardedFunction
+
+
+def to_jax(
+    plan: PlanRecord, fn: Callable[..., Any], *, devices: Sequence[Any] | None = None
+) -> "ShardedFunction":
+    """`fn`, with the same arguments and results, split over `devices` or else all of JAX's.
+
+    It works under `jax.jit` and `jax.grad`, and gives its `mesh` and its arguments' `shardings`.
+    """
+    jax = require("jax", "jax", "to_jax")
+    itinerary = Itinerary(plan, "jax")
+    if not callable(fn):
+        raise ShardplanError(f"to_jax takes a plan and a function, not a {type(fn).__name__}")
+    devices = jax.devices() if devices is None else _checked_devices(jax, devices)
+    if len(devices) != itinerary.mesh.devices:
+        raise ShardplanError(
+            f"the plan is for {itinerary.mesh.devices} devices, but there are {len(devices)};"
+            f" plan for {len(devices)}, or pass {itinerary.mesh.devices} as devices="
+        )
+    found = itinerary.found
+    if refused := beyond(JaxMasks(), found.pricing.options, found.point.choices.tolist()):
+        raise ShardplanError(
+            f'JAX can\'t split {first_few(refused)} as the plan does; plan with target="jax"'
+        )
+    from shardplan.engines.jax.sharded import ShardedFunction  # it needs JAX to load
+
+    return ShardedFunction(itinerary, fn, list(devices))
+
+
+def _checked_devices(jax: Any, given: Any) -> list[Any]:
+    """They may come as a grid, such as a mesh's."""
+    found = list(np.array(given, dtype=object).flat)
+    if not all(isinstance(each, jax.Device) for each in found):
+        raise ShardplanError(f"devices is {given!r}; give JAX's devices, like jax.devices()[:4]")
+    if twice := [each for each, count in Counter(found).items() if count > 1]:
+        raise ShardplanError(f"devices has {twice[0]} more than once; give each device once")
+    return found

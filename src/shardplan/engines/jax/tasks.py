@@ -1,0 +1,79 @@
+"""What a program is made of: its tasks, the tensors between them, and its arguments."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardplan.engines.jax.partition import Partition
+from shardplan.extras import require
+from shardplan.hardware.dtypes import is_float
+from shardplan.importers.jax.variables import Variable
+from shardplan.layout.layout import Layout, Shape
+from shardplan.result.itinerary import PlannedTensor, Read
+
+jax = require("jax", "jax", "to_jax")
+
+
+@dataclass(eq=False)
+class Tensor:
+    """`dtype` is the one that it travels in. A `fused` one is a value inside a kernel."""
+
+    shape: Shape
+    dtype: Any
+    planned: PlannedTensor
+    producer: "Task | None" = None
+    fused: bool = False
+
+    @property
+    def home(self) -> Layout:
+        """Where its gradient ends."""
+        return self.planned.stops.get("state") or self.planned.stops["source"].finished()
+
+    @property
+    def remade_in(self) -> str | None:
+        """The layer that runs again to make it, if it isn't kept."""
+        return self.producer.reruns_in if self.producer and self.planned.dropped else None
+
+
+class Operand(NamedTuple):
+    """`variable` is the partition's own. A `remade` operand is not kept as it is read."""
+
+    tensor: Tensor
+    read: Read
+    variable: Variable
+    differentiable: bool
+    remade: bool
+
+
+@dataclass(eq=False)
+class Task:
+    """One operator, or several that no variable of the function comes between."""
+
+    partition: Partition
+    operands: list[Operand]
+    reruns_in: str | None = None  # the layer whose backward pass runs it again
+    results: list[Tensor] = field(default_factory=list)
+
+    @property
+    def is_repeated(self) -> bool:
+        """Whether its backward pass starts by getting some operands again."""
+        return any(each.remade for each in self.operands)
+
+
+class Argument(NamedTuple):
+    """An array that the devices are given. A stack holds a tensor at each of several indices."""
+
+    variable: Variable
+    layout: Layout
+    tensors: dict[tuple[int, ...], Tensor]
+
+    @property
+    def whole_layout(self) -> Layout:
+        """`layout` is that of each tensor, and this is the array's."""
+        depth = len(next(iter(self.tensors)))
+        return Layout((d + depth * (d >= 0), blocks) for d, blocks in self.layout)
+
+
+def planned_type(planned: str | None, own: Any) -> Any:
+    """The plan's type for a tensor of real numbers. Any other keeps its own."""
+    is_real = planned and is_float(planned) and is_float(str(own))
+    return jax.dtypes.canonicalize_dtype(jax.numpy.dtype(planned)) if is_real else own

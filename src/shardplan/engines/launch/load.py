@@ -1,0 +1,32 @@
+"""The requests that a serving engine must hold at once."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardplan.engines.launch.framework import Run
+
+
+class Load(NamedTuple):
+    """What one data-parallel rank serves."""
+
+    sequences: int
+    context: int  # the tokens in each one's cache
+    longest: int  # the tokens of a whole request
+
+    @classmethod
+    def of(cls, run: Run) -> "Load":
+        """A request has room for at least one token after its prompt."""
+        asked = run.workload.request.serving
+        assert asked
+        request_tokens = (asked.prompt_tokens or 0) + (asked.output_tokens or 1)
+        sequences = run.workload.batch // run.recipe.dp
+        return cls(sequences, asked.context, max(asked.context, request_tokens))
+
+
+def largest(holds: Callable[[int], bool]) -> int:
+    """The largest count for which something holds, or 0. It must hold for all smaller counts."""
+    too_many = 1
+    while holds(too_many):
+        too_many *= 2
+    return bisect_left(range(1, too_many), True, key=lambda count: not holds(count))

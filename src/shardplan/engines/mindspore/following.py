@@ -1,0 +1,117 @@
+"""Write a traced net out again in the order of a plan, with a marker after each resharding step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardplan.cost.targets.mindspore import is_box
+from shardplan.engines.matching import Match
+from shardplan.engines.mindspore.limits import finished_layouts
+from shardplan.engines.mindspore.program import Held, Program
+from shardplan.engines.mindspore.replay import Replay
+from shardplan.errors import ShardplanError
+from shardplan.files import naming
+from shardplan.importers.mindir.model import Traced
+from shardplan.importers.mindir.primitives import undressed
+from shardplan.importers.tracing.values import Value
+from shardplan.layout.layout import PENDING
+from shardplan.layout.resharding import Move
+from shardplan.result.itinerary import Itinerary, PlannedOperator, Read
+
+
+class Follower:
+    """Fills a program. Its arguments are `x0`, `x1` and so on."""
+
+    def __init__(
+        self,
+        program: Program,
+        itinerary: Itinerary,
+        traced: Traced,
+        matched: Match,
+        parameters: dict[str, Any],
+        rank: int,
+    ) -> None:
+        self._program, self._itinerary, self._matched = program, itinerary, matched
+        names = [f"x{number}" for number in range(len(traced.inputs))]
+        names += [program.named(parameters[str(each.name)]) for each in traced.weights]
+        self._given = {
+            value: Held(name, value.shape, value.dtype, program.whole)
+            for value, name in zip((*traced.inputs, *traced.weights), names, strict=True)
+        }
+        self._replay = Replay(program, traced.applied, self._given, rank)
+        self._finished = finished_layouts(itinerary)
+        self._shared: dict[str, Held] = {}
+        for operator in itinerary.operators.values():
+            with naming(operator.node.name):
+                self._run(operator)
+        known = {
+            undressed(value): self._shared[name]
+            for name, value in matched.values.items()
+            if name in self._shared
+        }
+        for name, read in itinerary.outputs.items():
+            known[undressed(matched.values[name])] = self._read(read)
+        program.lines.append(f"return {program.written(self._output(traced.outputs[0], known))}")
+
+    def _output(self, given: Any, known: dict[Value, Held]) -> Any:
+        if isinstance(given, list):
+            return [self._output(each, known) for each in given]
+        if not isinstance(given, Value):
+            return given
+        held = self._replay.value(given, known)
+        return self._program.rested(held, held.layout)
+
+    def _moved(self, x: Held, moves: Sequence[Move]) -> Held:
+        """Between layouts that it can't state, as in another target's plan, it finds a way."""
+        for layout in (move.target for move in moves):
+            possible = PENDING not in layout and is_box(x.shape, layout, self._program.mesh.sizes)
+            if possible and layout != x.layout:
+                x = self._program.rested(x, layout)
+        return x
+
+    def _share(self, name: str, x: Held) -> None:
+        tensor = self._itinerary.tensors[name]
+        self._shared[name] = self._moved(x, (*tensor.to_held, *tensor.to_shared.forward))
+
+    def _source(self, name: str) -> Held:
+        """MindSpore stores a parameter, and its optimiser state, as its first reader takes it."""
+        value, tensor = self._matched.values[name], self._itinerary.tensors[name]
+        if not value.parameter:
+            return self._replay.value(value, {})  # with no marker, it may arrive split already
+        stored = tensor.stops.get("state", tensor.stops["source"])
+        if "state" not in tensor.stops and stored == self._program.whole and value.rank == 1:
+            return self._given[value]  # a norm may update it in place
+        return self._moved(self._program.rested(self._given[value], stored), tensor.update)
+
+    def _read(self, read: Read) -> Held:
+        if read.tensor not in self._shared:
+            self._share(read.tensor, self._source(read.tensor))
+        x = self._moved(self._shared[read.tensor], read.trips.forward)
+        return x if x.layout == read.layout else self._program.rested(x, read.layout)
+
+    def _run(self, operator: PlannedOperator) -> None:
+        node, program, matched = operator.node, self._program, self._matched
+        layouts = [self._finished[name] for name in node.results]
+        if (call := matched.calls.get(node.name)) is None:
+            if node.info.type in ("Cast", "Dropout") and self._is_made(node.inputs[0]):
+                x = self._read(operator.reads[0])
+                self._share(node.name, program.cast(x, node.info.output_dtypes[0]))
+            return
+        positions = matched.operands[node.name]
+        folded = (read for at, read in enumerate(operator.reads) if at not in positions)
+        operands = []
+        for value, position in zip(call.inputs, positions, strict=True):
+            if position is not None:
+                operands.append(program.cast(self._read(operator.reads[position]), value.dtype))
+            elif read := next(folded, None):
+                operands.append(program.rested(self._replay.value(value, {}), read.layout))
+            else:
+                raise ShardplanError(f"the plan has no layout for its operand {value!r}")
+        for name, x in zip(node.results, self._replay.run(call, operands, layouts), strict=False):
+            for dropout in matched.dropouts.get(name, ()):
+                (x,) = self._replay.run(
+                    dropout, [program.cast(x, dropout.inputs[0].dtype)], [x.layout]
+                )
+            self._share(name, x)
+
+    def _is_made(self, name: str) -> bool:
+        return name in self._shared or name in self._matched.values

@@ -1,0 +1,129 @@
+"""How each of a net's own primitives reads its operands under a plan.
+
+One that the importer merged into an operator makes its result as the next primitive reads it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardplan.cost.targets.mindspore import is_box
+from shardplan.engines.mindspore.limits import relaid
+from shardplan.errors import ShardplanError, first_few
+from shardplan.graph.parts import Node, Operand, Primitive
+from shardplan.importers.mindir.strategy_file import by_stem
+from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape
+from shardplan.result.itinerary import Itinerary, PlannedOperator
+
+# Their primitives split what no result shows, so they can't be laid out from the last one back.
+_SUMS_INSIDE = ("Attention", "CrossEntropy")
+
+
+class Laid(NamedTuple):
+    """A primitive's operands. `node` is the operator whose result it makes."""
+
+    type: str
+    operands: list[tuple[Shape, Layout]]
+    node: Node | None
+    swapped: list[bool]
+
+    @property
+    def transposes(self) -> list[bool]:
+        """A product's own flags. Its operator's also count the transposes that came before it."""
+        attributes = self.node.info.attributes if self.node else {}
+        pairs = zip(("transpose_a", "transpose_b"), self.swapped, strict=True)
+        return [bool(attributes.get(flag)) != swapped for flag, swapped in pairs]
+
+
+def primitives(itinerary: Itinerary, training: bool) -> dict[str, Laid]:
+    """By the names that they get in a process that has compiled nothing else."""
+    graph = itinerary.graph
+    _check_operators(itinerary)
+    layouts, nodes = _layouts(itinerary), {node.name: node for node in graph.nodes}
+    found = {}
+    for stem, numbers in by_stem(graph, training).items():
+        for count, number in enumerate(numbers):
+            own, type = graph._primitives[number], stem.rpartition("/")[2]
+            operands = list(zip([x.shape for x in own.operands], layouts[number], strict=True))
+            swapped = [each.swapped for each in own.operands]
+            found[f"{stem}-op{count}"] = Laid(type, operands, nodes.get(own.node or ""), swapped)
+    return found
+
+
+def _check_operators(itinerary: Itinerary) -> None:
+    graph = itinerary.graph
+    if not graph._primitives:
+        raise ShardplanError(
+            "the file needs MindSpore's names for the operators; plan the net's .mindir file, or"
+            " apply this plan with shardplan.to_mindspore"
+        )
+    made = {each.node: each for each in graph._primitives}
+
+    def is_stated(operator: PlannedOperator) -> bool:
+        node, own = operator.node, made.get(operator.node.name)
+        if own is None or node.info.type in _SUMS_INSIDE:
+            return node.info.type == "Reshape"
+        has_inner = any(x.read is None and x.shape for x in own.operands)
+        return not (has_inner and PENDING in operator.outputs[0])
+
+    if lacking := [name for name, each in itinerary.operators.items() if not is_stated(each)]:
+        raise ShardplanError(
+            f"the plan has merged other primitives into {first_few(lacking)}, or parted one, in a"
+            " way that the file can't state; apply the plan with shardplan.to_mindspore"
+        )
+
+
+def _layouts(itinerary: Itinerary) -> dict[int, list[Layout]]:
+    """Those of each primitive's operands. A reshape has no strategy, and follows its neighbours."""
+    sizes = itinerary.mesh.sizes
+    whole = Layout.replicated(len(sizes))
+    wanted: dict[int | None, tuple[Shape, Layout]] = {}
+    found = {}
+    for number, own in reversed(list(enumerate(itinerary.graph._primitives))):
+        shape, layout = wanted.get(number, (own.shape, whole))
+        if operator := itinerary.operators.get(own.node or ""):
+            shape, layout = operator.node.info.outputs[0], operator.outputs[0].finished()
+        result = _carried(layout, shape, own.shape, sizes)
+        found[number] = [_read(own, each, result, operator, sizes) for each in own.operands]
+        for each, read in zip(own.operands, found[number], strict=True):
+            wanted.setdefault(each.maker, (each.shape, read))
+        if "/Reshape-" in own.name:
+            found[number] = [whole] * len(own.operands)
+    return found
+
+
+def _read(
+    primitive: Primitive,
+    operand: Operand,
+    result: Layout,
+    operator: PlannedOperator | None,
+    sizes: tuple[int, ...],
+) -> Layout:
+    if operator and operand.read is not None:
+        shape, layout = operator.node.info.inputs[operand.read], operator.reads[operand.read].layout
+        if operand.swapped and len(shape) > 1:
+            *others, rows, columns = range(len(shape))
+            layout = _moved(layout, [*others, columns, rows])
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        return _carried(layout, shape, operand.shape, sizes)
+    if primitive.perm:
+        return _moved(result, primitive.perm)
+    return _carried(result, primitive.shape, operand.shape, sizes)
+
+
+def _moved(layout: Layout, places: Sequence[int]) -> Layout:
+    """With each dimension's splits on the one that `places` gives for it."""
+    return Layout((places[d], blocks) if d >= 0 else (d, blocks) for d, blocks in layout)
+
+
+def _carried(layout: Layout, old: Shape, new: Shape, sizes: tuple[int, ...]) -> Layout:
+    """The same splits across a reshape, a broadcast or a reduction, as far as they reach."""
+    shift = len(new) - len(old)
+    if math.prod(old) == math.prod(new) or (shift > 0 and new[: len(old)] == old):
+        found = relaid(layout, old, new, sizes).finished()
+    else:
+        found = Layout(
+            (d + shift, blocks) if d >= max(0, -shift) and old[d] == new[d + shift] else REPLICATED
+            for d, blocks in layout
+        )
+    return found if is_box(new, found, sizes) else Layout.replicated(len(sizes))

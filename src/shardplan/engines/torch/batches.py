@@ -1,0 +1,87 @@
+"""Refuse a call in which ranks pass different values for the same part of an input."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.distributed.tensor import DTensor, Replicate
+from torch.utils._pytree import keystr, tree_leaves_with_path
+
+from shardplan.engines.batches import digest
+from shardplan.engines.torch.twin import unobserved
+from shardplan.errors import ShardplanError
+
+
+class _Held(NamedTuple):
+    """What one rank passed. `part` is None for a whole tensor or a number."""
+
+    part: Hashable
+    content: bytes | str
+
+
+def share_advice(name: str) -> str:
+    """The two ways to pass only a rank's own data."""
+    return (
+        f"to load only a rank's part of a batch, pass model.from_share({name!r},"
+        f" batch[plan.share({name!r}, rank)]); or where each rank has rows of its own, as from a"
+        " DistributedSampler, load the plan's batch size divided by the ranks, and pass each tensor"
+        " as DTensor.from_local(rows, model.device_mesh, [Shard(0)] * model.device_mesh.ndim)"
+    )
+
+
+def check_ranks_agree(arguments: Mapping[str, Any], planned: Sequence[str]) -> None:
+    """Every rank must call this, and all raise the same error. `planned` are the plan's inputs."""
+    leaves = {
+        name + keystr(path): leaf
+        for name, argument in arguments.items()
+        for path, leaf in tree_leaves_with_path(argument)
+        if isinstance(leaf, Tensor | int | float | str)
+    }
+    if any(isinstance(x, Tensor) and (x.is_meta or is_fake(x)) for x in leaves.values()):
+        return  # they have no values
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    with unobserved():
+        dist.all_gather_object(by_rank, {name: _held(leaf) for name, leaf in leaves.items()})
+    for name in dict.fromkeys(name for own in by_rank for name in own):
+        _check_input(name, [own.get(name) for own in by_rank], planned)
+
+
+def _held(leaf: object) -> _Held:
+    if not isinstance(leaf, Tensor):
+        return _Held(None, repr(leaf))
+    part, tensor = None, leaf.detach()
+    if isinstance(tensor, DTensor):
+        places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
+        part = tuple(at for at, placement in places if placement != Replicate())
+        tensor = tensor.to_local()
+    flat = tensor.cpu().clone(memory_format=torch.contiguous_format).view(-1)
+    return _Held(part, digest(flat.view(torch.uint8).numpy()))
+
+
+def _check_input(name: str, by_rank: Sequence[_Held | None], planned: Sequence[str]) -> None:
+    first_with: dict[Hashable, int] = {}
+    for rank, held in enumerate(by_rank):
+        if held is None:
+            raise ShardplanError(
+                f"rank {rank} passed no {name}, but another rank did; pass the same arguments on"
+                " every rank"
+            )
+        other = first_with.setdefault(held.part, rank)
+        if held == by_rank[other]:
+            continue
+        difference = f"ranks {other} and {rank} passed different values of {name}"
+        if isinstance(held.content, str):
+            raise ShardplanError(f"{difference}; pass the same on every rank")
+        if held.part is not None:
+            raise ShardplanError(
+                f"{difference}, though they hold the same part of it; load each rank's part of one"
+                " batch by plan.share, which gives such ranks the same rows"
+            )
+        raise ShardplanError(
+            f"{difference}. A plain tensor is taken for the whole batch, of which each rank reads"
+            " only its part, so the rest would be lost. Pass the same batch on every rank; or"
+            f" {share_advice(name if name in planned or not planned else planned[0])}"
+        )

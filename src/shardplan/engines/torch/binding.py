@@ -1,0 +1,116 @@
+"""A traced call of a module, bound to a plan's operators, or refused before anything runs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shardplan.engines.matching import Match, match
+from shardplan.engines.torch.given import values_in
+from shardplan.engines.torch.kernels import KERNELS
+from shardplan.errors import ShardplanError, first_few
+from shardplan.graph.graph import Graph
+from shardplan.importers.torch.exported import Traced
+from shardplan.importers.tracing.assembly import planned_outputs
+from shardplan.importers.tracing.values import Call, Value
+from shardplan.importers.tracing.views import uncast
+from shardplan.layout.layout import Layout, Placement
+from shardplan.result.itinerary import Itinerary, PlannedOperator, Read
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """`graph` is the plan's, at this call's sizes."""
+
+    graph: Graph
+    traced: Traced
+    found: Match
+    operators: list[PlannedOperator]  # those that this call runs
+    outputs: dict[Value, Read]  # those that the plan has
+    exposed: dict[str, Value]  # the results that something outside the plan reads
+    shared: list[Value]  # the values outside the plan that are read more than once
+
+
+def bind(itinerary: Itinerary, graph: Graph, traced: Traced) -> Binding:
+    """A plan that ends in a training loss also runs up to the logits, or with the loss scaled."""
+    values, reads = planned_outputs(traced.outputs), list(itinerary.outputs.values())
+    last = itinerary.operators[graph.nodes[-1].name]
+    ends_in_loss = last.node.info.attributes.get("training_only") and len(values) == 1
+    if ends_in_loss and values[0].shape:
+        reads = [last.reads[0]._replace(trips=last.reads[0].trips._replace(again=()))]
+    elif ends_in_loss:
+        while values[0].type in ("Mul", "Div", "Cast") and values[0].inputs[0].requires_grad:
+            values = [values[0].inputs[0]]
+    found = match(graph, [read.tensor for read in reads], values)
+    returned = {uncast(each): each for each in traced.outputs} | {x: x for x in traced.outputs}
+    outputs = {returned[x]: read for x, read in zip(values, reads, strict=True) if x in returned}
+    needed, operators = {read.tensor for read in reads}, []
+    for operator in reversed(itinerary.operators.values()):
+        if not needed.isdisjoint(operator.node.results):
+            needed.update(operator.node.inputs)
+            operators.append(operator)
+    sources = _sources(graph)
+    results = {value: name for name, value in found.values.items() if name not in sources}
+    others = [each for each in (*traced.outputs, *traced.written.values()) if each not in outputs]
+    readings = _readings([*others, *_left_out(found, graph)], results)
+    _check_runnable(traced, found, [each for each in readings if each not in results])
+    exposed = {results[each]: each for each in readings if each in results}
+    shared = [value for value, count in readings.items() if count > 1]
+    return Binding(graph, traced, found, operators[::-1], outputs, exposed, shared)
+
+
+def _sources(graph: Graph) -> set[str]:
+    return graph.tensors.keys() - {name for node in graph.nodes for name in node.results}
+
+
+def _left_out(found: Match, graph: Graph) -> Iterator[Value]:
+    """What the plan's operators read that isn't another's result."""
+    for name, call in found.calls.items():
+        paired = zip(found.operands[name], call.inputs, strict=True)
+        yield from (value for position, value in paired if position is None)
+        yield from (each for each in values_in(dict(call.exact)) if each not in call.inputs)
+    yield from (found.values[name] for name in _sources(graph) & found.values.keys())
+
+
+def _readings(values: Sequence[Value], ends: dict[Value, str]) -> Counter[Value]:
+    """How often each of these is read, and each value that they are made from."""
+    readings, waiting = Counter[Value](), list(values)
+    while waiting:
+        readings[value := waiting.pop()] += 1
+        if readings[value] == 1 and value not in ends:
+            waiting += (
+                *value.inputs,
+                *values_in([value.maker, value.call and dict(value.call.exact)]),
+            )
+    return readings
+
+
+def _why_not(call: Call) -> str | None:
+    if "original" in call.exact or call.info.type in KERNELS:
+        return call.exact.get("refused")
+    return f"{call.info.type} has no kernel"
+
+
+def _check_runnable(traced: Traced, found: Match, others: Sequence[Value]) -> None:
+    calls = [*found.calls.items(), *((x.call.scope or x.type, x.call) for x in others if x.call)]
+    refused = [f"{name} ({why})" for name, call in calls if (why := _why_not(call))]
+    refused += [f"{x.name} (changed in place)" for x in traced.written if x.parameter]
+    if refused:
+        raise ShardplanError(
+            f"to_torch can't run {first_few(list(dict.fromkeys(refused)), 6)}; write that part with"
+            " other operators"
+        )
+
+
+def strategy_for(call: Call, operands: Sequence[tuple[int, Layout]], planned: Layout) -> Layout:
+    """The plan's strategy in the call's own factors, read from its operands' layouts."""
+    rule = call.info.rule
+
+    def placement(axis: int) -> Placement:
+        for operand, layout in operands:
+            dimension, blocks = layout[axis]
+            for factor, (own, start) in rule.places[operand].items():
+                if own == dimension and start <= blocks < start * rule.sizes[factor]:
+                    return factor, blocks // start
+        return planned[axis]
+
+    return Layout(map(placement, range(len(planned))))

@@ -1,0 +1,101 @@
+"""The ways that a module has been called, each traced once and found to be the plan's."""
+
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from shardplan.engines.sizes import at_sizes, input_names, naming_micro_batches
+from shardplan.engines.torch.batches import share_advice
+from shardplan.engines.torch.binding import Binding, bind
+from shardplan.engines.torch.twin import Twin, is_from_transformers, settings_of, unobserved
+from shardplan.engines.torch.weights import torch_dtype
+from shardplan.errors import ShardplanError
+from shardplan.graph.graph import Graph
+from shardplan.layout.layout import at_end
+from shardplan.result.itinerary import Itinerary
+
+_KEPT = 64
+
+
+def _described(leaf: object) -> Hashable:
+    """A plan's precision rules, so all floats are alike."""
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype.is_floating_point or leaf.dtype
+    return repr(leaf)
+
+
+def by_name(call: inspect.BoundArguments) -> dict[str, Any]:
+    """A call's arguments, with each of any `**keywords` under its own name."""
+    declared = call.signature.parameters
+    named = {n: x for n, x in call.arguments.items() if declared[n].kind != declared[n].VAR_KEYWORD}
+    return named | call.kwargs
+
+
+class Calls:
+    """`known` has the latest, by all that could change a trace."""
+
+    def __init__(self, itinerary: Itinerary, twin: Twin) -> None:
+        self.itinerary, self._twin, self.signature = itinerary, twin, twin.signature
+        self.known: dict[Hashable, Binding] = {}
+
+    def bound(
+        self, module: nn.Module, /, *arguments: Any, **keywords: Any
+    ) -> tuple[Binding, list[Tensor]]:
+        """The call's binding, and its tensors in the order that the trace has them."""
+        try:
+            call = self.signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            wanted = ", ".join(input_names(self.itinerary.graph))
+            raise ShardplanError(f"forward: {error}; the plan's inputs are {wanted}") from None
+        leaves, structure = tree_flatten((call.args, call.kwargs))
+        key = (str(structure), *map(_described, leaves), settings_of(module))
+        tensors = [each for each in leaves if isinstance(each, Tensor)]
+        if (binding := self.known.pop(key, None)) is None:
+            graph = self._at_sizes(call, tensors)
+            binding = bind(self.itinerary, graph, self._twin.traced(module, call.args, call.kwargs))
+        self.known = dict([*self.known.items(), (key, binding)][-_KEPT:])
+        return binding, tensors
+
+    def _at_sizes(self, call: inspect.BoundArguments, tensors: list[Tensor]) -> Graph:
+        """A batch that is too small may be one rank's own."""
+        graph = self.itinerary.graph
+        shapes = {
+            name: tuple(x.shape) for name, x in by_name(call).items() if isinstance(x, Tensor)
+        }
+        try:
+            with naming_micro_batches(self.itinerary.micro_batches):
+                return at_sizes(graph, shapes, [tuple(x.shape) for x in tensors])
+        except ShardplanError as error:
+            for name in input_names(graph):
+                if name in shapes and shapes[name][:1] < graph.tensors[name].shape[:1]:
+                    raise ShardplanError(f"{error}; or {share_advice(name)}") from None
+            raise
+
+    def check_the_usual(self, module: nn.Module) -> None:
+        """If the plan's inputs leave no doubt how the module is called, bind that call now."""
+        graph, declared = self.itinerary.graph, self.signature.parameters
+        names = [name for name in input_names(graph) if name not in dict(module.named_buffers())]
+        plain = [
+            n for n, p in declared.items() if p.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+        ]
+        if set(plain) >= set(names) and (
+            len(declared) == len(names) or is_from_transformers(module)
+        ):
+            keys = names
+        elif len(plain) == len(declared) == len(names) == 1 and not names[0].startswith(
+            f"{plain[0]}_"
+        ):
+            keys = plain  # a graph may have its own name for it, unless that is an item of it
+        else:
+            return
+        tensors = zip(keys, map(graph.tensors.__getitem__, names), strict=True)
+        with unobserved():
+            examples = {
+                key: torch.empty(at_end(each.shape), dtype=torch_dtype(each.dtype), device="meta")
+                for key, each in tensors
+            }
+        self.bound(module, **examples)

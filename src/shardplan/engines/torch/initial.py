@@ -1,0 +1,128 @@
+"""First values for a module's shards: the first rank's, or else its own initialisers'."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from shardplan.engines.torch.ranks import Ranks, lengths, number_for, seeded, taken
+from shardplan.engines.torch.twin import (
+    copy_with,
+    is_from_transformers,
+    like,
+    tensors_of,
+    unobserved,
+)
+from shardplan.errors import first_few
+from shardplan.layout.layout import Layout
+
+# What torch.nn.init does that treats every element alike, and so can run on a shard.
+_FILLS = ("uniform_", "normal_", "fill_", "zero_", "mul_", "div_", "add_", "erfinv_", "clamp_")
+
+Fill = Callable[[Tensor], Any]
+
+
+def _initialisers(
+    module: nn.Module, owner: Any = None
+) -> Iterator[tuple[nn.Module, Callable[[], Any]]]:
+    """Children before parents, as they were built. A transformers model has its own for all."""
+    owner = module if is_from_transformers(module) else owner
+    for child in module.children():
+        yield from _initialisers(child, owner)
+    own = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    if own:
+        yield module, own
+    if owner is not None:
+        yield module, partial(owner._init_weights, module)
+
+
+class _Recorder(TorchDispatchMode):
+    """What is done to each storage: a fill, or None for anything else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fills: dict[Any, list[Fill | None]] = defaultdict(list)
+
+    def __torch_dispatch__(self, function: Any, _: Any, given: Any = (), named: Any = None) -> Any:
+        if function._schema.is_mutable:
+            target, *others = given
+            storage, name = target.untyped_storage(), function.__name__.partition(".")[0]
+            is_whole = target.numel() * target.element_size() == storage.nbytes()
+            plain = not any(isinstance(each, Tensor) for each in tree_leaves([others, named]))
+            fill = lambda x: function(x, *others, **named or {})  # noqa: E731
+            self.fills[storage].append(fill if is_whole and plain and name in _FILLS else None)
+        return function(*given, **named or {})
+
+
+class Initial:
+    """A tensor on the meta device is made where it will lie.
+
+    If its initialiser does more than fill it, it is made whole, one tensor at a time.
+    """
+
+    def __init__(self, module: nn.Module, ranks: Ranks, seed: int) -> None:
+        self._ranks, self._seed, self._recorder = ranks, seed, _Recorder()
+        self._unset: list[str] = []
+        if any(each.is_meta for each in tensors_of(module).values()):
+            with unobserved(), torch.no_grad():
+                self._blank = copy_with(
+                    module, lambda _, x: like(x, torch.empty_like(x, device="meta"), False)
+                )
+                with self._recorder:
+                    for _, initialise in _initialisers(self._blank):
+                        initialise()
+            self._blanks = tensors_of(self._blank)
+
+    def shard(self, name: str, old: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+        """This device's part of a parameter or a buffer."""
+        ranks, own = self._ranks, self._ranks.share(tuple(old.shape), layout)
+        if old.is_meta:
+            fills = self._recorder.fills[self._blanks[name].untyped_storage()]
+            if fills and all(fills):
+                found = torch.empty(lengths(own), dtype=dtype, device=ranks.device)
+                with seeded(ranks.device, number_for(self._seed, name, ranks.shard_number(layout))):
+                    for fill in filter(None, fills):
+                        fill(found)
+                return found
+            whole = self._whole(name, old)
+        else:
+            whole = old.detach().to(ranks.device, memory_format=torch.contiguous_format, copy=True)
+            if not is_fake(whole):
+                dist.broadcast(whole, 0)
+        return taken(whole, own).to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def _whole(self, name: str, old: Tensor) -> Tensor:
+        path, _, attribute = name.rpartition(".")
+        holder, device = self._blank.get_submodule(path), self._ranks.device
+        parts = path.split(".") if path else []
+        above = [self._blank.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1)]
+        setattr(holder, attribute, like(old, torch.zeros_like(old, device=device), False))
+        before = getattr(holder, attribute)
+        version = before._version
+        with seeded(device, number_for(self._seed, name)), device:
+            for module, initialise in _initialisers(self._blank):
+                if module in above:
+                    initialise()
+        found: Tensor = getattr(holder, attribute)
+        setattr(holder, attribute, self._blanks[name])
+        recorded = self._recorder.fills[self._blanks[name].untyped_storage()]
+        if found is before and found._version == version and not recorded:
+            self._unset.append(name)
+        return found.detach()
+
+    def warn_of_unset(self) -> None:
+        """Nothing says what a bare parameter or buffer on the meta device held."""
+        if self._unset:
+            warnings.warn(
+                f"no reset_parameters method sets {first_few(self._unset)}, which are on the meta"
+                " device and start as zeros; load a checkpoint, or write that method",
+                stacklevel=3,
+            )

@@ -1,0 +1,29 @@
+"""Each operator, run on one device's shards."""
+
+from shardplan.engines.torch.kernels import (
+    attention,
+    elementwise,
+    experts,
+    indexing,
+    norms,
+    products,
+    reductions,
+    shapes,
+    softmax,
+)
+from shardplan.engines.torch.local import Kernel
+
+_FAMILIES = (
+    attention,
+    elementwise,
+    experts,
+    indexing,
+    norms,
+    products,
+    reductions,
+    shapes,
+    softmax,
+)
+KERNELS: dict[str, Kernel] = {
+    type: kernel for family in _FAMILIES for type, kernel in family.KERNELS.items()
+}

@@ -1,0 +1,139 @@
+"""Normalisations, whose statistics may span several devices."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardplan.engines.torch.local import Kernel, Local, wide
+from shardplan.engines.torch.ranks import taken
+
+# Two vectors, either of which may be absent.
+_Pair = tuple[Tensor | None, Tensor | None]
+
+
+class _Over(NamedTuple):
+    """The dimensions of a shard that a statistic spans, and the whole's elements along them."""
+
+    local: Local
+    dimensions: list[int]
+    elements: int
+
+    def sum(self, terms: Tensor) -> Tensor:
+        """On this device."""
+        return terms.sum(self.dimensions, keepdim=True, dtype=wide(terms))
+
+    def means(self, sums: list[Tensor]) -> Tensor:
+        """In one exchange."""
+        return self.local.reduced(torch.stack(sums)) / self.elements
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance. In float32, a large mean's square would swamp the variance."""
+        variance, mean = (
+            each.double() for each in torch.var_mean(x, self.dimensions, correction=0, keepdim=True)
+        )
+        own = x.numel() // mean.numel()
+        mean, square = self.means([mean * own, (variance + mean.square()) * own])
+        return mean.to(x.dtype), (square - mean.square()).clamp(min=0).to(x.dtype)
+
+
+class _Normalize(torch.autograd.Function):
+    """Gives the result, the mean and the variance. It keeps its input and those statistics."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, over: _Over) -> tuple[Tensor, ...]:
+        ctx.over, ctx.is_centred = over, over.local.info.type != "RMSNorm"
+        found = x.to(wide(x), copy=True)
+        if ctx.is_centred:
+            mean, variance = over.moments(found)
+        else:
+            (variance,) = over.means([over.sum(found.square_())])
+            mean = torch.zeros_like(variance)
+        scale = (variance + over.local.info.epsilon).rsqrt()
+        ctx.save_for_backward(x, weight, mean if ctx.is_centred else None, scale)
+        ctx.mark_non_differentiable(mean, variance)
+        torch.sub(x, mean, out=found).mul_(scale)
+        return (found if weight is None else found.mul_(weight)).to(x.dtype), mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        """In two wide buffers."""
+        x, weight, mean, scale = ctx.saved_tensors
+        normal = x * scale if mean is None else (x - mean).mul_(scale)
+        terms, factor = gradient * normal, 1 if weight is None else weight
+        of_weight = (
+            None if weight is None else terms.sum_to_size(weight.shape).to(weight.dtype, copy=True)
+        )
+        sums = [ctx.over.sum(terms.mul_(factor))]
+        terms.copy_(gradient).mul_(factor)
+        along, *shift = ctx.over.means(sums + [ctx.over.sum(terms)] * ctx.is_centred)
+        found = normal.mul_(-along).add_(terms)
+        del terms
+        return (found.sub_(shift[0]) if shift else found).mul_(scale).to(x.dtype), of_weight, None
+
+
+def _pair(vectors: Sequence[Tensor], dtype: torch.dtype) -> _Pair:
+    weight, bias, *_ = (*(each.to(dtype) for each in vectors), None, None)
+    return weight, bias
+
+
+def _normalized(x: Tensor, affine: _Pair, shape: Sequence[int], over: _Over) -> list[Tensor]:
+    weight, bias = (None if each is None else each.reshape(shape) for each in affine)
+    found, mean, variance = _Normalize.apply(x, weight, over)
+    return [found if bias is None else found + bias, mean, variance]
+
+
+def _layer_norm(local: Local, x: Tensor, *vectors: Tensor) -> Tensor:
+    """Off CUDA, torch's own RMSNorm keeps float32 copies of its input."""
+    info, (weight, bias) = local.info, _pair(vectors, x.dtype)
+    width = local.count([-1]) // info.heads
+    rows = x.unflatten(-1, (-1, width)) if info.heads > 1 else x
+    if local.reduced_axes or (info.type == "RMSNorm" and not x.is_cuda):
+        found = _normalized(rows, (weight, bias), [-1], _Over(local, [-1], width))[0]
+    elif info.type == "LayerNorm":
+        found = functional.layer_norm(rows, [width], weight, bias, info.epsilon)
+    else:
+        found = functional.rms_norm(rows, [width], weight, info.epsilon)
+        found = found if bias is None else found + bias
+    return found.reshape(x.shape)
+
+
+def _group_norm(local: Local, x: Tensor, *vectors: Tensor) -> Tensor:
+    channels, affine = local.count([1]) // local.info.groups, _pair(vectors, x.dtype)
+    groups = x.shape[1] // channels
+    if not local.reduced_axes:
+        return functional.group_norm(x, groups, *affine, local.info.epsilon)
+    over = _Over(local, [2, 3], channels * local.count(range(2, x.dim())))
+    grouped = x.reshape(x.shape[0], groups, channels, -1)
+    return _normalized(grouped, affine, [groups, channels, 1], over)[0].reshape(x.shape)
+
+
+def _batch_norm(local: Local, x: Tensor, *given: Tensor) -> Tensor:
+    """Running statistics are whole on every device."""
+    info, momentum, vectors = local.info, local.call.exact["momentum"], given[:2]
+    buffers = list(map(local.context.part, local.call.exact["running"]))
+    running = [taken(each, local.outputs[1]).to(wide(x), copy=True) for each in buffers]
+    if local.reduced_axes:
+        others = [0, *range(2, x.dim())]
+        over, shape = _Over(local, others, local.count(others)), [-1, *[1] * (x.dim() - 2)]
+        found, mean, variance = _normalized(x, _pair(vectors, x.dtype), shape, over)
+        unbiased = variance * over.elements / max(1, over.elements - 1)
+        for old, new in zip(running, (mean, unbiased), strict=False):
+            old.lerp_(new.flatten(), momentum)
+    else:
+        statistics, affine = _pair(running, wide(x)), _pair(vectors, wide(x))
+        found = functional.batch_norm(
+            x, *statistics, *affine, info.training, momentum, info.epsilon
+        )
+    for buffer, new in zip(buffers, running, strict=True) if info.training else ():
+        buffer.copy_(local.gathered(new, 1))
+    return found
+
+
+KERNELS: dict[str, Kernel] = {
+    **dict.fromkeys(("LayerNorm", "RMSNorm"), _layer_norm),
+    "GroupNorm": _group_norm,
+    "BatchNorm": _batch_norm,
+}

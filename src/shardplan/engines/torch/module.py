@@ -1,0 +1,84 @@
+"""Check that a module is a plan's, then copy it with every tensor where the plan puts it."""
+
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardplan.engines.matching import check_parameters
+from shardplan.engines.sizes import input_names
+from shardplan.engines.torch.adapters import names_in
+from shardplan.engines.torch.calls import Calls
+from shardplan.engines.torch.forward import Forward
+from shardplan.engines.torch.initial import Initial
+from shardplan.engines.torch.placements import dtensor_layout
+from shardplan.engines.torch.ranks import Ranks, agreed_seed, check_world, this_device
+from shardplan.engines.torch.twin import Twin, copy_with, like, unobserved
+from shardplan.engines.torch.weights import Weight
+from shardplan.errors import ShardplanError, first_few
+from shardplan.layout.shares import has_empty_shards
+from shardplan.result.itinerary import Itinerary
+from shardplan.result.record import PlanRecord
+
+
+def sharded(plan: PlanRecord, module: nn.Module) -> nn.Module:
+    """Nothing is sent before the module has passed every check."""
+    itinerary = Itinerary(plan, "torch")
+    check_world(itinerary.mesh)
+    if plan._context.request.adapters:
+        itinerary.rename(names_in(module, itinerary.graph.tensors))
+    _check_module(itinerary, module)
+    calls = Calls(itinerary, Twin(module, itinerary, this_device()))
+    calls.check_the_usual(module)
+    with unobserved():
+        seed, ranks = agreed_seed(itinerary.fingerprint), Ranks.on(itinerary.mesh)
+    weights = {
+        name: Weight(ranks, tensor, itinerary.tensors[name])
+        for name, tensor in itinerary.graph.tensors.items()
+        if tensor.parameter
+    }
+    initial, inputs = Initial(module, ranks, seed), input_names(itinerary.graph)
+
+    def placed(name: str, old: Tensor) -> Tensor:
+        """A buffer is whole, unless it is so large that the plan takes it for an input."""
+        shape, layout, dtype = tuple(old.shape), ranks.replicated, old.dtype
+        if weight := weights.get(name):
+            layout, dtype = weight.layout, weight.master_dtype
+        elif name in inputs:
+            layout = dtensor_layout(itinerary.tensors[name], shape, ranks.sizes)
+        shard = initial.shard(name, old, layout, dtype)
+        new = ranks.dtensor(shard, shape, layout) if weight or name in inputs else shard
+        return like(old, new, old.requires_grad and name in itinerary.trained)
+
+    with torch.inference_mode(False), torch.no_grad():
+        copy = copy_with(module, placed)
+    initial.warn_of_unset()
+    forward = Forward(copy, calls, ranks, weights, seed)
+    vars(copy).update(forward=forward, from_share=forward.from_share, device_mesh=ranks.device_mesh)
+    copy._forward_hooks, copy._forward_pre_hooks = OrderedDict(), OrderedDict()  # they are traced
+    return copy
+
+
+def _check_module(itinerary: Itinerary, module: nn.Module) -> None:
+    parameters = dict(module.named_parameters())
+    if done := [name for name, each in parameters.items() if isinstance(each, DTensor)]:
+        raise ShardplanError(f"{done[0]} is sharded already; give to_torch the plain module")
+    hooked = (
+        n for n, x in parameters.items() if x._backward_hooks or x._post_accumulate_grad_hooks
+    )
+    if name := next(hooked, None):
+        raise ShardplanError(
+            f"{name} has a gradient hook; register it on the sharded module instead"
+        )
+    check_parameters(itinerary.graph, {name: tuple(x.shape) for name, x in parameters.items()})
+    empty = [
+        name
+        for name, each in itinerary.operators.items()
+        if has_empty_shards(each.node.info.rule.sizes, each.strategy, itinerary.mesh.sizes)
+    ]
+    if empty:
+        raise ShardplanError(
+            f"PyTorch can't run {first_few(empty, 6)}, whose uneven splits leave a device nothing;"
+            " plan with target='torch'"
+        )

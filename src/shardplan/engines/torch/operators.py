@@ -1,0 +1,67 @@
+"""A plan's operators as kernels on this device's shards."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from shardplan.engines.torch.binding import Binding, strategy_for
+from shardplan.engines.torch.given import Given, run
+from shardplan.engines.torch.local import Local
+from shardplan.engines.torch.ranks import Ranks
+from shardplan.engines.torch.weights import typed
+from shardplan.importers.tracing.values import Call
+from shardplan.layout.layout import Layout
+from shardplan.result.itinerary import PlannedOperator
+
+
+class Operators:
+    """Those of one binding. One that the module has no call for passes its operand on."""
+
+    def __init__(self, binding: Binding, ranks: Ranks) -> None:
+        self.binding, self.given = binding, Given(ranks, binding.shared)
+        self._locals = {each.node.name: self._local(each) for each in binding.operators}
+
+    def _local(self, operator: PlannedOperator) -> Local | None:
+        if (call := self.binding.found.calls.get(operator.node.name)) is None:
+            return None
+        paired = enumerate(self.binding.found.operands[operator.node.name])
+        layouts = [(at, operator.reads[own].layout) for at, own in paired if own is not None]
+        layouts += enumerate(operator.outputs, len(call.inputs))
+        return self._on_shards(call, strategy_for(call, layouts, operator.strategy))
+
+    def _on_shards(self, call: Call, strategy: Layout) -> Local:
+        rule, share = call.info.rule, self.given.ranks.share
+        return Local(
+            call,
+            strategy,
+            [share(x, *rule.input_layouts(i, [strategy])) for i, x in enumerate(call.info.inputs)],
+            [
+                share(x, *rule.output_layouts(i, [strategy]))
+                for i, x in enumerate(call.info.outputs)
+            ],
+            self.given,
+        )
+
+    def operands(self, operator: PlannedOperator, read: Callable[[int], Tensor]) -> list[Tensor]:
+        """In the call's order. `read` gives those that the plan moves, by their position in it."""
+        local, types, found = self._locals[operator.node.name], operator.node.info.dtypes, []
+        for at, position in enumerate(self.binding.found.operands.get(operator.node.name, [0])):
+            if position is not None:
+                found.append(read(position))
+                continue
+            assert local
+            x = self.given.part(local.call.inputs[at], local.inputs[at])
+            found.append(typed(x, types[at] if types[at:] else types[0]))
+        return found
+
+    def results(self, operator: PlannedOperator, operands: Sequence[Tensor]) -> list[Tensor]:
+        """After any dropout that the module has and the plan lacks."""
+        node, local = operator.node, self._locals[operator.node.name]
+        found = list(
+            map(typed, run(local, operands) if local else operands, node.info.output_dtypes)
+        )
+        for at, (name, layout) in enumerate(zip(node.results, operator.outputs, strict=False)):
+            for call in self.binding.found.dropouts.get(name, ()):
+                on_shards = self._on_shards(call, strategy_for(call, [(0, layout)], layout))
+                (found[at],) = run(on_shards, [found[at]])
+        return found

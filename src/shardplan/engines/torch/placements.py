@@ -1,0 +1,32 @@
+"""Layouts in DTensor's terms. It needs no torch, so that source can be written without it."""
+
+import math
+from collections.abc import Sequence
+
+from shardplan.layout.layout import PENDING, REPLICATED, Layout, Shape
+from shardplan.layout.shares import tiled
+from shardplan.result.itinerary import PlannedTensor
+
+# The name of a class of placement, then its arguments.
+Spelled = tuple[str, dict[str, int]]
+
+
+def spelled(layout: Layout, mesh_sizes: Sequence[int]) -> list[Spelled]:
+    """DTensor splits in mesh order, so an axis that cuts inside a later one's pieces is strided."""
+    found: list[Spelled] = []
+    for axis, (dimension, blocks) in enumerate(layout):
+        if (dimension, blocks) in (REPLICATED, PENDING):
+            found.append(("Partial" if layout[axis] == PENDING else "Replicate", {}))
+            continue
+        earlier = zip(layout[:axis], mesh_sizes, strict=False)
+        left = blocks // math.prod(
+            size for (d, b), size in earlier if d == dimension and b < blocks
+        )
+        strides = {"split_factor": left} if left > 1 else {}
+        found.append(("_StridedShard" if strides else "Shard", {"dim": dimension, **strides}))
+    return found
+
+
+def dtensor_layout(tensor: PlannedTensor, shape: Shape, mesh_sizes: Sequence[int]) -> Layout:
+    """Optimiser state copies its parameter's placements, so the parameter takes the state's."""
+    return tiled(shape, tensor.stops.get("state", tensor.stops["source"]), mesh_sizes)

@@ -1,0 +1,150 @@
+"""Copies of a module with other tensors in it, and the one with none, which is traced."""
+
+import copy
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardplan.errors import ShardplanError, first_few
+from shardplan.importers.torch.exported import Traced, trace
+from shardplan.result.itinerary import Itinerary
+
+_PLAIN = (bool, int, float, str, type(None))
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOK_TABLES = (*_HOOKS, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
+# transformers' grouped product for other types than bfloat16. Its gradients are a product's.
+_GROUPED_PRODUCT = "GeneratedBackwardFor_transformers_grouped_mm_fallback_default"
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers, tied ones under their first name."""
+    return dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def copy_with(module: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> nn.Module:
+    """Ties are kept, and the original is untouched."""
+    replaced = {id(tensor): replace(name, tensor) for name, tensor in tensors_of(module).items()}
+    try:
+        return copy.deepcopy(module, replaced)
+    except (TypeError, RuntimeError) as error:
+        raise ShardplanError(
+            f"{type(module).__name__} can't be copied ({error}); remove that attribute first"
+        ) from error
+
+
+def like(old: Tensor, new: Tensor, requires_grad: bool) -> Tensor:
+    """A parameter if the old one was."""
+    return nn.Parameter(new, requires_grad) if isinstance(old, nn.Parameter) else new
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Outside the caller's modes, which count, fake or change the operators that run."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def is_from_transformers(module: nn.Module) -> bool:
+    """Whether it has their config and their initialisers."""
+    return any(each.__module__ == "transformers.modeling_utils" for each in type(module).__mro__)
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in vars(module).items() if isinstance(each, _PLAIN)}
+
+
+def settings_of(module: nn.Module) -> Hashable:
+    """What its code may read besides tensors: modes, plain attributes and its parts' hooks."""
+    parts = list(module.modules())
+    hooks = (key for each in parts[1:] for name in _HOOKS for key in getattr(each, name))
+    return *(tuple(_settings(each).items()) for each in parts), *hooks
+
+
+def _custom_backward_passes(outputs: object) -> list[str]:
+    """The autograd functions behind some tensors that a trace looks straight through."""
+    waiting = [each.grad_fn for each in tree_leaves(outputs) if isinstance(each, Tensor)]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += (each for each, _ in getattr(node, "next_functions", ()))
+    found = {each._forward_cls for each in seen if hasattr(each, "_forward_cls")}
+    names = (each.__name__ for each in found if each.__module__ != "torch.utils.checkpoint")
+    return sorted(name for name in names if name != _GROUPED_PRODUCT)
+
+
+class Twin:
+    """Its parameters are fake. Its buffers are the real ones, which may hold masks."""
+
+    def __init__(self, module: nn.Module, itinerary: Itinerary, device: torch.device) -> None:
+        graph, self._trains = itinerary.graph, bool(itinerary.trained)
+        self._device, self._mode = device, FakeTensorMode(allow_non_fake_inputs=True)
+        self.signature = inspect.signature(module.forward)
+        floats = {each.dtype for each in module.parameters() if each.is_floating_point()}
+        self._float = floats.pop() if len(floats) == 1 else None
+
+        def stand_in(name: str, old: Tensor) -> Tensor:
+            trained = name in graph.tensors and graph.tensors[name].requires_grad
+            return like(old, self._fake(old, old.dtype), trained)
+
+        with unobserved():
+            self._module = copy_with(module, stand_in)
+        for each in filter(is_from_transformers, self._module.modules()):
+            each.config.use_cache = each.config.get_text_config().use_cache = False  # type: ignore[union-attr, operator]
+
+    def _fake(self, old: Tensor, dtype: torch.dtype) -> Tensor:
+        with self._mode:
+            return torch.empty(old.shape, dtype=dtype, device=self._device)
+
+    def traced(
+        self, module: nn.Module, arguments: tuple[Any, ...], keywords: Mapping[str, Any]
+    ) -> Traced:
+        """As it would run with that module's buffers, and with its settings.
+
+        Floats are traced in the module's type. Wider ones, such as timesteps, keep their own if
+        the module can take them so, since it may make tables in their type.
+        """
+        leaves = tree_leaves((arguments, dict(keywords)))
+        floats = (x.dtype for x in leaves if isinstance(x, Tensor) and x.is_floating_point())
+        if self._float and any(each.itemsize > self._float.itemsize == 2 for each in floats):
+            with suppress(ShardplanError):
+                return self._traced(module, arguments, keywords, None)
+        return self._traced(module, arguments, keywords, self._float)
+
+    def _traced(
+        self,
+        module: nn.Module,
+        arguments: tuple[Any, ...],
+        keywords: Mapping[str, Any],
+        floats: torch.dtype | None,
+    ) -> Traced:
+        def example(given: Tensor) -> Tensor:
+            return self._fake(given, (given.is_floating_point() and floats) or given.dtype)
+
+        with unobserved():
+            for own, other in zip(self._module.modules(), module.modules(), strict=True):
+                vars(own).update(_settings(other))
+                if other is not module:
+                    vars(own).update({name: getattr(other, name) for name in _HOOK_TABLES})
+                for name, buffer in other._buffers.items():
+                    if type(buffer) is Tensor and not (buffer.is_meta or is_fake(buffer)):
+                        own._buffers[name] = buffer.to(self._device)
+            arguments, keywords = tree_map_only(Tensor, example, (arguments, dict(keywords)))
+            custom: list[str] = []
+            with self._module.register_forward_hook(
+                lambda _, __, outputs: custom.extend(_custom_backward_passes(outputs))
+            ):
+                traced = trace(self._module, arguments, keywords, None, {})
+        if custom and self._trains:
+            raise ShardplanError(
+                f"to_torch can't run the custom backward pass of {first_few(custom)}; write it in"
+                " plain operators, such as x + (f(x) - x).detach()"
+            )
+        return traced

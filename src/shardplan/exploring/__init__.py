@@ -1,1 +1,0 @@
-"""What-ifs: plan again with something changed, once or over a range."""

@@ -1,1 +1,0 @@
-"""Plans applied to engines, and written in their formats."""

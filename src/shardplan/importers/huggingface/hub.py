@@ -1,0 +1,50 @@
+"""A config from the Hugging Face Hub, with any quantisation config. No weights are fetched."""
+
+import re
+import warnings
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+from shardplan import files
+from shardplan.errors import ShardplanError
+from shardplan.extras import require
+from shardplan.importers.huggingface.checkpoint import MODELOPT_FILE, with_modelopt_file
+
+
+def is_model_id(text: str) -> bool:
+    """`owner/name`, unless `owner` is a folder here: then it is a mistyped path."""
+    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", text)
+    return match is not None and not Path(match[1]).exists()
+
+
+def fetch_config(model_id: str) -> dict[str, Any]:
+    """Its `config.json`, through huggingface_hub's cache."""
+    hub = require("huggingface_hub", "hub", f"{model_id} is not a file, and fetching it")
+    try:
+        path = hub.hf_hub_download(model_id, "config.json")
+    except Exception as error:  # its HTTP client's errors have no common base
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise ShardplanError(
+            f"{model_id} is not a file, and the Hugging Face Hub gave no config.json"
+            f" ({reason}); check the id, log in with `hf auth login` if it is gated, or"
+            " give the file"
+        ) from error
+    config = files.read_json_object(path)
+    try:
+        beside = hub.hf_hub_download(model_id, MODELOPT_FILE)
+    except Exception as error:
+        if not _is_not_found(error):  # most repositories have no such file
+            warnings.warn(
+                f"the Hub didn't say whether {model_id} has an {MODELOPT_FILE}, so any"
+                " quantisation in one is not counted; to be sure, give the model's folder",
+                stacklevel=5,
+            )
+        return config
+    return with_modelopt_file(config, beside)
+
+
+def _is_not_found(error: Exception) -> bool:
+    """A mirror's 404 arrives as the cause of another error."""
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return any(getattr(each, "status_code", None) == HTTPStatus.NOT_FOUND for each in responses)

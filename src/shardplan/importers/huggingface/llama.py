@@ -1,0 +1,155 @@
+"""The graphs of Llama and its relatives: Mistral, Qwen2 and Qwen3."""
+
+from typing import Any
+
+from shardplan.errors import ShardplanError
+from shardplan.graph.graph import Graph
+from shardplan.graph.parts import Tensor
+from shardplan.importers.huggingface.decoder import (
+    DecoderConfig,
+    Size,
+    activation,
+    embedding,
+    layer_numbers,
+    linear,
+    output_head,
+)
+
+
+class Llama(DecoderConfig, kw_only=True):
+    """`model_type: llama`."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: str = "silu"
+    max_position_embeddings: Size = 2048
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    @property
+    def positions(self) -> int:
+        return self.max_position_embeddings
+
+    def has_bias(self, projection: str) -> bool:
+        """Whether a linear layer, such as `q_proj`, has one."""
+        return (
+            self.mlp_bias
+            if projection in ("gate_proj", "up_proj", "down_proj")
+            else self.attention_bias
+        )
+
+    def normalize_heads(self, graph: Graph, name: str, x: Tensor, heads: int) -> Any:
+        """What happens to queries and keys before they are rotated."""
+        return x
+
+    def build(self, graph: Graph, input_ids: Tensor) -> Any:
+        layers = layer_numbers(self.num_hidden_layers)
+        x = embedding(graph, "model.embed_tokens", input_ids, self.vocab_size, self.hidden_size)
+        for layer in layers:
+            name = f"model.layers.{layer}"
+            normed = self.norm(graph, f"{name}.input_layernorm", x)
+            attended = self.attention(graph, f"{name}.self_attn", normed, layer)
+            x = graph.op("Add", x, attended, name=f"{name}.add_attention")
+            normed = self.norm(graph, f"{name}.post_attention_layernorm", x)
+            fed = self.feed_forward(graph, f"{name}.mlp", normed, layer)
+            x = graph.op("Add", x, fed, name=f"{name}.add_mlp")
+        x = self.norm(graph, "model.norm", x)
+        return output_head(graph, x, "model.embed_tokens.weight", tied=self.tie_word_embeddings)
+
+    def norm(self, graph: Graph, name: str, x: Tensor, heads: int = 1) -> Any:
+        """An RMSNorm of each head."""
+        weight = graph.parameter(f"{name}.weight", (x.shape[-1] // heads,))
+        return graph.op("RMSNorm", x, weight, name=name, heads=heads, epsilon=self.rms_norm_eps)
+
+    def _linear(self, graph: Graph, block: str, projection: str, x: Tensor, width: int) -> Any:
+        return linear(graph, f"{block}.{projection}", x, width, bias=self.has_bias(projection))
+
+    def attention(self, graph: Graph, name: str, x: Tensor, layer: int) -> Any:
+        """A layer's first block."""
+        heads = self.num_attention_heads
+        if not self.head_dim and self.hidden_size < heads:
+            raise ShardplanError(
+                f"hidden_size {self.hidden_size} can't hold {heads} heads; set head_dim"
+            )
+        kv_heads, width = (
+            self.num_key_value_heads or heads,
+            self.head_dim or self.hidden_size // heads,
+        )
+        operands = []
+        for letter, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
+            operand = self._linear(graph, name, f"{letter}_proj", x, count * width)
+            if letter != "v":
+                operand = self.normalize_heads(graph, f"{name}.{letter}_norm", operand, count)
+                operand = graph.op(
+                    "RotaryEmbedding", operand, name=f"{name}.{letter}_rotary", heads=count
+                )
+            operands.append(operand)
+        x = graph.op(
+            "Attention", *operands, name=name, heads=heads, causal=True, window=self.window(layer)
+        )
+        return self._linear(graph, name, "o_proj", x, self.hidden_size)
+
+    def feed_forward(self, graph: Graph, name: str, x: Tensor, layer: int) -> Any:
+        """A layer's second block."""
+        return self.mlp(graph, name, x, self.intermediate_size)
+
+    def mlp(self, graph: Graph, name: str, x: Tensor, width: int) -> Any:
+        """A gated one, of this inner width."""
+        gate = self._linear(graph, name, "gate_proj", x, width)
+        up = self._linear(graph, name, "up_proj", x, width)
+        gate = graph.op(activation(self.hidden_act), gate, name=f"{name}.act_fn")
+        gated = graph.op("Mul", gate, up, name=f"{name}.mul")
+        return self._linear(graph, name, "down_proj", gated, self.hidden_size)
+
+
+class Mistral(Llama):
+    """`model_type: mistral`."""
+
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: Size = 131_072
+    sliding_window: Size | None = 4096
+
+    def has_bias(self, projection: str) -> bool:
+        return False
+
+    def slides(self, layer: int) -> bool:
+        return True
+
+
+class Qwen2(Llama):
+    """`model_type: qwen2`."""
+
+    num_key_value_heads: Size | None = 32
+    max_position_embeddings: Size = 32_768
+    use_sliding_window: bool = False
+    sliding_window: Size | None = 4096
+    max_window_layers: int = 28
+
+    def __post_init__(self) -> None:
+        if not self.use_sliding_window:
+            self.sliding_window = None
+
+    def has_bias(self, projection: str) -> bool:
+        return projection in ("q_proj", "k_proj", "v_proj")
+
+    def slides(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
+
+
+class Qwen3(Qwen2):
+    """`model_type: qwen3`."""
+
+    head_dim: Size | None = 128
+
+    def has_bias(self, projection: str) -> bool:
+        return self.attention_bias and projection in ("q_proj", "k_proj", "v_proj", "o_proj")
+
+    def normalize_heads(self, graph: Graph, name: str, x: Tensor, heads: int) -> Any:
+        return self.norm(graph, name, x, heads)

@@ -1,1 +1,0 @@
-"""What each engine can run, as masks on options. `find` lists the engines."""

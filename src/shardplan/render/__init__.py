@@ -1,0 +1,1 @@
+"""Tables, text, charts and pages from plain values. It knows no plans."""

@@ -1,0 +1,40 @@
+"""A plan as one web page, which needs no other file and no network."""
+
+from shardplan.render.folding import fold
+from shardplan.render.html import rendered, stacked
+from shardplan.render.text import compact
+from shardplan.report import plan_tables, summary
+from shardplan.report.explanation import explanations
+from shardplan.report.pictures.of_plan import KINDS, Pictures
+from shardplan.report.plan_tables import PRODUCTS
+from shardplan.result.record import PlanRecord
+
+_MAX_EXPLAINED = 12
+
+
+def written(plan: PlanRecord) -> str:
+    """The answer, the pictures, the reasons, and then every operator."""
+    pictures, (answer, request) = Pictures(plan), summary.facts(plan)
+    tables = [part for pair in summary.tables(plan) for part in pair]
+    products = _costliest_products(plan)
+    why, each_why = explanations(plan, products.values())
+    return rendered(
+        "report.html",
+        model=plan._context.graph["name"],
+        cluster=plan._context.cluster,
+        answer=stacked(answer),
+        request=stacked(request),
+        pictures=stacked(*map(pictures.drawn, KINDS)),
+        tables=stacked(*tables, plan.pipeline and plan_tables.stages(plan)),
+        why=stacked(why),
+        products=dict(zip(products, map(stacked, each_why), strict=True)),
+        operators=plan_tables.operators(plan),
+    )
+
+
+def _costliest_products(plan: PlanRecord) -> dict[str, str]:
+    """For each product that repeats alike over layers, its label and its first one's name."""
+    own = {name: each for name, each in plan.operators.items() if each["type"] in PRODUCTS}
+    groups = fold({name: compact(each["splits"]) for name, each in own.items()})
+    groups.sort(key=lambda group: -sum(own[name]["seconds"] for name in group[1]))
+    return {label: names[0] for label, names, _ in groups[:_MAX_EXPLAINED]}

@@ -1,0 +1,136 @@
+"""How frameworks and serving engines depart from the plain prices: the one home of those constants.
+
+`fit_frameworks.py` and `fit_serving.py` in `tests/benchmarks` fit the ones that they list. The
+others are assumed, from how the framework works. `docs/accuracy.md` gives the errors.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from shardplan.errors import unknown
+
+# The ways of updating parameters that `cost/optimizer_buffers.py` counts.
+OptimizerBuffers = Literal["megatron", "fsdp2"]
+
+
+@dataclass(frozen=True)
+class Framework:
+    """The defaults are the plain prices."""
+
+    title: str = "no framework"
+
+    # A product's time over that of the benchmarks that the device's figures were fitted to.
+    product_time: float = 1.0
+    # Whether float32 products run as TF32. A program must turn that on, so the request says.
+    tf32: bool = False
+    # The memory traffic of the other kernels, over that of fused ones.
+    elementwise_traffic: float = 1.0
+    # Attention that isn't fused writes its scores out, and passes over them this often each way.
+    score_passes: float = 0.0
+    # Fused attention's share of the nominal rate; without one, it is priced as its products.
+    attention_efficiency: float | None = None
+    # A kernel that was written for an older device gains only so much from a newer one.
+    most_attention_flops_per_second: float = math.inf
+    # The time for each FLOP in its backward pass, over that in its forward pass.
+    attention_backward_time: float = 1.0
+
+    # The host's time from launching one product to the next. The device waits out the difference.
+    host_seconds: float = 0.0
+    # What each transfer between two stages adds, by draining the device's queue.
+    handover_seconds: float = 0.0
+    # What the training loop does between steps: loading, metrics and logging.
+    loop_seconds: float = 0.0
+
+    # The share of a parameter's traffic that never hides: it takes the compute's memory bandwidth
+    # and cores, and the first and last transfers have nothing beside them. The default is assumed.
+    exposed_share: float = 0.1
+    # Smaller parameters share a collective of this size, and so its latency.
+    bucket_bytes: float = 0.0
+
+    # Full recomputation doesn't stop at the last result that the backward pass needs.
+    reruns_whole_layers: bool = False
+    # float32 copies of the logits that the loss makes and keeps.
+    logit_copies: float = 0.0
+    # Under a recipe, a value waits for the backward pass as it was gathered, and not in shards.
+    keeps_gathered: bool = False
+    # For each element of a gradient, a wider buffer that it is added to.
+    accumulator_bytes: int = 0
+
+    # The share of a kernel's launch that is left when kernels are merged and replayed as a graph.
+    launch_share: float = 1.0
+    # With an all-reduce of its own over NVLink: the latency for each doubling of the group.
+    doubling_seconds: float = 0.0
+    # The host's time for each sequence in a decoding step: scheduling, sampling and streaming.
+    sequence_seconds: float = 0.0
+    # One step takes prompts of this many tokens in all, which then don't wait for each other.
+    step_tokens: int = 0
+
+
+PLAIN = Framework()
+# vLLM, SGLang and TensorRT-LLM share it: the measured runs support no constant for one alone.
+SERVING = Framework(
+    title="a serving engine",
+    launch_share=0.803,
+    doubling_seconds=2.18e-6,
+    sequence_seconds=1.4e-5,
+    step_tokens=8192,  # assumed: a usual budget for chunked prefill
+)
+
+# Assumed: about one layer of a model of a few billion parameters.
+_BUCKETED = Framework(bucket_bytes=2e8, reruns_whole_layers=True)
+# Its loss keeps the widened logits and their exponentials.
+_MEGATRON = replace(_BUCKETED, logit_copies=2)
+
+FRAMEWORKS = {
+    "megatron-2022": replace(
+        _MEGATRON,
+        title="Megatron-LM of 2022",
+        exposed_share=1.0,
+        product_time=0.92,
+        score_passes=5.8,
+    ),
+    "megatron-deepspeed": replace(
+        _MEGATRON,
+        title="Megatron-DeepSpeed",
+        exposed_share=0.5,  # assumed: the measured runs hardly tell it from any other share
+        score_passes=4.76,
+        host_seconds=1.08e-4,
+        handover_seconds=7.04e-4,
+    ),
+    "llm-foundry": replace(
+        _BUCKETED,
+        title="LLM Foundry",
+        elementwise_traffic=1.65,
+        attention_efficiency=0.587,
+        most_attention_flops_per_second=2.98e14,
+        attention_backward_time=2.29,
+        loop_seconds=0.0603,
+        exposed_share=0.864,
+    ),
+    # The measured memory is that of `tp_recompute_allgather` off, which is not its default.
+    "nanotron": replace(
+        _BUCKETED, title="Nanotron", accumulator_bytes=4, keeps_gathered=True, logit_copies=3.09
+    ),
+    "torchtitan": replace(_BUCKETED, title="torchtitan"),
+}
+
+
+def checked_framework(name: str | None) -> str | None:
+    """In its usual spelling."""
+    if name is None:
+        return None
+    spelled = "-".join(str(name).lower().replace("_", " ").split())
+    if spelled not in FRAMEWORKS:
+        raise unknown("framework", name, FRAMEWORKS)
+    return spelled
+
+
+def profile_for(name: str | None, decodes: bool) -> Framework:
+    """The one of this name, or else the plain prices or those of serving."""
+    return SERVING if decodes else find_framework(name)
+
+
+def find_framework(name: str | None) -> Framework:
+    """The profile of this name. With none, the plain prices."""
+    return FRAMEWORKS[spelled] if (spelled := checked_framework(name)) else PLAIN

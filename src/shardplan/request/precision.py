@@ -1,0 +1,187 @@
+"""Element types and optimisers: how many bytes a parameter's element needs, and for what."""
+
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+from shardplan.errors import ShardplanError, unknown
+from shardplan.hardware.dtypes import canonical_dtype, element_bytes, is_float, stored_bytes
+from shardplan.importers.huggingface.weight_formats import Format
+from shardplan.layout.layout import Layout, Shape
+
+
+class Optimizer(NamedTuple):
+    """What an optimiser keeps and touches."""
+
+    states: int  # tensors shaped like the parameter
+    sparse: bool = False  # it makes a table sparse
+    lazy: bool = False  # of a sparse table, it touches only the rows that were looked up
+
+
+DEFAULT_OPTIMIZER = "adamw"
+OPTIMIZERS = {
+    "adamw": Optimizer(2),
+    "adam": Optimizer(2),
+    "momentum": Optimizer(1),
+    "sgd": Optimizer(0),
+    "sparse_adam": Optimizer(2, sparse=True),
+    "lazy_adam": Optimizer(2, sparse=True, lazy=True),
+    "ftrl": Optimizer(2, sparse=True, lazy=True),
+    "proximal_adagrad": Optimizer(1, sparse=True, lazy=True),
+}
+
+
+@dataclass(frozen=True)
+class Precision:
+    """None leaves the graph's own type in place."""
+
+    weights: str | None = None
+    compute: str | None = None
+    gradients: str | None = None
+    optimizer_state: str | None = None
+
+
+PRECISIONS = {
+    "bf16-mixed": Precision("bfloat16", "bfloat16", "bfloat16", "float32"),
+    "fp16-mixed": Precision("float16", "float16", "float16", "float32"),
+    "bf16-pure": Precision("bfloat16", "bfloat16", "bfloat16", "bfloat16"),
+    "bf16-autocast": Precision("float32", "bfloat16", "float32", "float32"),
+    "fp32": Precision("float32", "float32", "float32", "float32"),
+    "tf32": Precision("float32", "float32", "float32", "float32"),  # with quicker products
+}
+_ALIASES = dict.fromkeys(("mixed", "bf16", "bfloat16"), "bf16-mixed")
+_ALIASES |= {"fp16": "fp16-mixed", "float16": "fp16-mixed", "float32": "fp32"}
+
+
+def is_tf32(name: str | None) -> bool:
+    """Whether a precision or a compute type asks for TF32."""
+    return str(name).strip().lower() == "tf32"
+
+
+def find_precision(name: str | None, overrides: Precision, stored: Set[str]) -> Precision:
+    """A named set of types, or else the one that parameters are `stored` in, with overrides."""
+    precision, floats = Precision(), sorted(filter(is_float, stored))
+    if len(floats) == 1 and overrides != precision:  # an override changes only what it names
+        precision = Precision(weights=floats[0], gradients=floats[0])
+    if name is not None:
+        key = str(name).lower().replace("_", "-")
+        if _ALIASES.get(key, key) not in PRECISIONS:
+            raise unknown("precision", name, PRECISIONS)
+        precision = PRECISIONS[_ALIASES.get(key, key)]
+    for field in fields(overrides):
+        if (dtype := getattr(overrides, field.name)) is not None:
+            with suppress(ShardplanError):
+                dtype = canonical_dtype(dtype)
+            if not is_float(str(dtype)):
+                narrow = {"weights": "fp8, int8, int4, ", "compute": "fp8, tf32, "}.get(
+                    field.name, ""
+                )
+                raise ShardplanError(
+                    f"{field.name} can't be {dtype}; use {narrow}bfloat16, float16, float32 or"
+                    " float64"
+                )
+            precision = replace(precision, **{field.name: dtype})
+    return precision
+
+
+def find_optimizers(asked: str | Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """In their usual spelling: the one for `*`, and the others by their globs."""
+    by_letters = {name.replace("_", ""): name for name in OPTIMIZERS}
+    found = {}
+    for pattern, name in (asked if isinstance(asked, Mapping) else {"*": asked}).items():
+        letters = str(name).lower().replace("_", "").replace("-", "")
+        if letters not in by_letters:
+            raise unknown("optimizer", name, OPTIMIZERS)
+        found[str(pattern)] = by_letters[letters]
+    return found.pop("*", DEFAULT_OPTIMIZER), found
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a parameter is held. One that is not trained has only `weights`."""
+
+    weights: str
+    gradients: str | None = None
+    optimizer_state: str | None = None
+    states: int = 0  # tensors of `optimizer_state`, a master copy among them
+    master: bool = False
+    lazy: bool = False
+    # Of narrow weights: for each dimension, how many elements share a scale, or 1 if any split will
+    # do; and the scales' bytes for each element.
+    groups: tuple[int, ...] = ()
+    scale_bytes: float = 0.0
+
+    @classmethod
+    def of(cls, dtype: str, precision: Precision, optimizer: str | None) -> "Storage":
+        """State wider than the weights comes with a master copy of them.
+
+        A parameter that operators read in a wider type than the compute type is held in it too.
+        """
+        compute = precision.compute
+        if compute and is_float(dtype) and element_bytes(dtype) > element_bytes(compute):
+            precision = Precision(dtype, compute, dtype, dtype)
+        weights = (precision.weights or dtype) if is_float(dtype) else dtype
+        if optimizer is None:
+            return cls(weights)
+        state = precision.optimizer_state or max("float32", weights, key=element_bytes)
+        master = element_bytes(state) > element_bytes(weights)
+        states, _, lazy = OPTIMIZERS[optimizer]
+        return cls(weights, precision.gradients or weights, state, states + master, master, lazy)
+
+    def narrowed(self, asked: Format, shape: Shape, depth: int) -> "Storage":
+        """`depth` is the dimension of its inputs. A weight that is trained gets a master copy."""
+        outputs = len(shape) - 1 - (depth == len(shape) - 1)
+        groups = {depth: asked.inputs or 1, outputs: asked.outputs or 1}
+        sharing = (asked.inputs or shape[depth]) * (asked.outputs or shape[outputs])
+        master = bool(self.optimizer_state)
+        return replace(
+            self,
+            weights=asked.dtype,
+            states=self.states + master - self.master,
+            master=master,
+            groups=tuple(groups.get(dimension, 1) for dimension in range(len(shape))),
+            scale_bytes=asked.scale_bytes / sharing,
+        )
+
+    def keeps_groups(self, shape: Shape, layout: Layout, mesh_sizes: Sequence[int]) -> bool:
+        """Whether no cut falls inside a group."""
+        return not self.groups or all(
+            -(-shape[dimension] // (blocks * count)) % self.groups[dimension] == 0
+            for (dimension, blocks), count in zip(layout, mesh_sizes, strict=True)
+            if dimension >= 0
+        )
+
+    @property
+    def weight_bytes(self) -> float:
+        """Per element, with its share of a scale."""
+        return stored_bytes(self.weights) + self.scale_bytes
+
+    @property
+    def master_weights(self) -> str:
+        """The type of the copy that the optimiser updates."""
+        return self.optimizer_state if self.master and self.optimizer_state else self.weights
+
+    @property
+    def state_bytes(self) -> int:
+        """Per element."""
+        return self.states * element_bytes(self.optimizer_state) if self.optimizer_state else 0
+
+    @property
+    def update_bytes(self) -> int:
+        """Memory traffic per element, to rewrite the state and the weight."""
+        return 2 * self.state_bytes + element_bytes(self.weights) * (1 if self.master else 2)
+
+    @property
+    def gradient_bytes(self) -> int:
+        """Per element."""
+        return element_bytes(self.gradients or self.weights)
+
+    @property
+    def eager_gradient_bytes(self) -> int:
+        """Memory traffic per element of a gradient that is copied to the optimiser's, then read.
+
+        A master copy is also read once more, to make the weights.
+        """
+        width = element_bytes(self.master_weights)
+        return self.gradient_bytes + (2 + self.master) * width

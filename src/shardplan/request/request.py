@@ -1,0 +1,150 @@
+"""What a user asked for, checked and in the form that a plan file keeps."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from shardplan.errors import ShardplanError
+from shardplan.graph.adapters import Adapters
+from shardplan.graph.graph import Graph
+from shardplan.graph.parts import Tensor
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.device import Device
+from shardplan.hardware.mesh import Mesh
+from shardplan.request.frameworks import Framework, OptimizerBuffers, profile_for
+from shardplan.request.knobs import Knobs
+from shardplan.request.pins import DeviceOrders, Pins, WrittenPins, name_of
+from shardplan.request.precision import Precision
+from shardplan.request.quantization import Quantization
+from shardplan.sizes import without_numpy
+from shardplan.units import parse_bytes, parse_seconds, show_bytes
+
+# 70e9 means bytes, but 70.0 has lost its unit.
+_LEAST_PLAIN_BYTES = 10**6
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The tokens in each sequence's cache, and the lengths of a request if they are known."""
+
+    context: int
+    cache: str | None = None  # its type; by default that of the keys
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """Everything but the graph and the cluster."""
+
+    mesh: Mesh | None
+    memory_limit_bytes: int
+    pins: WrittenPins
+    gap: float
+    time_limit_seconds: float | None
+    optimizer: str | None  # None for inference
+    optimizer_for: dict[str, str]  # by glob, for the parameters that have another
+    precision: Precision
+    freeze: tuple[str, ...]
+    zero: int | None
+    allow_uneven: bool
+    target: str | None = None
+    knobs: Knobs = field(default_factory=Knobs)
+    knobs_without_target: Knobs | None = None
+    framework: str | None = None
+    adapters: Adapters | None = None
+    quantization: Quantization | None = None
+    fp8_products: bool = False  # those of linear layers, whatever their weights are stored in
+    serving: Serving | None = None
+    tf32: bool = False  # for its float32 products
+    device_orders: DeviceOrders = field(default_factory=dict)
+    # Whose buffers to count beside the optimiser's state. Only an export's own pricing sets it.
+    optimizer_buffers: OptimizerBuffers | None = None
+
+
+def framework_of(request: Request) -> Framework:
+    """Its profile, with what the request itself turns on."""
+    return replace(profile_for(request.framework, bool(request.serving)), tf32=request.tf32)
+
+
+def pins_of(request: Request, graph: Graph, devices: int) -> Pins:
+    """A request's pins on the operators and tensors that they name."""
+    orders, mesh = request.device_orders, request.mesh
+    return Pins.on(graph, request.pins, orders, devices, mesh, request.allow_uneven)
+
+
+def memory_limit(memory: str | float | None, cluster: Cluster) -> int:
+    """By default the device's memory, less its reserve."""
+    if memory is None:
+        return cluster.device.usable_bytes
+    limit = parse_memory(memory)
+    warn_of_a_what_if(limit, cluster.device)
+    return limit
+
+
+def parse_memory(memory: str | float) -> int:
+    """A limit for each device, as a size with its unit or a number of bytes."""
+    memory = without_numpy(memory)
+    if isinstance(memory, float) and _LEAST_PLAIN_BYTES < memory < math.inf:
+        memory = int(memory)
+    limit = parse_bytes(memory, "memory")
+    if not 0 < limit < 2**62:
+        raise ShardplanError(f"memory {memory!r} is out of range; give a size such as 70GiB")
+    return limit
+
+
+def warn_of_a_what_if(limit_bytes: int, device: Device) -> None:
+    """Warn if a limit allows plans that the real device has no room for."""
+    if limit_bytes > device.usable_bytes:
+        warnings.warn(
+            f"the limit of {show_bytes(limit_bytes)} is a what-if: one {device.name} has only"
+            f" {show_bytes(device.usable_bytes)} free ({show_bytes(device.memory_bytes)} less a"
+            f" {show_bytes(device.reserve_bytes)} reserve), so a plan that takes more won't run;"
+            " leave out --memory to stay within that",
+            stacklevel=3,
+        )
+
+
+def parse_gap(gap: str | float) -> float:
+    """`1%`, or the fraction 0.01."""
+    match = re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:e-\d+)?)\s*(%?)\s*", str(gap).lower())
+    if not match or float(match[1]) >= (1e6 if match[2] else 1):
+        raise ShardplanError(f"gap {gap!r} is unclear; write a percentage, like 1%, or 0.01")
+    return float(match[1]) / (100 if match[2] else 1)
+
+
+def checked_time_limit(limit: str | float | None) -> float | None:
+    """Seconds, or a time such as `30s` or `2m`. None for no limit."""
+    if limit is None:
+        return None
+    if isinstance(limit, str):
+        with suppress(ValueError):
+            limit = float(limit)
+    seconds = parse_seconds(without_numpy(limit), "time limit", "30s or 2m")
+    return None if seconds == math.inf else seconds
+
+
+def checked_progress(progress: Callable[[int, int], None] | None) -> Callable[[int, int], None]:
+    """With none, one that does nothing."""
+    if not (progress is None or callable(progress)):
+        raise ShardplanError(f"progress is {progress!r}; give a function of (done, total), or None")
+    return progress or (lambda done, total: None)
+
+
+def checked_globs(globs: object) -> tuple[str, ...]:
+    """One or several names, globs or tensors."""
+    globs = without_numpy(globs)
+    listed = [globs] if isinstance(globs, str | Tensor) else globs or []
+    if not isinstance(listed, Iterable):
+        raise ShardplanError(f"freeze is {globs!r}; give names or globs, like 'model.layers.0.*'")
+    return tuple(map(name_of, listed))
+
+
+def checked_zero(stage: int | None) -> int | None:
+    """None leaves each parameter's sharding to the search."""
+    if isinstance(stage, bool) or stage not in (None, 0, 1, 2, 3):
+        raise ShardplanError(f"ZeRO stage {stage!r} doesn't exist; use 0, 1, 2 or 3")
+    return None if stage is None else int(stage)

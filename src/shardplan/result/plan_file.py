@@ -1,0 +1,41 @@
+"""A plan's JSON file, written so that two diff well, and checked when it is read."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from shardplan import files
+from shardplan.errors import ShardplanError
+from shardplan.result.integrity import check_parts
+from shardplan.result.record import FORMAT, PlanRecord
+
+Record = TypeVar("Record", bound=PlanRecord)
+
+# The objects and lists that get a line for each entry, so that two plans diff well.
+_LISTS: dict[str, Any] = {name: {} for name in ("baselines", "operators", "tensors", "nodes")}
+_OPENED: dict[str, Any] = _LISTS | {name: {} for name in ("pipeline", "collectives")}
+_OPENED |= {"private": {"graph": _LISTS, "source": _LISTS, "stages": {"*": _LISTS}}}
+
+
+def plan_json(plan: PlanRecord) -> str:
+    """With a line for each operator, tensor and collective."""
+    return files.outlined(plan, _OPENED)
+
+
+def read_plan(path: files.PathLike, kind: type[Record]) -> Record:
+    """A file of any released format, as a record of this kind."""
+    content = files.read_json_object(path)
+    version = content.get("format")
+    with files.naming(path):
+        if not isinstance(version, int):
+            raise ShardplanError("not a plan: it has no format number; save one with --output")
+        if version > FORMAT:
+            raise ShardplanError(
+                f"the plan has format {version}, and this shardplan reads up to {FORMAT};"
+                " upgrade shardplan"
+            )
+        try:
+            check_parts(plan := msgspec.convert(content, kind))
+        except (msgspec.ValidationError, ValueError) as error:
+            raise ShardplanError(f"the plan is damaged: {error}; plan it again") from None
+    return plan

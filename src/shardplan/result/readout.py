@@ -1,0 +1,135 @@
+"""The records that a plan lists, put together from its stages."""
+
+from collections import Counter
+from typing import get_args
+
+from shardplan.cost import rings
+from shardplan.cost.recipes import role_of
+from shardplan.graph.recomputation import Mode
+from shardplan.layout.layout import PENDING, at_end
+from shardplan.operators.families.attention import Attention
+from shardplan.operators.families.unknown import Unknown
+from shardplan.result.record import (
+    CollectiveRecord,
+    OperatorRecord,
+    Phase,
+    StageRecord,
+    TensorRecord,
+)
+from shardplan.result.stage_readout import Run, StageReadout, TimeKind
+from shardplan.search.pipeline import Found
+from shardplan.step.stages import Stages
+from shardplan.units import TICKS_PER_SECOND
+
+
+class Readout:
+    """Tensors and operators are those of one micro-batch."""
+
+    def __init__(self, found: Found, stages: Stages) -> None:
+        self._found, self._pricing, self._step = found, found.pricing, found.pricing.step
+        self.stages = [StageReadout(found, stages, number) for number in range(len(found.cuts))]
+        self._ticks = [each.ticks_by_kind() for each in self.stages]
+
+    def operators(self) -> dict[str, OperatorRecord]:
+        """Each operator's splits, in running order."""
+        choices = {name: own for each in self.stages for _, name, *own in each.operators()}
+        return {node.name: self._operator(*choices[node.name]) for node in self._step.graph.nodes}
+
+    def _operator(self, kind: int, choice: int) -> OperatorRecord:
+        operator, own = self._step.operators[kind], self._pricing.options.operators[kind]
+        info, sizes = operator.info, self._found.mesh.sizes
+        operands = zip(own.inputs, info.inputs, strict=True)
+        return OperatorRecord(
+            type=info.label if isinstance(info, Unknown) else info.type,
+            splits=[list(each[choice].splits(len(shape), sizes)) for each, shape in operands],
+            roles=[role_of(operator, placement) for placement in own.strategies[choice]],
+            seconds=float(self._pricing.operators[kind].compute[choice]) / TICKS_PER_SECOND,
+        )
+
+    def with_methods(self, operators: dict[str, OperatorRecord]) -> dict[str, OperatorRecord]:
+        """Each Attention says how it copes with a split sequence, if it must."""
+        options = self._pricing.options.operators
+        for stage in self.stages:
+            products: list[OperatorRecord] = []  # since the last Attention
+            for _, name, kind, choice in stage.operators():
+                own, operator = operators[name], self._step.operators[kind]
+                if isinstance(operator.info, Attention):
+                    before = [each["roles"] for each in products[-1:]]
+                    is_ring = choice >= options[kind].first_ring
+                    if methods := rings.methods(own["roles"], before, is_ring):
+                        own["context_parallel"] = methods
+                    products = []
+                elif operator.parameter_elements:
+                    products.append(own)
+        return operators
+
+    def tensors(self) -> dict[str, TensorRecord]:
+        """Each as it is stored, arrives or is produced, in the first stage that has it."""
+        step, records = self._step, {}
+        makers = {name: each for each in self.stages[::-1] for name in each.tensors}
+        for each in self.stages:
+            makers.update((name, each) for _, name, *_ in each.operators())
+        for name in step.graph.tensors:
+            route, source = step.routes[step.tensors[name].route], makers[name].source(name)
+            records[name] = TensorRecord(
+                shape=list(at_end(route.shape)),
+                dtype=route.storage.weights if route.storage else route.dtype,
+                axes=source.axes(len(route.shape)),
+                pending=list(source.axes_with(PENDING)),
+            )
+        return records
+
+    def collectives(self) -> list[CollectiveRecord]:
+        """By phase, and within one by stage and in the order of the tensors."""
+        runs: Counter[Run] = Counter()
+        for each in self.stages:
+            for run, count in each.runs.items():
+                runs[run._replace(ends=())] += count
+        return [
+            CollectiveRecord(
+                kind=run.kind,
+                phase=phase,
+                tensor=run.tensor,
+                group_size=self._found.mesh.devices_along(run.axes) if run.axes else 2,
+                bytes=run.buffer_bytes,
+                count=count,
+                seconds=run.ticks / TICKS_PER_SECOND,
+                axes=list(run.axes),
+            )
+            for phase in get_args(Phase)
+            for run, count in runs.items()
+            if run.phase == phase
+        ]
+
+    def seconds_by_kind(self) -> dict[str, float]:
+        """A mean over the stages. All but `hidden_communication` add up to the step."""
+        count = len(self.stages)
+        ticks = {kind: sum(own[kind] for own in self._ticks) / count for kind in get_args(TimeKind)}
+        ticks["bubble"] = max(0, self._found.ticks - sum(ticks.values())) if count > 1 else 0
+        sent = sum(run.ticks * times for each in self.stages for run, times in each.runs.items())
+        ticks["hidden_communication"] = max(0, sent / count - ticks["communication"])
+        return {kind: total / TICKS_PER_SECOND for kind, total in ticks.items()}
+
+    def memory_bytes_by_kind(self) -> dict[str, int]:
+        """At the worst moment of the fullest stage."""
+        peaks = [point.peak for point in self._found.points]
+        return self.stages[peaks.index(max(peaks))].memory_bytes_by_kind()
+
+    def pipeline(self) -> list[StageRecord]:
+        """Each stage, first to last."""
+        blocks = self._step.blocks
+        return [
+            StageRecord(
+                layers=[name for block in each.blocks if (name := blocks[block].name)],
+                seconds=sum(ticks.values()) / TICKS_PER_SECOND,
+                peak_memory_bytes=point.peak,
+                micro_batches_in_flight=each.in_flight if self._step.clock.training else 1,
+            )
+            for each, ticks, point in zip(self.stages, self._ticks, self._found.points, strict=True)
+        ]
+
+    def recomputed(self) -> dict[str, Mode]:
+        """The layers that run some operators again."""
+        modes = {block: each.mode(block) for each in self.stages for block in each.blocks}
+        blocks = enumerate(self._step.blocks)
+        return {own.name: modes[at] for at, own in blocks if own.name and modes[at] != "none"}

@@ -1,0 +1,112 @@
+"""A plan as choices among options again, so that all that priced it can be read."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from shardplan.cost.masks import unmasked
+from shardplan.cost.options import Options
+from shardplan.cost.pricing import Pricing
+from shardplan.cost.route_options import RouteOptions
+from shardplan.cost.storage import Stored
+from shardplan.errors import ShardplanError
+from shardplan.graph.document import from_document
+from shardplan.graph.recomputation import MODES
+from shardplan.hardware.mesh import Mesh
+from shardplan.layout.layout import Layout
+from shardplan.layout.resharding import Fabric
+from shardplan.request.request import pins_of
+from shardplan.request.targets import find_target
+from shardplan.result.record import PlanRecord, StageLayouts
+from shardplan.search.pipeline import Found
+from shardplan.step.micro_batches import MicroBatches
+from shardplan.step.routes import Stop
+from shardplan.step.schedule import Schedule
+from shardplan.step.stages import Stages
+from shardplan.step.step import Step
+
+
+def restored(plan: PlanRecord, engine: str | None = None) -> tuple[Found, Stages]:
+    """The same layouts, at this release's prices. One engine's own paths don't suit another."""
+    check_plan(plan)
+    request, cluster = plan._context.request, plan._context.cluster
+    if engine not in (None, request.target) and find_target(request.target).mirrors:
+        request = replace(request, target=None)
+    schedule = Schedule(plan.stages, plan.micro_batches, plan.virtual_stages)
+    try:
+        graph = from_document(plan._context.graph)
+        devices = cluster.devices // plan.stages
+        pins = pins_of(request, graph, devices)
+        stages = Stages(whole := Step(graph, request, pins))
+        mesh = mesh_of(plan)
+        fabric = Fabric(cluster, mesh, whole.framework.doubling_seconds)
+        pricing = Pricing(Options(MicroBatches(whole, stages)[plan.micro_batches], fabric))
+        cuts, points, every = [], [], unmasked(pricing)
+        for number, layouts in enumerate(plan._context.stages):
+            cuts.append(tuple(range(*ends) for ends in layouts.get("blocks", [(0, stages.count)])))
+            choices = np.array(_choices(pricing.options, layouts, plan))[stages.nodes(cuts[-1])]
+            in_flight = schedule.in_flight(number)
+            problem = every.problem(stages.stage(cuts[-1]), schedule.passes, in_flight, np.inf)
+            points.append(problem.evaluate(choices))
+    except (LookupError, ValueError, ArithmeticError) as error:
+        raise ShardplanError(
+            f"the plan is damaged: its layouts don't fit its graph ({error!r}); plan it again"
+        ) from None
+    return Found(pricing, schedule, cuts, points), stages
+
+
+def mesh_of(plan: PlanRecord) -> Mesh:
+    """One stage's, with the names of its axes."""
+    return Mesh(tuple(plan.mesh), tuple(plan.mesh_axes))
+
+
+def check_plan(plan: object) -> None:
+    """For the functions that take one."""
+    if not isinstance(plan, PlanRecord):
+        raise ShardplanError(
+            f"a {type(plan).__name__} is not a plan; make one with shardplan.plan or Plan.load"
+        )
+
+
+def _choices(options: Options, layouts: StageLayouts, plan: PlanRecord) -> list[int]:
+    """For all the step's nodes. Those of other stages take their first option."""
+    step, is_whole = options.step, plan.stages == 1
+    choices = [0] * len(step.kinds)
+    for name, placed in step.tensors.items():
+        if is_whole or name in layouts["tensors"]:
+            own = options.routes[placed.route]
+            stops = {stop: Layout.parse(text) for stop, text in layouts["tensors"][name].items()}
+            for stop, node in placed.nodes.items():
+                is_made_here = stop == "source" and name in layouts["operators"]
+                if (is_whole or stop in stops) and not is_made_here:
+                    choices[node] = _option(own, stop, stops)
+    operands = [
+        {
+            tuple(str(each[choice]) for each in (*own.inputs, *own.outputs)): choice
+            for choice in reversed(range(len(own.strategies)))
+        }
+        for own in options.operators
+    ]
+    wanted = [layouts["operators"].get(node.name) for node in step.graph.nodes]
+    keys = [each and (*each["inputs"], *each["outputs"]) for each in wanted]
+    taken = (layouts["tensors"].get(name, {}).get("output") for name in step.graph.outputs)
+    keys += [(each, each) if each else None for each in taken]
+    for key, kind, node in zip(keys, step.operator_kinds, step.operator_nodes, strict=True):
+        if key or is_whole:
+            choices[node] = operands[kind][key or ()]
+    for block, node in step.switches.items():
+        choices[node] = MODES.index(plan.recomputed.get(step.blocks[block].name or "", "none"))
+    if step.loss_switch is not None:
+        choices[step.loss_switch] = int(plan.loss_chunks > 1)
+    return choices
+
+
+def _option(own: RouteOptions, stop: Stop, stops: dict[str, Layout]) -> int:
+    value = stops[str(stop)]
+    if stop == "source" and own.stored:
+        further = (stops.get(each, value) for each in ("gradient", "state"))
+        return own.stored.index(Stored(value, *further))
+    if stop == "shared" and "shared_gradient" in stops:
+        pairs = list(zip(own.stops[stop].values, own.stops[stop].gradients, strict=True))
+        return pairs.index((value, stops["shared_gradient"]))
+    return own.stops[stop].values.index(value)

@@ -1,0 +1,1 @@
+"""Candidates, their bounds, the baselines, and the cuts between stages."""

@@ -1,0 +1,113 @@
+"""One request's step on a cluster, priced for each candidate when that is first needed."""
+
+import copy
+import math
+from functools import cached_property
+
+from shardplan.cost.masks import Mask, Masked, Masks
+from shardplan.cost.operator_prices import least_ticks
+from shardplan.cost.options import Options
+from shardplan.cost.pricing import Pricing
+from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.dtypes import element_bytes
+from shardplan.hardware.mesh import Mesh
+from shardplan.layout.resharding import Fabric, TooManyLayoutsError
+from shardplan.request.request import Request
+from shardplan.search.candidates import Candidate, Space
+from shardplan.solver.relaxation import Prices
+from shardplan.step.micro_batches import MicroBatches
+from shardplan.step.stages import Stage, Stages
+from shardplan.step.step import Step
+
+# How many tables' entries are kept for later searches. Lists of options count as some more.
+_KEPT_ENTRIES, _ENTRIES_IN_OPTIONS = 25_000_000, 250_000
+# The same for a run of searches that come back to the same candidates.
+_ENTRIES_FOR_MANY_SEARCHES = 120_000_000
+
+
+class Tables:
+    """The baselines and the free search read the same ones."""
+
+    def __init__(self, step: Step, cluster: Cluster) -> None:
+        self.step, self.cluster = step, cluster
+        self.stages, self.space = Stages(step), Space(step, cluster)
+        self.too_large: set[Mesh] = set()
+        self._steps = MicroBatches(step, self.stages)
+        self._kept: dict[tuple[Mesh, int], Masks] = {}
+        self._room = _KEPT_ENTRIES
+        self._least_ticks: dict[int, int] = {}
+        self.hints: dict[Stage, Prices] = {}  # each structure's last prices in a free search
+        self._borrowed: dict[Mesh, Fabric] = {}
+
+    def under(self, request: Request) -> "Tables":
+        """The same tables, for a request that differs only in its limits."""
+        other = copy.copy(self)
+        other.step = copy.copy(self.step)
+        other.step.request = request
+        return other
+
+    def for_many_searches(self) -> "Tables":
+        """A copy that keeps more, and frees it when it goes."""
+        other = copy.copy(self)
+        other._kept, other._room = dict(self._kept), _ENTRIES_FOR_MANY_SEARCHES
+        return other
+
+    def borrow_paths(self, other: "Tables") -> None:
+        """Paths between layouts depend only on the collectives' prices and on a tensor's shape."""
+        fabrics = (each.pricing.options.fabric for each in other._kept.values())
+        own = self.cluster, self.step.framework.doubling_seconds
+        self._borrowed = {f.mesh: f for f in fabrics if (f.cluster, f.doubling_seconds) == own}
+
+    def least_ticks(self, micro_batches: int) -> int:
+        """An even share of one micro-batch's unsplit work, which no mesh beats."""
+        if micro_batches not in self._least_ticks:
+            step, cluster = self._steps[micro_batches], self.cluster
+            floors = [
+                least_ticks(each, step.framework, cluster.device, cluster.devices)
+                for each in step.operators
+            ]
+            self._least_ticks[micro_batches] = sum(floors[kind] for kind in step.operator_kinds)
+        return self._least_ticks[micro_batches]
+
+    @cached_property
+    def least_bytes(self) -> int:
+        """An even share of the weights, their state and the caches."""
+        routes = (self.step.routes[placed.route] for placed in self.step.tensors.values())
+        total = sum(
+            math.prod(route.shape)
+            * (own.weight_bytes + own.state_bytes if own else element_bytes(route.dtype))
+            for route in routes
+            if (own := route.storage) or route.cache
+        )
+        return int(total // self.cluster.devices)
+
+    def masked(self, candidate: Candidate, mask: Mask) -> Masked | None:
+        """None if the mask leaves some node no option, or the mesh has too many layouts."""
+        mesh, key = candidate.mesh, (candidate.mesh, candidate.micro_batches)
+        if mesh in self.too_large:
+            return None
+        try:
+            # The last used comes last.
+            self._kept[key] = self._kept.pop(key) if key in self._kept else self._priced(*key)
+            masked = self._kept[key].masked(mask)
+        except TooManyLayoutsError:
+            if self.space.mesh:
+                raise
+            self.too_large.add(mesh)
+            return None
+        while len(self._kept) > 1 and self._kept_entries() > self._room:
+            del self._kept[next(iter(self._kept))]
+        return masked
+
+    def _kept_entries(self) -> int:
+        pricings = [each.pricing for each in self._kept.values()]
+        fabrics = {each.options.fabric for each in pricings}
+        paths = sum(table.size for each in fabrics for table in each.distances.values())
+        return paths + sum(2 * each.entries + _ENTRIES_IN_OPTIONS for each in pricings)
+
+    def _priced(self, mesh: Mesh, micro_batches: int) -> Masks:
+        """Parameters' paths are the same for any number of micro-batches."""
+        known = (own.pricing.options.fabric for (m, _), own in self._kept.items() if m == mesh)
+        fabric = next(known, None) or self._borrowed.pop(mesh, None)
+        fabric = fabric or Fabric(self.cluster, mesh, self.step.framework.doubling_seconds)
+        return Masks(Pricing(Options(self._steps[micro_batches], fabric)))

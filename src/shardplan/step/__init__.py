@@ -1,0 +1,1 @@
+"""A request's structure, which is the same on every mesh: kinds, lifetimes and stages."""

@@ -1,0 +1,45 @@
+"""What each kind of node, and each table, of a step's problem stands for."""
+
+from collections.abc import Hashable
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from shardplan.step.lifetimes import Holding, MemoryKind, Shares
+from shardplan.step.routes import Leg, Stop
+
+T = TypeVar("T", bound=Hashable)
+
+
+class OnRoute(NamedTuple, Generic[T]):
+    """A stop, a leg or a holding of one kind of route. A bare number is a kind of operator."""
+
+    route: int
+    part: T
+
+
+class Extra(NamedTuple):
+    """The work that a switch adds to a kind of operator: running again, or in chunks."""
+
+    operator: int
+
+
+class Statistics(NamedTuple):
+    """What a kind of operator keeps besides its operands."""
+
+    operator: int
+    kind: MemoryKind
+    shares: Shares
+
+
+# A layer's switch picks its mode of recomputation, and the loss's whether it runs in chunks.
+Switch = Literal["layer", "loss"]
+# What a pipeline adds: an activation that leaves a stage or enters it, and a parameter in two.
+Boundary = Literal["sent", "received", "tied"]
+
+NodeKey = int | OnRoute[Stop] | Switch
+CostKey = int | Extra | OnRoute[Stop | Leg | Boundary]
+UseKey = Statistics | OnRoute[Holding]
+
+
+def memory_kind(key: UseKey) -> MemoryKind:
+    """What a memory table holds."""
+    return key.kind if isinstance(key, Statistics) else key.part.kind

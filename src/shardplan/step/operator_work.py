@@ -1,0 +1,108 @@
+"""The time of an operator's kernels, and what they keep, as a framework runs them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from shardplan.hardware.device import Device
+from shardplan.hardware.dtypes import element_bytes
+from shardplan.hardware.kernels import (
+    Amount,
+    Kernel,
+    kernel_seconds,
+    peak_flops_per_second,
+    with_tf32,
+)
+from shardplan.operators.families.attention import Attention
+from shardplan.operators.families.cross_entropy import CrossEntropy
+from shardplan.operators.families.grouped_matmul import (
+    is_unsplit_grouped_product,
+    unsplit_grouped_product,
+)
+from shardplan.operators.work import STATISTIC_BYTES, Shard
+from shardplan.request.frameworks import Framework
+from shardplan.step.routes import Operator
+
+
+def work_seconds(
+    operator: Operator, shard: Shard, device: Device, framework: Framework, *, again: bool = False
+) -> Amount:
+    """All that it launches in a step or, when it runs `again`, its forward kernels."""
+    info, usage = operator.info, operator.usage
+    if operator.ends_graph:
+        return 0.0
+    if operator.narrow:
+        widths = (
+            (at, own.weight_bytes, element_bytes(info.dtypes[at])) for at, own in operator.narrow
+        )
+        shard = shard.scaled({at: narrow / wide for at, narrow, wide in widths})
+    kernels = info.forward(shard, usage) if again else info.kernels(shard, usage)
+    if is_unsplit_grouped_product(info):  # its backward pass has a product for each gradient
+        product = unsplit_grouped_product(info)
+        gradients = replace(product, count=product.count * len(usage.gradients))
+        kernels = [
+            replace(k, product=p) for k, p in zip(kernels, (product, gradients), strict=False)
+        ]
+    if framework.launch_share != 1:
+        launch_seconds = framework.launch_share * device.fit.launch_seconds
+        device = replace(device, fit=replace(device.fit, launch_seconds=launch_seconds))
+    if framework.tf32:
+        device = with_tf32(device)
+    if operator.fp8:
+        kernels = [
+            replace(k, product=k.product and replace(k.product, dtype="fp8")) for k in kernels
+        ]
+    if isinstance(info, Attention):
+        passes = zip(kernels, (False, True), strict=False)
+        return sum(_attention_seconds(info, shard, *each, device, framework) for each in passes)
+    if isinstance(info, CrossEntropy):  # each way, it writes and reads every copy
+        copying = 2 * _logit_copy_bytes(shard, framework)
+        kernels = [replace(each, moved_bytes=each.moved_bytes + copying) for each in kernels]
+    return sum((_seconds(each, device, framework) for each in kernels), start=0.0)
+
+
+def kept_bytes(operator: Operator, shard: Shard, framework: Framework) -> Amount:
+    """All that it keeps for its backward pass, besides operands."""
+    info = operator.info
+    own = info.kept_bytes(shard, operator.usage)
+    if isinstance(info, CrossEntropy):
+        return own + _logit_copy_bytes(shard, framework)
+    if isinstance(info, Attention) and framework.score_passes:
+        # The softmax, and dropout's result and mask.
+        return own + info.scores(shard) * (2 * element_bytes(info.dtypes[0]) + 1)
+    return own
+
+
+def _logit_copy_bytes(shard: Shard, framework: Framework) -> Amount:
+    return framework.logit_copies * STATISTIC_BYTES * shard.size("d", "classes")
+
+
+def _seconds(kernel: Kernel, device: Device, framework: Framework) -> Amount:
+    if kernel.product is None:
+        moved = kernel.moved_bytes * framework.elementwise_traffic
+        return kernel_seconds(device, Kernel(moved, None, kernel.launches))
+    seconds = framework.product_time * kernel_seconds(device, kernel)
+    return np.maximum(seconds, framework.host_seconds)
+
+
+def _attention_seconds(
+    info: Attention,
+    shard: Shard,
+    fused: Kernel,
+    backward: bool,
+    device: Device,
+    framework: Framework,
+) -> Amount:
+    assert fused.product
+    if framework.score_passes:
+        products = info.unfused(shard, backward=backward)
+        moved = framework.score_passes * info.scores(shard) * element_bytes(info.dtypes[0])
+        seconds = framework.product_time * kernel_seconds(device, products)
+        seconds = seconds + kernel_seconds(device, Kernel(moved))  # the softmax
+        return np.maximum(seconds, (products.launches + 1) * framework.host_seconds)
+    if framework.attention_efficiency is None:
+        return _seconds(fused, device, framework)
+    rate = framework.attention_efficiency * peak_flops_per_second(device, fused.product.dtype)
+    seconds = fused.product.flops / min(rate, framework.most_attention_flops_per_second)
+    seconds = seconds * (framework.attention_backward_time if backward else 1)
+    return np.maximum(device.fit.launch_seconds + seconds, framework.host_seconds)

@@ -1,0 +1,101 @@
+"""What a request means for each parameter: whether it is trained, by what, and how sparsely."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from shardplan.errors import ShardplanError, suggest
+from shardplan.graph.document import from_document
+from shardplan.graph.graph import Graph
+from shardplan.graph.linears import linears
+from shardplan.graph.parts import Node
+from shardplan.graph.writing import to_document
+from shardplan.operators.families.cached_attention import Cached
+from shardplan.operators.families.embedding import Embedding
+from shardplan.request.pins import matching
+from shardplan.request.precision import OPTIMIZERS, Storage
+from shardplan.request.quantization import narrowed
+from shardplan.request.request import Request
+from shardplan.request.targets import find_target
+
+
+def _matching(option: str, pattern: str, parameters: Collection[str]) -> list[str]:
+    """A parameter's name, a glob, or a module's name."""
+    if found := matching(pattern, parameters) or matching(f"{pattern}.*", parameters):
+        return found
+    raise ShardplanError(
+        f"{option} {pattern!r} matches no parameter; {suggest(pattern, sorted(parameters))}"
+    )
+
+
+def trained(graph: Graph, request: Request) -> set[str]:
+    """The parameters and inputs that want a gradient."""
+    parameters = {name for name, tensor in graph.tensors.items() if tensor.parameter}
+    wanted = {name for name, tensor in graph.tensors.items() if tensor.requires_grad}
+    for pattern in request.freeze:
+        wanted.difference_update(_matching("freeze", pattern, parameters))
+    return wanted if request.optimizer else set()
+
+
+def optimizers(graph: Graph, request: Request) -> dict[str, str]:
+    """By parameter; none in inference. An exact name beats a glob, and a later glob an earlier."""
+    parameters = (name for name, tensor in graph.tensors.items() if tensor.parameter)
+    found = dict.fromkeys(parameters, request.optimizer or "")
+    for pattern, name in sorted(request.optimizer_for.items(), key=lambda item: item[0] in found):
+        found.update(dict.fromkeys(_matching("optimizer", pattern, found), name))
+    return found if request.optimizer else {}
+
+
+def storages(graph: Graph, request: Request, gradients: Collection[str]) -> dict[str, Storage]:
+    """How each parameter is held."""
+    chosen = optimizers(graph, request)
+    found = {
+        name: Storage.of(own.dtype, request.precision, chosen[name] if name in gradients else None)
+        for name, own in graph.tensors.items()
+        if own.parameter
+    }
+    wide = dict(found)
+    for each, own in narrowed(graph, request.quantization, gradients).items():
+        shape = graph.tensors[each.weight].shape
+        found[each.weight] = wide[each.weight].narrowed(own, shape, each.depth)
+    return found
+
+
+def in_fp8(graph: Graph, request: Request, held: Mapping[str, Storage]) -> set[str]:
+    """The operators whose products run in FP8."""
+    if not (request.fp8_products or (request.quantization and request.quantization.fp8_products)):
+        return set()
+    return {
+        each.node.name
+        for each in linears(graph)
+        if (request.fp8_products or held[each.weight].weights == "fp8")
+        and not (each.is_head or each.is_router or isinstance(each.node.info, Cached))
+    }
+
+
+def is_sparse_lookup(node: Node) -> bool:
+    """Whether a node reads its first input as a sparse table."""
+    return isinstance(node.info, Embedding) and node.info.is_sparse
+
+
+def with_sparse_tables(graph: Graph, request: Request) -> Graph:
+    """With the lookups of each table all sparse, or all dense.
+
+    A table is sparse if only lookups read it, and one of them or its optimiser is sparse.
+    """
+    lookups: dict[str, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(node.info, Embedding):
+            lookups[node.inputs[0]].append(node)
+    tables = {name for name, each in optimizers(graph, request).items() if OPTIMIZERS[each].sparse}
+    tables.update(name for name, nodes in lookups.items() if any(map(is_sparse_lookup, nodes)))
+    if not tables:
+        return graph
+    dense = find_target(request.target).eager  # a DTensor's gradient can't be sparse
+    tables = {name for name in tables if graph.tensors[name].parameter and not dense}.difference(
+        graph.outputs, *(node.inputs[isinstance(node.info, Embedding) :] for node in graph.nodes)
+    )
+    document = to_document(graph)
+    for node, entry in zip(graph.nodes, document["nodes"], strict=True):
+        if isinstance(node.info, Embedding):
+            entry["sparse"] = node.inputs[0] in tables
+    return from_document(document)

@@ -1,0 +1,253 @@
+"""The part of a step's structure that some blocks own: a pipeline stage, or one block alone."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.solver.problem import Indices, Sites, Structure, Table, UseSites
+from shardplan.step.keys import Boundary, CostKey, OnRoute, T, UseKey, memory_kind
+from shardplan.step.step import Step
+
+# The blocks of a stage, as a run for each of its virtual stages.
+Chunks = tuple[range, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`nodes` are the step's numbers of the structure's nodes, among them a neighbour's producer.
+
+    The last `waiting` memory tables hold the activations of the other micro-batches in flight.
+    """
+
+    nodes: Indices
+    structure: Structure
+    cost_keys: list[CostKey]
+    use_keys: list[UseKey]
+    waiting: int = 0
+    turn: int = 0  # the structure's moment at which the outputs are taken
+
+    @cached_property
+    def sites(self) -> dict[CostKey, Sites]:
+        """The places of each cost table."""
+        return dict(zip(self.cost_keys, self.structure.costs, strict=True))
+
+    def with_waiting(self, uses: list[Table], in_flight: float) -> list[Table]:
+        """Its memory tables, given those for one micro-batch."""
+        first = len(uses) - self.waiting
+        return [*uses[:first], *(np.ceil(each * (in_flight - 1)) for each in uses[first:])]
+
+
+class Runs(NamedTuple):
+    """The runs of blocks that a stage can be, by first block and number of blocks less one."""
+
+    stops: Indices
+    counts: Indices  # of each kind of block
+    kinds: Indices  # equal for equal signatures; negative past the last block
+    numbers: dict[Hashable, int]  # each signature's kind
+
+
+def longest_stage(blocks: int, stages: int) -> int:
+    """The most blocks that the search puts in one stage: twice its even share, and two."""
+    return min(blocks - stages + 1, 2 * -(-blocks // stages) + 2)
+
+
+class Stages:
+    """Cuts stages from a step. Stages of the same kinds of blocks are one structure."""
+
+    def __init__(self, step: Step) -> None:
+        self._step, self.blocks, self.count = step, step.blocks, len(step.blocks)
+        self._kinds = np.array(step.kinds)
+        self._narrow = frozenset(k for k, key in enumerate(step.node_keys) if isinstance(key, str))
+        self._stages: dict[Hashable, Stage] = {}
+        self._nodes: dict[Chunks, Indices] = {}
+        self._runs: dict[int, Runs] = {}
+
+    @cached_property
+    def block_kinds(self) -> list[int]:
+        """Blocks of one kind have the same tables, over nodes in the same order."""
+        step = self._step
+        parts: list[list[object]] = [[] for _ in step.blocks]
+        for kind, block in zip(step.kinds, step.block_of, strict=True):
+            parts[block].append(kind)
+        for placed in step.tensors.values():
+            first, *others = step.blocks_of(placed)
+            for block in (first, *others):
+                parts[block].append((placed.route, block == first))
+        numbers: dict[tuple[object, ...], int] = {}
+        return [numbers.setdefault(tuple(each), len(numbers)) for each in parts]
+
+    @cached_property
+    def running_counts(self) -> Indices:
+        """Before each block, and after the last: how many there are of each kind."""
+        kinds = np.array([-1, *self.block_kinds])
+        return np.cumsum(kinds[:, np.newaxis] == np.arange(kinds.max() + 1), axis=0)
+
+    @cached_property
+    def entry_routes(self) -> tuple[list[int], Indices]:
+        """The kinds of route that enter blocks, and each block's among them, counted from 1."""
+        step = self._step
+        routes = [step.tensors[block.entry].route for block in step.blocks if block.entry]
+        distinct = list(dict.fromkeys(routes))
+        return distinct, np.array([0, *(distinct.index(route) + 1 for route in routes), 0])
+
+    def runs(self, stages: int) -> Runs:
+        """Those of a pipeline with this many stages."""
+        if stages not in self._runs:
+            starts = np.arange(self.count)[:, np.newaxis]
+            stops = starts + np.arange(1, longest_stage(self.count, stages) + 1)
+            kinds, numbers = np.full(stops.shape, -1), dict[Hashable, int]()
+            for start, length in np.argwhere(stops <= self.count).tolist():
+                signature = self.signature((range(start, start + length + 1),))
+                kinds[start, length] = numbers.setdefault(signature, len(numbers))
+            stops = np.minimum(stops, self.count)
+            counts = self.running_counts[stops] - self.running_counts[starts]
+            self._runs[stages] = Runs(stops, counts, kinds, numbers)
+        return self._runs[stages]
+
+    def signature(self, chunks: Chunks) -> Hashable:
+        """Equal for stages that can share a solution."""
+        if len(chunks[0]) == self.count:
+            return None
+        kinds = tuple([tuple(self.block_kinds[each.start : each.stop]) for each in chunks])
+        return kinds, chunks[0].start == 0, chunks[-1].stop == self.count
+
+    def stage(self, chunks: Chunks) -> Stage:
+        """The first that was asked for with this signature."""
+        if (key := self.signature(chunks)) not in self._stages:
+            self._stages[key] = self._own(chunks)
+            self._nodes[chunks] = self._stages[key].nodes
+        return self._stages[key]
+
+    def nodes(self, chunks: Chunks) -> Indices:
+        """The nodes of these very blocks, in the order of those of `stage(chunks)`."""
+        if chunks not in self._nodes:
+            self._nodes[chunks] = self._own(chunks).nodes
+        return self._nodes[chunks]
+
+    @cached_property
+    def _tensors(self) -> list[list[tuple[int, str]]]:
+        step = self._step
+        found: list[list[tuple[int, str]]] = [[] for _ in step.blocks]
+        for number, (name, placed) in enumerate(step.tensors.items()):
+            for block in {step.block_of[placed.nodes["source"]], *step.blocks_of(placed)}:
+                found[block].append((number, name))
+        return found
+
+    def tensors(self, blocks: Sequence[int]) -> list[str]:
+        """Those that some blocks make or read, in the step's order."""
+        if len(blocks) == self.count:
+            return list(self._step.tensors)
+        return [name for _, name in sorted({t for block in blocks for t in self._tensors[block]})]
+
+    def _own(self, chunks: Chunks) -> Stage:
+        step, blocks = self._step, {block for chunk in chunks for block in chunk}
+        if len(blocks) == self.count:
+            return self._built(step.costs, list(step.uses.items()), moments=step.clock.moments)
+        owned = np.array([not blocks.isdisjoint(each) for each in step.owners])
+        costs = self._rows(step.costs, owned) | self._boundary_rows(chunks)
+        uses = self._rows(step.uses, owned)
+        if chunks[-1].stop == self.count:  # its backward pass follows its forward pass at once
+            earlier = blocks.difference(chunks[-1])
+            owned = np.array([not earlier.isdisjoint(each) for each in step.owners])
+        waiting = []
+        for key, rows in self._rows(uses, owned).items():
+            rows = rows[(rows[:, 1] <= step.clock.turn) & (step.clock.turn < rows[:, 2])]
+            if len(rows) and memory_kind(key) == "activations":
+                rows[:, 1:3] = 0, step.clock.moments
+                waiting.append((key, rows))
+        return self._built(costs, [*uses.items(), *waiting], len(waiting))
+
+    @cached_property
+    def windows(self) -> tuple[Stage, Indices]:
+        """One block of each kind, side by side, and the kind that each node belongs to.
+
+        A block's neighbours' choices are left free, and memory is that as the backward pass starts.
+        So its least cost is a bound on what any block of its kind adds to a stage.
+        """
+        step, apart = self._step, len(self._kinds)
+        moment = step.clock.turn + step.clock.training
+        firsts = {self.block_kinds.index(kind): kind for kind in set(self.block_kinds)}
+        kinds = np.array([firsts.get(each[0], -1) for each in step.owners])
+        costs, uses = self._rows(step.costs, kinds >= 0), []
+        for rows in costs.values():
+            rows[:, 1:] += apart * kinds[rows[:, :1]]
+        for key, rows in self._rows(step.uses, kinds >= 0).items():
+            if len(rows := rows[(rows[:, 1] <= moment) & (moment < rows[:, 2])]):
+                rows[:, 1:3] = 0, 1
+                rows[:, 3:] += apart * kinds[rows[:, :1]]
+                uses.append((key, rows))
+        built = self._built(costs, uses, moments=1)
+        return built, built.nodes // apart
+
+    @staticmethod
+    def _rows(tables: dict[T, Indices], owned: NDArray[np.bool_]) -> dict[T, Indices]:
+        found = ((key, rows[owned[rows[:, 0]]]) for key, rows in tables.items())
+        return {key: rows for key, rows in found if len(rows)}
+
+    def boundaries(self, chunks: Chunks) -> dict[str, list[Boundary]]:
+        """The tensors that a stage shares with others, and how."""
+        blocks = {block for chunk in chunks for block in chunk}
+        found: dict[str, list[Boundary]] = defaultdict(list)
+        for chunk in chunks if len(blocks) < self.count else ():
+            ends: dict[Boundary, int] = {"received": chunk.start, "sent": chunk.stop}
+            for side, block in ends.items():
+                if block < self.count and (entry := self._step.blocks[block].entry):
+                    found[entry].append(side)
+        for name, readers in self.tied.items() if len(blocks) < self.count else ():
+            if not (blocks.isdisjoint(readers) or blocks.issuperset(readers)):
+                found[name].append("tied")
+        return found
+
+    def _boundary_rows(self, chunks: Chunks) -> dict[CostKey, Indices]:
+        found: dict[CostKey, list[tuple[int, int]]] = defaultdict(list)
+        for name, sides in self.boundaries(chunks).items():
+            placed = self._step.tensors[name]
+            for side in sides:
+                found[OnRoute(placed.route, side)].append((0, placed.nodes["source"]))
+        return {key: np.array(rows) for key, rows in found.items()}
+
+    @cached_property
+    def tied(self) -> dict[str, tuple[int, ...]]:
+        """The trained parameters that several blocks read, with those blocks."""
+        step = self._step
+        found = (
+            (name, step.blocks_of(step.tensors[name]))
+            for name, tensor in step.graph.tensors.items()
+            if tensor.parameter and name in step.gradients
+        )
+        return {name: readers for name, readers in found if len(readers) > 1}
+
+    def _built(
+        self,
+        costs: dict[CostKey, Indices],
+        uses: Sequence[tuple[UseKey, Indices]],
+        waiting: int = 0,
+        moments: int | None = None,
+    ) -> Stage:
+        """Without `moments`, only those at which the stage's memory changes are kept."""
+        nodes = [rows[:, 1:] for rows in costs.values()] + [rows[:, 3:] for _, rows in uses]
+        kept = np.unique(np.concatenate([each.ravel() for each in nodes]))
+        if moments == self._step.clock.moments:  # also a constant that no table mentions
+            kept = np.arange(len(self._kinds))
+        times = np.arange((moments or 0) + 1)
+        if moments is None:
+            times = np.unique(np.concatenate([[0, 1], *(rows[:, 1:3].ravel() for _, rows in uses)]))
+        structure = Structure(
+            self._kinds[
+                kept % len(self._kinds)
+            ],  # windows number their copies of a node past the end
+            [Sites(kept.searchsorted(rows[:, 1:])) for rows in costs.values()],
+            [
+                UseSites(kept.searchsorted(rows[:, 3:]), *times.searchsorted(rows[:, 1:3].T))
+                for _, rows in uses
+            ],
+            len(times) - 1,
+            self._narrow,
+        )
+        turn = int(times.searchsorted(self._step.clock.turn, "right")) - 1
+        return Stage(kept, structure, list(costs), [key for key, _ in uses], waiting, turn)
