@@ -35,8 +35,32 @@ class Model:
 
 def test_a_stream_that_starts_at_an_embedding_is_narrow():
     model = Model()
-    model.op("Softmax", model.linear(model.residual(model.tokens, "layer"), 100, "head"))
+    model.linear(model.residual(model.tokens, "layer"), 100, "head")
     assert not model.in_float32()
+
+
+def test_an_operator_on_autocasts_list_is_float32_unless_a_product_rounds_it_at_once():
+    model = Model()
+    between = model.op("Softmax", model.linear(model.tokens, 64, "scores"))
+    model.op("Softmax", model.linear(between, 100, "head"), name="last")
+    assert model.in_float32() == {"last"}
+
+
+def test_a_parameter_outside_a_product_is_float32_but_a_bias_is_not():
+    model = Model()
+    bias, decay = (model.graph.parameter(name, (64,), "float32") for name in ("bias", "decay"))
+    x = model.op("BiasAdd", model.linear(model.tokens, 64, "first"), bias)
+    scaled = model.op("Mul", x, model.op("Sigmoid", decay, name="gate"), name="scaled")
+    model.linear(scaled, 64, "second")
+    assert model.in_float32() == {"decay", "gate", "scaled"}
+
+
+def test_readers_share_a_cast_so_that_their_gradients_are_summed_in_float32():
+    model = Model()
+    h, x = model.linear(model.tokens, 64, "h"), model.graph.input("x", (8, 64), "float32")
+    model.op("Sub", model.op("Mul", h, x), model.op("Add", h, x))
+    nodes = in_compute_type(model.graph, "bfloat16").nodes
+    assert [each.info.type for each in nodes if "h" in each.inputs] == ["Cast"]
 
 
 def test_a_stream_that_starts_at_an_input_is_float32_but_its_products_are_not():

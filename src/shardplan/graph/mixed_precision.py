@@ -1,12 +1,13 @@
 """A graph in a plan's compute type, with float32 left where the model needs it.
 
-The rule is `torch.autocast`'s: matrix products and embeddings give the compute type, and any other
-operator gives the widest type that it reads. So float32 inputs and buffers, and all that is made
-from them, stay float32 as far as the next product. A weight takes the type of its readers.
+The rule is `torch.autocast`'s. Products give the compute type. The operators on autocast's float32
+list give float32, and so do those that the model marks. Any other operator gives the widest type
+that it reads, so float32 spreads from inputs, buffers and parameters as far as the next product.
 
-An operator also stays in float32 if the model says so, or if it leads to one that magnifies
-rounding errors, such as a sine or a router's choice. A model that is wholly float32 often can't say
-so, since its casts do nothing there. A type is never made wider than the model has it.
+It is narrower than autocast in the parts that every network has, which would otherwise put each
+residual stream in float32: embeddings and biases take the compute type, and a norm takes its first
+operand's. It is wider on the way to an operator that magnifies rounding errors, such as a sine or a
+router's choice. No type is ever made wider than the model has it.
 
 The result states all this in its types and in Cast operators, so that a plan prices the bytes that
 an exporter moves.
@@ -14,35 +15,38 @@ an exporter moves.
 
 import math
 from collections import defaultdict
+from enum import Enum, auto
 from typing import Any
 
 from shardplan.graph.document import from_document, to_document
 from shardplan.graph.graph import Graph, Node
+from shardplan.graph.precision_classes import (
+    AUTOCAST_FLOAT32,
+    COPYING,
+    FUSED_PRODUCTS,
+    LOOKUPS,
+    MAGNIFYING,
+    ROUTING,
+    WIDEN_THEMSELVES,
+)
 from shardplan.hardware.dtypes import element_bytes, is_float
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.elementwise import Elementwise
 
 FLOAT32 = "float32"
 
-# The last bits of an operand decide the result: a phase, a rank, or a long sum's small terms.
-_MAGNIFYING = frozenset(
-    "Sin Cos Tan Mod Floor Ceil Round Trunc TopK Sort ArgMax ArgMin Router CumSum".split()
-)
-_FUSED_PRODUCTS = ("Attention", "Experts", "CachedAttention", "LatentAttention")
-_LOOKUPS = ("Embedding", "EmbeddingLookup", "Gather")
-# They only copy elements, so rounding before them is the same as rounding after.
-_COPYING = frozenset(
-    """Reshape Transpose BroadcastTo Tile Slice Split Unstack Concat Stack Pad Reverse Roll Cast
-    OneHot Identity StopGradient Embedding EmbeddingLookup Gather Index GatherElements""".split()
-)
-# Each is one kernel that a model would write out in float32, and that needs no wider operand.
-_WIDEN_THEMSELVES = frozenset(
-    """LayerNorm RMSNorm GroupNorm BatchNorm BatchNormReLU RotaryEmbedding PartialRotary
-    CrossEntropy""".split()
-)
 # How many of their first operands must have the operator's type. The others, such as masks, tables
 # and statistics, may have any.
-_TYPED_OPERANDS = dict.fromkeys((*_WIDEN_THEMSELVES, "Dispatch", "Combine"), 1) | {"Attention": 3}
+_TYPED_OPERANDS = dict.fromkeys((*WIDEN_THEMSELVES, *ROUTING), 1) | {"Attention": 3}
+_SUMS = ("Add", "AddN", "BiasAdd")
+
+
+class _Need(Enum):
+    """The type in which an operator must get an operand that the model has in float32."""
+
+    WIDE = auto()
+    NARROW = auto()
+    EITHER = auto()
 
 
 def in_compute_type(graph: Graph, dtype: str) -> Graph:
@@ -88,9 +92,18 @@ class _Types:
         self._weights = {name for name, tensor in graph.tensors.items() if tensor.parameter}
         # The other tensors that depend on a parameter.
         self._activations: set[str] = set()
+        self._makers = {name: node for node in graph.nodes for name in node.results}
         for node in graph.nodes:
             self._classify(node)
         self.wide = self._needed_in_float32()
+        # The tensors that make their readers float32.
+        self._carrying = {
+            name
+            for name, tensor in graph.tensors.items()
+            if _is_wide(tensor.dtype) and name not in self._makers
+        }
+        # The operators that are float32 only because they are on autocast's list.
+        self._only_listed: set[str] = set()
         self._promote()
         self._follow_readers()
 
@@ -111,7 +124,7 @@ class _Types:
         if _is_unknown(node) or not info.built_in:
             operands = zip(node.inputs, info.inputs, strict=True)
             return any(name in self._weights and len(shape) > 1 for name, shape in operands)
-        return info.type in _FUSED_PRODUCTS
+        return info.type in FUSED_PRODUCTS
 
     def _needed_in_float32(self) -> set[str]:
         """The operators that the model keeps in float32, and those that lead to a magnifying one.
@@ -125,11 +138,11 @@ class _Types:
         for node in filter(_may_narrow, reversed(graph.nodes)):
             info = node.info
             activations = self._activations.intersection(self._floats(node))
-            if node.name in asked and info.type not in _WIDEN_THEMSELVES:
+            if node.name in asked and info.type not in WIDEN_THEMSELVES:
                 found.add(node.name)
             if info.type.startswith("Reduce") and not info.outputs[0]:  # a loss
                 found.add(node.name)
-            if info.type not in _MAGNIFYING and precise.isdisjoint(node.results):
+            if info.type not in MAGNIFYING and precise.isdisjoint(node.results):
                 continue
             if self._is_product(node):
                 if self._is_cheap(node):
@@ -150,78 +163,117 @@ class _Types:
         return not sizes or (len(sizes) == 1 and math.prod(product.info.outputs[0]) < sizes[0])
 
     def _promote(self) -> None:
-        """Carry float32 forward from inputs, buffers and casts, as far as the next product."""
+        """Carry float32 forward, as far as the next product."""
         graph = self._graph
         products = [node for node in graph.nodes if self._is_product(node)]
         # A model that narrows most of its products itself means every float32 that it has left.
         is_mixed = 2 * sum(map(_may_narrow, products)) < len(products)
-        results = {name for node in graph.nodes for name in node.results}
-        carrying = {
-            name
-            for name, tensor in graph.tensors.items()
-            if _is_wide(tensor.dtype) and name not in results and not tensor.parameter
-        }
         for node in filter(_may_narrow, graph.nodes):
-            if self._is_promoted(node, carrying, is_mixed):
+            if self._is_promoted(node, is_mixed):
                 self.wide.add(node.name)
+            elif node.info.type in AUTOCAST_FLOAT32 and node.name not in self.wide:
+                self.wide.add(node.name)
+                self._only_listed.add(node.name)
             if node.name in self.wide or node.info.type == "CrossEntropy":
-                carrying.update(
+                self._carrying.update(
                     name for name in node.results if _is_wide(graph.tensors[name].dtype)
                 )
 
-    def _is_promoted(self, node: Node, carrying: set[str], is_mixed: bool) -> bool:
+    def _is_promoted(self, node: Node, is_mixed: bool) -> bool:
         info, tensors = node.info, self._graph.tensors
-        if node.name in self._weights or (
-            info.type in _LOOKUPS and node.inputs[0] in self._weights
-        ):
-            return False
-        if is_mixed:
-            return True
+        if info.type in LOOKUPS and node.inputs[0] in self._weights:
+            return not self._is_embedding(node)
         if self._is_product(node):
-            return False
-        if not self._floats(node) or (info.type == "Cast" and not _is_wide(info.dtypes[0])):
+            return is_mixed and node.name not in self._weights
+        if is_mixed or not self._floats(node):
             return True
-        typed = node.inputs[: _TYPED_OPERANDS.get(info.type)]
+        if info.type == "Cast" and not _is_wide(info.dtypes[0]):
+            return True
+        operands = node.inputs[: _TYPED_OPERANDS.get(info.type)]
+        typed = [name for name in operands if not self._is_bias_or_table(name, node)]
         has_elements = any(tensors[name].shape for name in self._floats(node))
-        return any(name in carrying and (tensors[name].shape or not has_elements) for name in typed)
+        return any(
+            name in self._carrying and (tensors[name].shape or not has_elements) for name in typed
+        )
+
+    def _is_embedding(self, lookup: Node) -> bool:
+        """Whether arithmetic only sums or scales its rows. Otherwise they are coefficients."""
+        waiting = list(lookup.results)
+        while waiting:
+            for reader, _ in self._readers[waiting.pop()]:
+                if reader.info.type in COPYING:
+                    waiting += reader.results
+                elif isinstance(reader.info, Elementwise) and (
+                    reader.name in self._graph._float32 or reader.info.type not in (*_SUMS, "Mul")
+                ):
+                    return False
+        return True
+
+    def _is_bias_or_table(self, name: str, reader: Node) -> bool:
+        """Whether it is a product's bias, or an embedding with no lookup, like a class token.
+
+        One that goes straight into an exponential or the like is neither, as with Mamba's step.
+        """
+        tensor, type = self._graph.tensors[self._copied(name)], reader.info.type
+        if not tensor.parameter or type not in (*_SUMS, "Concat"):
+            return False
+        for later, _ in self._readers[reader.name]:
+            if isinstance(later.info, Elementwise) and later.info.type in AUTOCAST_FLOAT32:
+                return False
+        if type == "Concat" or sum(size != 1 for size in tensor.shape) > 1:
+            return reader.name not in self._weights
+        makers = (self._makers.get(self._copied(each)) for each in reader.inputs)
+        return any(maker is not None and self._is_product(maker) for maker in makers)
+
+    def _copied(self, name: str) -> str:
+        """The tensor that a chain of reshapes, slices and other copies starts from."""
+        while (maker := self._makers.get(name)) and maker.info.type in COPYING:
+            if maker.info.type in (*LOOKUPS, "Concat"):
+                break
+            name = maker.inputs[0]
+        return name
 
     def _follow_readers(self) -> None:
-        """A weight is wide if any reader is. An input or a copy is narrow if every reader is."""
+        """Widen the weights that a reader needs wide, and narrow what would be rounded at once.
+
+        A copy loses nothing by that. Nor does one kernel with narrow operands, such as a softmax
+        between two products, since it computes in float32 inside.
+        """
         graph, outputs = self._graph, set(self._graph.outputs)
         for node in filter(_may_narrow, reversed(graph.nodes)):
-            wanted = {each for name in node.results for each in self._wanted_of(name)}
-            if node.name in self._weights and True in wanted and not self._is_product(node):
-                self.wide.add(node.name)
-            if (
-                node.info.type in _COPYING
-                and wanted == {False}
-                and outputs.isdisjoint(node.results)
-            ):
+            needs = {each for name in node.results for each in self.needs_of(name)}
+            is_copy = node.info.type in COPYING
+            if node.name in self._weights and not self._is_product(node):
+                if _Need.WIDE in needs:
+                    self.wide.add(node.name)
+                elif is_copy and outputs.isdisjoint(node.results):
+                    self.wide.discard(node.name)
+            is_rounded = needs == {_Need.NARROW} and outputs.isdisjoint(node.results)
+            if is_rounded and (is_copy or node.name in self._only_listed):
                 self.wide.discard(node.name)
-        results = {name for node in graph.nodes for name in node.results}
         for name, tensor in graph.tensors.items():
-            if name not in results and _is_wide(tensor.dtype):
-                wanted = self._wanted_of(name)
-                if (True in wanted) if tensor.parameter else (wanted != {False}):
+            if name not in self._makers and _is_wide(tensor.dtype):
+                needs = set(self.needs_of(name))
+                if (_Need.WIDE in needs) if tensor.parameter else (needs != {_Need.NARROW}):
                     self.wide.add(name)
 
-    def _wanted_of(self, name: str) -> set[bool | None]:
-        return {self.wants_wide(node, position) for node, position in self._readers[name]}
+    def needs_of(self, name: str) -> list[_Need]:
+        """What each of a tensor's readers needs."""
+        return [self.need(node, position) for node, position in self._readers[name]]
 
-    def wants_wide(self, node: Node, position: int) -> bool | None:
-        """Whether an operator needs a float32 operand to stay so, or None if either type suits."""
+    def need(self, node: Node, position: int) -> _Need:
+        """What an operator needs of the operand at this position."""
         info = node.info
         if node.name in self.wide:
-            return True
+            return _Need.WIDE
         if not _may_narrow(node):  # the model itself gives float32 to a narrow operator
-            return info.type != "Cast"
+            return _Need.NARROW if info.type == "Cast" else _Need.WIDE
         if position >= _TYPED_OPERANDS.get(info.type, len(node.inputs)):
-            return None
+            return _Need.EITHER
         if isinstance(info, Elementwise) and info.outputs[0] and not info.inputs[position]:
-            return (
-                True if node.inputs[position] in self._weights else None
-            )  # a scalar widens nothing
-        return False
+            # A scalar doesn't widen the result, so a learned one can stay float32 for nothing.
+            return _Need.WIDE if node.inputs[position] in self._weights else _Need.EITHER
+        return _Need.NARROW
 
 
 class _Rewriter:
@@ -258,12 +310,16 @@ class _Rewriter:
         self._new.op(node.info.type, *operands, name=node.name, **attributes)
 
     def _operand(self, node: Node, position: int) -> str:
-        name, wide = node.inputs[position], self._types.wants_wide(node, position)
-        if wide is None or node.info.type == "Cast" or not _is_wide(node.info.dtypes[position]):
+        name, need = node.inputs[position], self._types.need(node, position)
+        if node.info.type == "Cast" or not _is_wide(node.info.dtypes[position]):
             return name
-        if wide and self._widens_it(node):
+        if need is _Need.EITHER:
             return name
-        return self._in_type(name, FLOAT32 if wide else self._narrow)
+        # Several readers share a Cast, so that their gradients are summed before they are rounded.
+        is_only_reader = self._types.needs_of(name).count(_Need.WIDE) == 1
+        if need is _Need.WIDE and is_only_reader and self._widens_it(node):
+            return name
+        return self._in_type(name, FLOAT32 if need is _Need.WIDE else self._narrow)
 
     def _widens_it(self, node: Node) -> bool:
         """Whether an operator widens narrow operands itself, as arithmetic on two types does."""

@@ -52,6 +52,20 @@ def exact_head(dense, params, x):
     return jnp.matmul(x + 0.01 * dense(x, params["body"]), params["head"], precision="highest")
 
 
+def recurrent_gate(dense, params, x):
+    rate = jax.nn.softplus(params["rate"][0] - 7)
+    return x * jnp.sqrt(1 - jnp.exp(-16 * jax.nn.sigmoid(dense(x, params["gate"])) * rate))
+
+
+def decay(dense, params, x):
+    return dense(x, params["body"]) * jnp.sqrt(1 - jax.nn.sigmoid(params["logits"] + 7) ** 2)
+
+
+def logsumexp_difference(dense, params, x):
+    logits = dense(x, params["head"]).astype("float32")
+    return jax.nn.logsumexp(logits, -1) - logits.mean(-1) - np.float32(np.log(WIDTH))
+
+
 def _case(name):
     rng, positions = np.random.default_rng(0), 100_000 + np.tile(np.arange(16), (8, 1))
     x, t = rng.normal(size=(8, 16, WIDTH)), rng.uniform(0, 1000, 8)
@@ -66,8 +80,11 @@ def _case(name):
         ),
         "router": (router, {"gate": (1, 0.25), "experts": (1, 8)}, (x,)),
         "exact head": (exact_head, {"body": (1, 1), "head": (1, 2)}, (x,)),
+        "recurrent gate": (recurrent_gate, {"gate": (1, 1), "rate": (1, 1)}, (x,)),
+        "decay": (decay, {"body": (1, 1), "logits": (0.5, 1)}, (x,)),
+        "logsumexp difference": (logsumexp_difference, {"head": (1, 1)}, (x,)),
     }[name]
-    shapes = {key: (a * WIDTH, int(b * WIDTH)) for key, (a, b) in widths.items()}
+    shapes = {key: (int(a * WIDTH), int(b * WIDTH)) for key, (a, b) in widths.items()}
     params = {key: rng.normal(size=shape) / shape[0] ** 0.5 for key, shape in shapes.items()}
     return fn, jax.tree.map(jnp.asarray, (params, *inputs))
 

@@ -20,6 +20,13 @@ def test_outputs_and_gradients_are_within_twice_autocasts_error(
         assert ours <= 2 * autocast, (what, errors)
 
 
+@pytest.mark.parametrize("name", ["recurrent gate", "decay", "logsumexp difference"])
+def test_parameters_and_autocasts_float32_operators_need_no_cast(on_8_devices, name):
+    errors = on_8_devices("precision.errors", name, 0)
+    for what, (ours, autocast) in errors.items():
+        assert ours <= 2 * autocast, (what, errors)
+
+
 @pytest.mark.parametrize("name", ["diffusion block", "exact head"])
 @pytest.mark.sample(0)
 def test_float32_tensors_travel_at_the_bytes_that_the_plan_lists(on_8_devices, name):

@@ -9,9 +9,8 @@ from torch.nn import functional
 
 import shardplan as sp
 from tests.exporters.torch import models
+from tests.exporters.torch.formulas import FORMULAS, WIDTH, Formula
 from tests.exporters.torch.training import whole
-
-WIDTH = 32
 
 
 def frequencies(count):
@@ -121,6 +120,8 @@ def build(name):
     torch.manual_seed(0)
     x, t = torch.randn(8, 16, WIDTH), 1000 * torch.rand(8)
     positions = 100_000 + torch.arange(16).expand(8, 16)
+    if name in FORMULAS:
+        return Formula(name), {"x": x}
     cases = {
         "timesteps": (Timesteps, {"t": t}),
         "whole timesteps": (Timesteps, {"t": t.long()}),

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 import shardplan as sp
+from shardplan.graph.mixed_precision import in_compute_type
 from tests.exporters.plans import random_plan
 from tests.models import h100
 
@@ -13,6 +14,11 @@ pytestmark = pytest.mark.engine
 MODULES = ["timesteps", "whole timesteps", "learned frequencies", "diffusion block", "rotary"]
 MODULES += ["rotary between positions", "softmax router", "sigmoid router", "variance"]
 MODULES += ["exact head"]
+FORMULAS = ["cast parameter", "saturated sigmoid", "parameter with no cast", "recurrent gate"]
+FORMULAS += ["parameter times activation", "looked-up decay", "logsumexp difference"]
+FORMULAS += ["two readers", "two readers, mean first", "to", "to with a device", "type", "type_as"]
+FORMULAS += ["cast in a submodule", "cast before no_grad", "bias of a step"]
+FORMULAS += [f"dtype of a {each}" for each in ("mean", "sum", "cumsum", "log_softmax")]
 NARROW = {"bf16-mixed": "bfloat16", "fp16-mixed": "float16", "bf16-autocast": "bfloat16"}
 ROUNDING = 1e-6  # float32's own, where autocast narrows nothing
 
@@ -40,6 +46,26 @@ def test_outputs_and_gradients_are_within_twice_autocasts_error(job, name, preci
     assert_within_twice(job.run("precision.errors", name, plan, NARROW[precision])[0])
 
 
+@pytest.mark.parametrize("name", FORMULAS)
+def test_what_autocast_runs_in_float32_is_not_rounded(job, name):
+    plan = random_plan(traced(name), h100(4), 0, mesh=(2, 2), precision="bf16", target="torch")
+    if "cumsum" not in name:  # which magnifies errors, so that its product is float32 too
+        assert plan.tensors["linear"]["dtype"] == "bfloat16"
+    assert_within_twice(job.run("precision.errors", name, plan, "bfloat16")[0])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "qwen3_moe", "gpt2", "vit"])
+def test_a_transformers_casts_and_parameters_leave_its_stream_narrow(engine, model_type):
+    torch, transformers = engine("torch"), engine("transformers")
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.AutoConfig.for_model(model_type, use_cache=False, **sizes)
+    with torch.device("meta"):
+        module, ids = transformers.AutoModel.from_config(config), torch.zeros(2, 16).long()
+        graph = sp.from_torch(module, torch.zeros(2, 3, 224, 224) if model_type == "vit" else ids)
+    norms = [each for each in in_compute_type(graph, "bfloat16").nodes if "Norm" in each.info.type]
+    assert {each.info.dtypes[0] for each in norms} == {"bfloat16"}
+
+
 def test_a_bfloat16_module_keeps_its_float32_timesteps(job):
     from tests.exporters.torch.precision import build, with_narrow_weights
 
@@ -49,7 +75,7 @@ def test_a_bfloat16_module_keeps_its_float32_timesteps(job):
     assert_within_twice(job.run("precision.errors", "timesteps", plan, "bfloat16", True)[0])
 
 
-@pytest.mark.parametrize("name", ["diffusion block", "softmax router"])
+@pytest.mark.parametrize("name", ["diffusion block", "softmax router", "recurrent gate"])
 def test_float32_tensors_travel_at_the_bytes_that_the_plan_lists(fake_ranks, engine, name):
     from tests.exporters.torch.measuring import Collectives, listed
     from tests.exporters.torch.precision import build
@@ -70,7 +96,8 @@ def test_a_saved_program_and_a_graph_file_keep_what_the_module_asked_for(engine,
     from tests.exporters.torch.precision import build
 
     torch = engine("torch")
-    for name, operator in [("exact head", "head"), ("variance", "add")]:
+    marked = {"exact head": "head", "variance": "add", "to": "sub", "dtype of a mean": "add"}
+    for name, operator in marked.items():
         module, inputs = build(name)
         torch.export.save(torch.export.export(module, (), inputs), tmp_path / "model.pt2")
         sp.load(tmp_path / "model.pt2").save(tmp_path / "graph.json")

@@ -12,7 +12,8 @@ from typing import Any
 from shardplan.errors import ShardplanError
 from shardplan.files import MAX_FILE_BYTES
 from shardplan.graph.graph import Graph
-from shardplan.importers.torch.program import Body, Name, Node, Symbols, run
+from shardplan.importers.torch.nodes import Name, Node
+from shardplan.importers.torch.program import Body, Symbols, run
 from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.values import Spec, Value, constant, model_input, parameter
 from shardplan.sizes import GivenSizes
@@ -140,6 +141,8 @@ class _Reader:
                 return Name(tensor["name"])
             case "as_tensors", tensors:
                 return [Name(each["name"]) for each in tensors]
+            case "as_scalar_type", number if number in _DTYPES:
+                return f"torch.{_DTYPES[number]}"
             case "as_float", number:
                 return float(number)
             case "as_name", name if name in graph["sym_int_values"]:

@@ -16,7 +16,8 @@ from shardplan.extras import require
 from shardplan.files import naming
 from shardplan.graph.graph import Graph
 from shardplan.hardware.dtypes import canonical_dtype
-from shardplan.importers.torch.program import Body, Name, Node, Original, Symbols, final_memory
+from shardplan.importers.torch.nodes import Name, Node
+from shardplan.importers.torch.program import Body, Original, Symbols, final_memory
 from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.values import (
     MAX_CONSTANT_BUFFER,

@@ -2,15 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.files import naming
 from shardplan.importers.torch import arithmetic, layers, losses, shapes
-from shardplan.importers.torch.float32 import FloatCalls, turns_autocast_off
+from shardplan.importers.torch.float32 import Float32Requests, turns_autocast_off
 from shardplan.importers.torch.memory import Memory
+from shardplan.importers.torch.nodes import VIEWS, Name, Node
 from shardplan.importers.tracing.building import full
 from shardplan.importers.tracing.translation import (
     UnsupportedError,
@@ -43,33 +43,6 @@ _REGIONS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 _CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan", "associative_scan")
 _AS_WRITTEN = ("Unknown", "Resize")
 _REFILLS = ("uniform_", "normal_", "bernoulli_")
-_VIEWS = frozenset(
-    """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze alias t mT transpose
-    swapaxes permute movedim slice select narrow split split_with_sizes chunk unbind
-    expand""".split()
-)
-
-
-class Name(str):
-    """An argument that refers to an earlier result."""
-
-    __slots__ = ()
-
-
-@dataclass(frozen=True)
-class Node:
-    """`target` is like `aten.add`. `specs` is called only if there are tensor `results`."""
-
-    name: str
-    target: str
-    arguments: Sequence[Any]
-    keywords: Mapping[str, Any]
-    results: Sequence[str]
-    specs: Callable[[], list[Spec]]
-    scope: str
-    written: Sequence[str]  # the arguments that it changes in place
-    function: Callable[..., Any] | None = None  # torch's own, if the program is a live one
-    method: str = ""  # the function that the model's own code called, such as `float`
 
 
 class Original(NamedTuple):
@@ -139,32 +112,16 @@ def run(body: Body, inputs: Sequence[Any]) -> list[Value]:
     return list(map(final_memory(body, inputs).read, body.outputs))
 
 
-def final_memory(body: Body, inputs: Sequence[Any]) -> Memory:
+def final_memory(
+    body: Body, inputs: Sequence[Any], requests: Float32Requests | None = None
+) -> Memory:
     """Every tensor of a body once it has run, its inputs among them."""
     memory = Memory(dict(zip(body.inputs, inputs, strict=True)))
-    floated = FloatCalls()
+    requests = requests or Float32Requests()
     for node in body.nodes:
         with naming(f"{node.scope or 'the model'}: node {node.name} ({node.target})"):
-            start = next_order()
-            _step(memory, node)
-            if _asks_for_float32(node, floated):
-                keep_float32([memory.read(name) for name in node.results], start)
+            _step(memory, node, requests)
     return memory
-
-
-def _asks_for_float32(node: Node, floated: FloatCalls) -> bool:
-    word = node.target.rpartition(".")[2]
-    if word == "wrap_with_autocast":
-        return turns_autocast_off(*node.arguments[1:3])
-    listed = (each if isinstance(each, list) else [each] for each in node.arguments)
-    operands = [each for own in listed for each in own if isinstance(each, Name)]
-    if node.method == "float":
-        floated.add(node.results)
-    elif operands and word in (*_VIEWS, "numpy_T", "contiguous"):
-        floated.follow(operands[0], node.results)
-    elif node.results and word not in _REGIONS:
-        return floated.reach(word, operands)
-    return False
 
 
 def _resolved(memory: Memory, argument: Any) -> Any:
@@ -175,7 +132,7 @@ def _resolved(memory: Memory, argument: Any) -> Any:
     return memory.read(argument) if isinstance(argument, Name) else argument
 
 
-def _step(memory: Memory, node: Node) -> None:
+def _step(memory: Memory, node: Node, requests: Float32Requests) -> None:
     namespace, _, word = node.target.rpartition(".")
     if namespace == "higher_order" and word in _CONTROL_FLOW:
         raise control_flow_error("torch.where")
@@ -195,7 +152,12 @@ def _step(memory: Memory, node: Node) -> None:
     def result(index: int, first: Value) -> Value:
         return results(first)[index]
 
-    made = _region(memory, node, word, arguments) if word in _REGIONS else results()
+    if word in _REGIONS:
+        made = _region(memory, node, arguments, requests)
+    else:
+        start = next_order()
+        made = results()
+        requests.follow(node, memory, made, start)
     if node.function and word not in _REGIONS:
         _keep_original(node, made, arguments, _resolved(memory, [*node.keywords.values()]))
     if node.written and (namespace == "aten" or not node.results):
@@ -207,15 +169,14 @@ def _step(memory: Memory, node: Node) -> None:
             return
     for index, (name, value) in enumerate(zip(node.results, made, strict=False)):
         memory.add(name, value)
-        if namespace == "aten" and word in _VIEWS:
+        if namespace == "aten" and word in VIEWS:
             memory.mark_view(name, node.arguments[0], partial(result, index))
 
 
 def _keep_original(node: Node, made: list[Value], arguments: list[Any], named: list[Any]) -> None:
     """Where the graph doesn't say what a result is, torch's own function will make it."""
     assert node.function
-    word = node.target.rpartition(".")[2]
-    if word.endswith("_like") or word.startswith("new_") or word in _REFILLS:
+    if node.word.endswith("_like") or node.word.startswith("new_") or node.word in _REFILLS:
         arguments = [full(Spec(arguments[0].shape, arguments[0].dtype), 0), *arguments[1:]]
     original = Original(node.function, arguments, dict(zip(node.keywords, named, strict=True)))
     for index, value in enumerate(made):
@@ -226,15 +187,24 @@ def _keep_original(node: Node, made: list[Value], arguments: list[Any], named: l
             value.maker = original._replace(result=index)
 
 
-def _region(memory: Memory, node: Node, word: str, arguments: list[Any]) -> list[Value]:
+def _region(
+    memory: Memory, node: Node, arguments: list[Any], requests: Float32Requests
+) -> list[Value]:
     """What it writes in place is written outside it too."""
     at = next(index for index, each in enumerate(arguments) if isinstance(each, Body))
     body, given = arguments[at], arguments[at + 1 :]
-    inside = final_memory(body, given)
+    start, requests_inside = next_order(), Float32Requests()
+    for outer, inner in zip(node.arguments[at + 1 :], body.inputs, strict=True):
+        requests_inside.put([inner], requests.of(outer, node.scope))
+    inside = final_memory(body, given, requests_inside)
+    for outer, inner in zip(node.results, body.outputs, strict=False):
+        requests.put([outer], requests_inside.of(inner, node.scope))
+    if node.word == "wrap_with_autocast" and turns_autocast_off(*arguments[1:3]):
+        keep_float32(list(map(inside.read, body.outputs)), start)
 
     def final(name: str) -> Value:
         found: Value = inside.read(name)
-        if word == "wrap_with_set_grad_enabled" and not arguments[0]:
+        if node.word == "wrap_with_set_grad_enabled" and not arguments[0]:
             name_calls([found := op("StopGradient", found)], node.scope)
         return found
 

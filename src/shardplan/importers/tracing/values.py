@@ -240,14 +240,20 @@ def next_order() -> int:
     return next(_ORDER)
 
 
-def keep_float32(values: Sequence[Value], start: int) -> None:
-    """Mark the calls behind these values that were made since `next_order` gave `start`."""
-    waiting, seen = list(values), set[Call]()
+def calls_since(values: Sequence[Value], start: int) -> set[Call]:
+    """The calls behind these values that were made since `next_order` gave `start`."""
+    waiting, found = list(values), set[Call]()
     while waiting:
-        if (call := waiting.pop().call) and call.order > start and call not in seen:
-            call.keeps_float32 = True
-            seen.add(call)
+        if (call := waiting.pop().call) and call.order > start and call not in found:
+            found.add(call)
             waiting += call.inputs
+    return found
+
+
+def keep_float32(values: Sequence[Value], start: int) -> None:
+    """Mark all the calls that `calls_since` finds."""
+    for call in calls_since(values, start):
+        call.keeps_float32 = True
 
 
 def _as_value(operand: Operand, others: Sequence[Operand]) -> Value:
