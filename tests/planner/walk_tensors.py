@@ -197,6 +197,9 @@ class Parameter(Value):
     def __init__(self, walk, tensor, layouts, readers):
         super().__init__(walk, tensor, layouts, readers)
         precision = walk.request["precision"]
+        compute = precision["compute"]
+        if compute and is_float(tensor.dtype) and self.width > element_bytes(compute):
+            precision = dict.fromkeys(precision, tensor.dtype)  # it stays in float32
         weights = (is_float(tensor.dtype) and precision["weights"]) or tensor.dtype
         self.is_cast = weights != tensor.dtype
         self.weight_width = element_bytes(weights)
