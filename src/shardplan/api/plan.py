@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from shardplan import files
+from shardplan.api.exporting import exported
 from shardplan.graph.parts import Tensor
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import MeshLike
@@ -120,6 +121,13 @@ class Plan(PlanRecord, frozen=True):
 
         ranges = Ranges(memory, device, devices, batch, scale_batch)
         return sweep(self, self._lessons, ranges, Budget(self, tokens, price), latency, progress)
+
+    def export(self, to: str, path: files.PathLike | None = None) -> str:
+        """The text that `shardplan export --to` writes. With a `path`, it is saved there too."""
+        text = exported(self, to).text
+        if path is not None:
+            files.write(path, text.encode())
+        return text
 
     def to_json(self) -> str:
         """The text that `save` writes: a line for each operator, tensor and collective."""
