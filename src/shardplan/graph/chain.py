@@ -6,8 +6,8 @@ from shardplan.errors import ShardplanError
 from shardplan.files import naming
 from shardplan.graph.graph import Graph
 from shardplan.graph.parts import Tensor
+from shardplan.graph.precision_classes import LOOKUPS
 from shardplan.hardware.dtypes import is_float
-from shardplan.operators.families.embedding import Embedding
 from shardplan.operators.info import OperatorInfo
 from shardplan.sizes import ranges
 
@@ -69,7 +69,7 @@ def _add_source(graph: Graph, name: str, info: OperatorInfo, position: int) -> T
     unless it is a lookup's table. The rest are parameters.
     """
     shape, dtype = info.inputs[position], info.dtypes[position]
-    is_weight = position > 0 or isinstance(info, Embedding) or info.type == "Gather"
+    is_weight = position > 0 or info.type in LOOKUPS
     if is_weight and is_float(dtype) and not ranges(shape):
         return graph.parameter(f"{name}.input{position}", shape, dtype)
     return graph.input(f"{name}.input{position}", shape, dtype)

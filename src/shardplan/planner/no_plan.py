@@ -19,10 +19,8 @@ def why_no_plan(search: CandidateSearch, tables: Tables) -> ShardplanError:
     step, cluster, request = tables.step, tables.cluster, tables.step.request
     constraints = [f"the pins {show_pins(request.pins)}"] * bool(request.pins)
     constraints += [f"ZeRO stage {request.zero}"] * (request.zero is not None)
-    if flags := request.knobs.flags or (
-        "a recipe's splits" if request.knobs.shapes_products else ""
-    ):
-        constraints.append(flags)
+    if request.knobs.flags or request.knobs.shapes_products:
+        constraints.append(request.knobs.flags or "a recipe's splits")
     constraints += [f"target {request.target}"] * (request.target is not None)
     if search.leanest is None:
         meshes = (

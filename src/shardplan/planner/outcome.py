@@ -112,7 +112,7 @@ def _plan(found: Found, search: CandidateSearch, tables: Tables) -> PlanRecord:
 
 
 def _searched(search: CandidateSearch, tables: Tables) -> Searched:
-    every = list(search.bounds)
+    every = search.bounds
     return Searched(
         meshes=len({each.mesh for each in every}),
         solved=len({each.mesh for each in search.tried}),
