@@ -1,26 +1,43 @@
-"""Fit Megatron-LM's profile to modern-runs.csv, and measure `estimate` on models left out.
+"""Fit the default prices to modern-runs.csv, and measure `estimate` on the models left out.
 
 SHARDPLAN_DATA=FOLDER python -m tests.benchmarks.current_runs
-
-Only dense models are fitted, since no price describes how most of the experts' runs sent tokens.
 """
 
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-import shardplan as sp
-from shardplan.calibration.profile_fit import FITTED, ProfileFit
+from shardplan.calibration.profile_fit import FITTED, ProfileFit, with_constants
 from shardplan.calibration.published_runs import CurrentRun
-from shardplan.request.profiles import CURRENT_MEGATRON
+from shardplan.engines.registry import find_engine
+from shardplan.request.profiles import COMPILED
 from shardplan.result.restore import under_profiles
 from shardplan.units import GIB, NS_PER_SECOND
 from tests.benchmarks.fit_frameworks import grouped
 
-CONSTANTS = FITTED["megatron"]
+CONSTANTS = FITTED["compiled"]
+# The most mean error of time, and of memory.
+LIMITS = {
+    "dgxc": (0.05, None),
+    "bridge": (0.08, None),
+    "bridge, experts": (0.15, None),
+    "simumax": (0.06, 0.03),
+    "torchtitan": (0.10, 0.10),
+}
+LEAST_FITTING, COVERAGE = 0.95, (0.7, 0.9)
+
+
+class Compared(NamedTuple):
+    """`time` and `memory` are predicted over measured."""
+
+    time: float
+    memory: float
+    fits: bool
+    is_in_range: bool | None
 
 
 def estimate(run, profile=None):
@@ -31,60 +48,75 @@ def is_dense(run):
     return run.text("model").startswith("llama")
 
 
+def engines_profile(run, fitted):
+    return with_constants(find_engine(run.text("engine")).profile, fitted, CONSTANTS)
+
+
 def time_ratios(run):
     def ratios(profiles):
-        solutions = under_profiles(estimate(run), profiles)
+        solutions = under_profiles(estimate(run), [engines_profile(run, p) for p in profiles])
         return [each.step_ns / NS_PER_SECOND / float(run.text("step_s")) for each in solutions]
 
     return ratios
 
 
-def compare(run, profile):
-    """Predicted over measured time and memory, and whether it fits. None if it is refused."""
-    try:
-        plan = estimate(run, profile)
-    except sp.ShardplanError:
-        return None
+def compare(run, fitted):
+    """The range is the shipped one, around the prediction with these constants."""
+    plan, shipped = estimate(run, engines_profile(run, fitted)), estimate(run)
+    time = plan.step_seconds / float(run.text("step_s"))
     memory = plan.peak_memory_bytes / GIB / float(run.text("peak_gib") or "nan")
-    return plan.step_seconds / float(run.text("step_s")), memory, plan.fits
+    ends = shipped.step_seconds_range
+    is_in_range = ends and ends[0] <= shipped.step_seconds / time <= ends[1]
+    return Compared(time, memory, plan.fits, is_in_range)
 
 
-def profiles_without_own_model(runs):
-    """For each of Megatron-LM's runs, the constants of a fit that saw no run of its model."""
-    seen = [run for run in runs if run.text("engine") == "megatron" and is_dense(run)]
-    fit = ProfileFit(CURRENT_MEGATRON, CONSTANTS, list(map(time_ratios, seen)))
-    print({name: getattr(fit.profile(), name) for name in CONSTANTS})
-    print(f"The shipped constants' mean error on those runs: {mean_error(fit.ratios)}", flush=True)
+def fits_without_own_model(runs):
+    """For each run, the constants of a fit that saw no run of its model, on any engine."""
+    fit = ProfileFit(COMPILED, CONSTANTS, list(map(time_ratios, runs)))
+    print({name: f"{getattr(fit.profile(), name):.3g}" for name in CONSTANTS})
+    print(f"The shipped constants' mean error: {mean_error(fit.ratios):.1%}", flush=True)
     models = {run.text("model") for run in runs}
-    without = {m: fit.profile([run.text("model") != m for run in seen]) for m in models}
-    return [without[r.text("model")] if r.text("engine") == "megatron" else None for r in runs]
+    without = {m: fit.profile([run.text("model") != m for run in runs]) for m in models}
+    return [without[run.text("model")] for run in runs]
 
 
 def mean_error(ratios):
-    return "" if np.isnan(ratios).all() else f"{np.nanmean(np.abs(ratios - 1)):.1%}"
+    known = np.array(ratios)[~np.isnan(ratios)]
+    return np.abs(known - 1).mean() if len(known) else None
 
 
-def report(runs, compared):
-    def figures(own):
-        return np.array([compared[run] for run in own if compared[run]]).T
+def report_errors(compared):
+    """Print the table, and say whether every limit is kept."""
+    kept = [np.mean([each.fits for each in compared.values()]) >= LEAST_FITTING]
+    print("| Set | Runs | Said to fit | Time | Memory |\n" + "|---" * 5 + "|")
+    has_experts = {run for run in compared if run.text("set") == "bridge" and not is_dense(run)}
+    sets = grouped(compared, lambda run: run.text("set") + ", experts" * (run in has_experts))
+    for name, own in sets.items():
+        times, memories, fits, _ = zip(*map(compared.get, own), strict=True)
+        errors = mean_error(times), mean_error(memories)
+        shown = ("" if error is None else f"{error:.1%}" for error in errors)
+        print("|", " | ".join([name, str(len(own)), str(sum(fits)), *shown]), "|")
+        kept += [error <= most for error, most in zip(errors, LIMITS[name], strict=True) if most]
+    return all(kept)
 
-    print("| Set | Runs | Priced | Said to fit | Time | Memory |\n" + "|---" * 6 + "|")
-    sets = grouped(runs, lambda r: (r.text("set"), r.text("set") == "bridge" and not is_dense(r)))
-    for (name, has_experts), own in sets.items():
-        times, memories, fits = figures(own)
-        counts = len(own), len(times), int(fits.sum())
-        cells = name + ", experts" * has_experts, *counts, mean_error(times), mean_error(memories)
-        print("|", " | ".join(map(str, cells)), "|")
-    megatron = [run for run in runs if run.text("engine") == "megatron"]
-    for dense, own in grouped(megatron, is_dense).items():
-        low, high = np.quantile(1 / figures(own)[0], [0.1, 0.9])
-        kind = "dense" if dense else "experts"
-        print(f"Megatron-LM, {kind}: 8 in 10 took {low:.2f} to {high:.2f} times the prediction")
+
+def report_ranges(compared):
+    print("\n| Runs | Count | 8 in 10 took | With a range | Inside it |\n" + "|---" * 5 + "|")
+    kinds = grouped(compared, lambda run: run.text("engine") + ", experts" * (not is_dense(run)))
+    for name, own in (kinds | {"all": list(compared)}).items():
+        low, high = np.quantile([1 / compared[run].time for run in own], [0.1, 0.9])
+        inside = [each for run in own if (each := compared[run].is_in_range) is not None]
+        share = np.mean(inside or [0])
+        print(f"| {name} | {len(own)} | {low:.2f} to {high:.2f} | {len(inside)} | {share:.0%} |")
+    return COVERAGE[0] <= share <= COVERAGE[1]
 
 
 if __name__ == "__main__":
     folder = os.environ.get("SHARDPLAN_DATA") or sys.exit("Skipped: SHARDPLAN_DATA is not set.")
     runs = CurrentRun.read(Path(folder, "measurements", "modern-runs.csv"))
+    runs = [run for run in runs if run.text("model") != "gpt-oss-120b"]  # it has no importer
     with ProcessPoolExecutor(2) as pool:
-        compared = pool.map(compare, runs, profiles_without_own_model(runs))
-        report(runs, dict(zip(runs, compared, strict=True)))
+        results = pool.map(compare, runs, fits_without_own_model(runs))
+        compared = dict(zip(runs, results, strict=True))
+    kept = report_errors(compared), report_ranges(compared)
+    sys.exit(0 if all(kept) else "An error is past its limit.")

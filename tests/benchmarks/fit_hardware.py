@@ -87,11 +87,11 @@ def print_fits(gemms, collectives):
         rows = [row for row in collectives if row["series"] in series and collective_is_fitted(row)]
         start = dict(zip(LINK, [0.8, 8e-6, 1e-6, 0.5, 1.1, 0.3], strict=True))
         if name == "NETWORK":
-            # These series start at 32 MiB, which says little about the launch. It is held between
-            # one and three times a node's: left free, it takes up what the hops should explain.
-            efficiency, launch, hop, ramp = NETWORK
+            # These series start at 32 MiB, and all have ten nodes. That says nothing of a hop, so
+            # it stays as it is, and little of the launch, which is held to 1 to 3 times a node's.
+            efficiency, launch, _, ramp = NETWORK
             launch = replace(launch, least=1e-5, most=3e-5)
-            start = {efficiency: 0.8, launch: 2e-5, hop: 1e-6, ramp: 0.5}
+            start = {efficiency: 0.8, launch: 2e-5, ramp: 0.5}
         values = fitted(cluster_of(rows[-1]), list(map(collective_times, rows)), start)
         print(f"{name} = LinkFit({values})")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardplan.calibration.profile_fit import FITTED, ProfileFit
+from shardplan.calibration.profile_fit import FITTED, ProfileFit, with_constants
 from shardplan.calibration.published_runs import ServingRun
 from shardplan.request.profiles import SERVING
 from tests.benchmarks.fit_frameworks import grouped, relative_errors
@@ -29,7 +29,8 @@ class Run:
         self.series = ", ".join(self.row[name] for name in SERIES)
 
     def predict(self, profile):
-        return 1000 * self.published.token_seconds(profile)
+        own = with_constants(self.published.profile, profile, FITTED["serving"])
+        return 1000 * self.published.token_seconds(own)
 
     def ratios(self, profiles):
         return [self.predict(profile) / self.measured for profile in profiles]

@@ -8,7 +8,7 @@ import pytest
 
 import shardplan as sp
 from shardplan.hardware.collectives import Group, collective_cost
-from shardplan.step.schedule import Schedule
+from shardplan.step.pipeline.schedule import Schedule
 from tests.models import LENGTH, WIDTH, h100, mlps
 from tests.step.pipeline_events import Chunk, simulate
 

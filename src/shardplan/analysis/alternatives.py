@@ -21,6 +21,7 @@ from shardplan.solver.exact.prices import worst_row
 from shardplan.solver.exact.relaxation import Prices
 from shardplan.solver.problem import Problem
 from shardplan.solver.search import Search
+from shardplan.step.pipeline.stages import Stage
 from shardplan.units import NS_PER_SECOND
 
 Reason = Literal["target", "pin", "flags", "neighbours", "memory"]
@@ -70,14 +71,17 @@ class Alternatives:
                 return masked
         return unmasked(self.solution.pricing)
 
+    def _stage(self, number: int) -> Stage:
+        return self._stages.stage(self.solution.cuts[number], self.solution.schedule)
+
     def _allows(self, masked: Masked, stage: int) -> bool:
-        kinds = self._stages.stage(self.solution.cuts[stage]).structure.kinds.tolist()
+        kinds = self._stage(stage).structure.kinds.tolist()
         pairs = set(zip(kinds, self.solution.points[stage].choices.tolist(), strict=True))
         return all(choice in masked.kept[kind] for kind, choice in pairs)
 
     def problem(self, stage: int) -> Problem:
         """What the solver was given for a stage."""
-        schedule, part = self.solution.schedule, self._stages.stage(self.solution.cuts[stage])
+        schedule, part = self.solution.schedule, self._stage(stage)
         limit = self._plan.memory_limit_bytes if self._plan.fits else math.inf
         return self._masked.problem(part, schedule.passes, schedule.in_flight(stage), limit)
 

@@ -59,7 +59,7 @@ class Plan(PlanRecord, frozen=True):
         return plan_table(self, name)
 
     def picture(self, kind: str, name: str | Tensor | None = None) -> Picture:
-        """Its `time`, `baselines` or `memory`, an operator's `shards`, or a `layer`."""
+        """Its `time`, `baselines`, `memory` or `schedule`, an operator's `shards`, or a `layer`."""
         from shardplan.report.pictures.of_plan import Pictures
 
         return Pictures(self).drawn(kind, None if name is None else name_of(name))

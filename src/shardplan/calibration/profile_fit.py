@@ -20,12 +20,18 @@ FITTED = {
         *("attention_efficiency", "most_attention_flops_per_second", "attention_backward_time"),
         *("elementwise_traffic", "loop_seconds", "exposed_share"),
     ],
-    "megatron": ["flops_per_joule", "attention_efficiency", "elementwise_traffic"],
+    "compiled": ["flops_per_joule", "blackwell_flops_per_joule"],
     "nanotron": ["logit_copies"],
-    "serving": ["launch_share", "doubling_seconds", "sequence_seconds"],
+    "serving": ["launch_share", "cache_efficiency", "doubling_seconds", "sequence_seconds"],
 }
+_SHARES = ("exposed_share", "cache_efficiency")
 _NUDGE = 0.05
 _SMOOTHING = 0.02  # errors under this count by their square, and larger ones by their size
+
+
+def with_constants(profile: Profile, fitted: Profile, constants: Sequence[str]) -> Profile:
+    """One engine's profile, with the constants that were fitted to several engines' runs."""
+    return replace(profile, **{name: getattr(fitted, name) for name in constants})
 
 
 class ProfileFit:
@@ -52,9 +58,11 @@ class ProfileFit:
             error = self.ratios[rows] + self._slopes[rows] @ changes - 1
             return np.asarray(error / (error**2 + _SMOOTHING**2) ** 0.25)
 
-        # No constant is negative, and no more than all the traffic is exposed.
-        to_all = 1 / self._start.exposed_share - 1
-        most = [to_all if name == "exposed_share" else np.inf for name in self._constants]
+        # No constant is negative, and no share is more than all.
+        most = [
+            1 / getattr(self._start, name) - 1 if name in _SHARES else np.inf
+            for name in self._constants
+        ]
         return self._changed(least_squares(residuals, np.zeros(len(most)), bounds=(-1, most)).x)
 
     def _changed(self, shares: Vector) -> Profile:

@@ -21,7 +21,7 @@ from shardplan.hardware.cluster_file import cluster_from
 from shardplan.hardware.names import preset_key
 from shardplan.importers.huggingface.config import from_config
 from shardplan.request.constraints import COUNTS
-from shardplan.request.profiles import Profile
+from shardplan.request.profiles import PROFILES, SERVING, Profile
 
 MAX_ROWS = 100_000
 _PER_NODE = 8
@@ -167,7 +167,10 @@ class CurrentRun(PublishedRun):
         if self.text("layers"):
             config["num_hidden_layers"] = self.count("layers")
         notes = self.text("notes")
-        options: dict[str, Any] = {"tp_overlap": "tp overlap" in notes}
+        options: dict[str, Any] = {
+            "tp_overlap": "tp overlap" in notes,
+            "compile": "eager" not in notes,
+        }
         if self.text("engine") == "megatron":
             options = dict.fromkeys(("tp_overlap", "dp_overlap"), "no overlap" not in notes)
         return self._estimate(
@@ -190,6 +193,13 @@ class ServingRun(PublishedRun):
 
     required = ("layers", "hidden", "heads", "gpu", "concurrency", "prompt_tokens", "output_tokens")
 
+    @property
+    def profile(self) -> Profile:
+        """Its engine's."""
+        return (
+            PROFILES["tensorrt-llm"] if re.search("trt|tensorrt", self.text("engine")) else SERVING
+        )
+
     def token_seconds(self, profile: Profile | None = None) -> float:
         """Layers are alike, so models of one and two give a deep one's time, many times sooner."""
         one, two = (self.token_seconds_at(layers, profile) for layers in (1, 2))
@@ -211,8 +221,6 @@ class ServingRun(PublishedRun):
             "head_dim": self.count("head_dim", math.ceil(hidden / heads)),
             "vocab_size": _rounded_up(self.count("vocab", _GPT2_VOCABULARY), tp),
         }
-        # Unless a row says, FP8 weights come with an FP8 cache, except under SGLang.
-        fp8_cache = re.search("fp[48]|float8|e4m3", stated) and "sglang" not in self.text("engine")
         plan = self._estimate(
             config,
             self.count("concurrency"),
@@ -221,10 +229,10 @@ class ServingRun(PublishedRun):
             tp=tp,
             weights=weights,
             precision="fp32" if not weights and re.search("fp32|float32", stated) else None,
-            kv_cache=self.text("kv_cache") or ("fp8" if fp8_cache else None),
+            kv_cache=self.text("kv_cache") or None,
             compute="fp8" if re.search("fp4|a8", stated) else None,
             **{column: self.count(column) for column in ("prompt_tokens", "output_tokens")},
-            framework=profile,
+            framework=profile or self.profile,
         )
         assert plan.serving and plan.serving["shared_token_seconds"]
         return plan.serving["shared_token_seconds"]

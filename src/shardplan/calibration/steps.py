@@ -22,7 +22,7 @@ from shardplan.importers.load import load
 MAX_ROWS = 100
 
 _COUNTS = ("dp", "tp", "cp", "ep", "pp", "micro_batch", "virtual_stages")
-_WORDS = ("recompute", "precision", "optimizer", "framework")
+_WORDS = ("recompute", "precision", "optimizer", "framework", "schedule")
 _MEASUREMENT = ("model", "batch", "seq", "step_seconds", "devices", "notes")
 _COLUMNS = (*_MEASUREMENT, *_COUNTS, "zero", "sequence_parallel", *_WORDS)
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}

@@ -22,7 +22,7 @@ from shardplan.request.request import Request
 from shardplan.solver.problem import Indices, Problem, Table
 from shardplan.step.keys import CostKey, OnTensor, UseKey
 from shardplan.step.kinds import Copy, Edge
-from shardplan.step.stages import Stage
+from shardplan.step.pipeline.stages import Stage
 
 
 @dataclass(frozen=True)

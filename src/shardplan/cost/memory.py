@@ -47,7 +47,8 @@ def held_bytes(options: Options, tensor: TensorOptions, holding: Holding) -> Tab
 def _kept_format(step: Step, tensor: TensorKind) -> str | None:
     """The type that an activation is cast to, if only matmuls in that type keep it."""
     keepers = (step.kinds.operators[reader.operator] for reader in tensor.readers if reader.kept)
-    return step.profile.matmul_format if all(operator.fp8 for operator in keepers) else None
+    is_narrow = step.profile.keeps_narrow_inputs and all(operator.fp8 for operator in keepers)
+    return step.profile.matmul_format if is_narrow else None
 
 
 def looked_up_elements(options: Options, table: TensorOptions) -> Table:
@@ -64,6 +65,10 @@ def _stored_bytes(
     """What a parameter holds for the whole step: its weights, its state or its gradient."""
     if holding.content == "value":
         return np.ceil(parameter.elements("source") * storage.weight_bytes)
+    if holding.content == "widened":
+        master_bytes = element_bytes(storage.master_weights)
+        is_narrow = storage.gradient_bytes < master_bytes
+        return parameter.elements("source", gradient=True) * master_bytes * is_narrow
     if holding.content == "state":
         stages = options.collective_costs.cluster.devices // options.mesh.devices
         buffers = options.step.engine.optimizer_buffer_bytes(storage, parameter.stored, stages)

@@ -20,6 +20,8 @@ from shardplan.solver.problem import Table
 from shardplan.step.kinds import OperatorKind
 from shardplan.step.lifetimes import LOSS_CHUNKS, only_in
 from shardplan.step.operator_work import work_seconds
+from shardplan.step.pipeline.schedule import PassShares
+from shardplan.step.step import Step
 from shardplan.units import NS_PER_SECOND
 
 # For each chunk of a loss: the head's three matmuls, and the loss each way.
@@ -37,10 +39,16 @@ class Exchange(NamedTuple):
     ns: Table  # of one run
 
 
-def exposed_ns(traffic_ns: Table, compute_ns: Amount, profile: Profile) -> Table:
-    """What remains of traffic that runs beside compute. Some share of it never hides."""
-    longer_ns = traffic_ns - compute_ns
-    return np.asarray(np.ceil(np.maximum(profile.exposed_share * traffic_ns, longer_ns)))
+def exposed_ns(
+    traffic_ns: Amount, compute_ns: Amount, exposed_share: float, alone_share: float = 0.0
+) -> Table:
+    """What remains of traffic that runs beside compute. `exposed_share` of it slows the compute.
+
+    `alone_share` of the traffic has nothing beside it, and nor has that share of the compute.
+    """
+    slowing = alone_share + (1 - alone_share) * exposed_share
+    longer_ns = traffic_ns - (1 - alone_share) * compute_ns
+    return np.asarray(np.ceil(np.maximum(slowing * traffic_ns, longer_ns)))
 
 
 def kernel_ns(device: Device, kernel: Kernel, runs: Amount = 1.0) -> Table:
@@ -49,12 +57,34 @@ def kernel_ns(device: Device, kernel: Kernel, runs: Amount = 1.0) -> Table:
 
 
 def least_ns(
-    operator: OperatorKind, profile: Profile, device: Device, devices: int, least: bool = False
+    operator: OperatorKind,
+    profile: Profile,
+    device: Device,
+    devices: int,
+    least: bool = False,
+    *,
+    forward: bool = False,
 ) -> int:
     """An even share of the unsplit operator's time. No strategy on any mesh takes less."""
     whole = operator.info.shard([Layout()], (), least=True) if least else operator.info.whole
-    seconds = float(np.sum(work_seconds(operator, whole, device, profile)))
+    seconds = float(np.sum(work_seconds(operator, whole, device, profile, again=forward)))
     return math.floor(seconds * NS_PER_SECOND / devices)
+
+
+def pass_shares(step: Step, device: Device) -> PassShares:
+    """By the unsplit step's kernels. A weight's gradient takes as long as its forward matmul."""
+    if not step.clock.training:
+        return PassShares(1.0, 0.0)
+    operators = step.kinds.operators
+    counts = np.bincount(step.kinds.of_operator, minlength=len(operators))
+    both_ns, forward_ns = (
+        counts * [least_ns(each, step.profile, device, 1, forward=only) for each in operators]
+        for only in (False, True)
+    )
+    trained = (port.operator for t in step.kinds.tensors if t.is_trained for port in t.readers)
+    matmuls = [kind for kind in set(trained) if isinstance(operators[kind].info, Contraction)]
+    total_ns = int(both_ns.sum()) + 1
+    return PassShares(int(forward_ns.sum()) / total_ns, int(forward_ns[matmuls].sum()) / total_ns)
 
 
 class OperatorPrices:
@@ -76,6 +106,11 @@ class OperatorPrices:
         return self.compute_ns + self._traffic_ns(self.exchanges, self.compute_ns)
 
     @cached_property
+    def forward_ns(self) -> Table:
+        """Its forward kernels alone."""
+        return self._kernels_ns(again=True)
+
+    @cached_property
     def extra_compute_ns(self) -> Table:
         """What its switch adds, by strategy and option of the switch.
 
@@ -83,7 +118,7 @@ class OperatorPrices:
         weight's gradient for each chunk after the first.
         """
         if not self._operator.makes_logits:
-            return np.outer(self._kernels_ns(again=True), only_in(self._operator.reruns))
+            return np.outer(self.forward_ns, only_in(self._operator.reruns))
         head, shard = self._operator.info, self._options.shard
         assert isinstance(head, Contraction)
         adding = Kernel(2 * shard.input_bytes[head.multiplied[1]], None, _LAUNCHES_IN_A_CHUNK)
@@ -112,7 +147,8 @@ class OperatorPrices:
         totals = dict.fromkeys(("all_reduce", "permute"), np.zeros(len(compute_ns)))
         for exchange in exchanges:
             totals[exchange.kind] = totals[exchange.kind] + exchange.runs * exchange.ns
-        return totals["all_reduce"] + exposed_ns(totals["permute"], compute_ns, self._profile)
+        ring_ns = exposed_ns(totals["permute"], compute_ns, self._profile.exposed_share)
+        return totals["all_reduce"] + ring_ns
 
     def _all_reduces(self) -> Iterator[Exchange]:
         """They combine statistics, such as a softmax's sum, where their dimension is split."""

@@ -1,21 +1,31 @@
-"""The compute that a tensor's traffic runs beside, if its engine overlaps the two.
+"""How much of a tensor's traffic is left, once its engine has run it beside compute.
 
-A parameter's traffic is known in advance, so it hides behind the operator that reads it. An
-activation's traffic blocks, unless the engine overlaps tensor parallelism: it then cuts the gather
-before a column-parallel matmul, or the reduce-scatter after a row-parallel one, into pieces that
-travel while the matmul works on others. The same holds for their gradients.
+Traffic that takes `T`, beside compute that takes `C`, adds `max(s T, T - C)` to the step. The share
+`s` is what it takes from the compute's cores and memory bandwidth.
+
+A parameter's traffic is known in advance. In each pass it hides behind the parameter's share of
+that pass (`step/pools.py`), but for one bucket: the first that is gathered, or the last reduced.
+
+An activation's traffic blocks, unless `--tp-overlap` is on. The engine then cuts the gather before
+a column-parallel matmul, or the reduce-scatter after a row-parallel one, into pieces that travel
+while the matmul works on others. It also sends one micro-batch's tokens to and from the experts
+while another's layer computes. The same holds for their gradients.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
-from shardplan.cost.operator_prices import OperatorPrices, least_ns
+import numpy as np
+
+from shardplan.cost.operator_prices import OperatorPrices, exposed_ns, least_ns
 from shardplan.cost.options import Options
 from shardplan.cost.recipes import factors_with
 from shardplan.graph.slots import INNER_ROLES
 from shardplan.hardware.kernels import Amount
 from shardplan.operators.families.contraction import Contraction
-from shardplan.step.kinds import Edge, OperatorKind, Port, TensorKind
+from shardplan.solver.problem import Table
+from shardplan.step.kinds import Edge, OperatorKind, Port, RedistributionKind
+from shardplan.step.lifetimes import only_in
 from shardplan.step.step import Step
 
 # Positions in `Contraction.matmul_factors`.
@@ -23,59 +33,128 @@ _DEPTH, _COLUMNS = 2, 3
 # A trained matmul runs three kernels. Each hides one redistribution: the forward one, a second
 # gather, or the gradient's.
 _KERNELS = 3
+# A layer sends its tokens to the experts and back, in each of the two passes.
+_TRIPS_TO_EXPERTS = 4
+# A parameter's new values spread as the next step starts.
+_IN_FORWARD_PASS = ("forward", "update")
 
 
-def overlapping_compute_ns(
-    options: Options, prices: Sequence[OperatorPrices], tensor: TensorKind, edge: Edge
-) -> Amount | None:
-    """For an edge, by the options of its later copy if they matter. None if its traffic blocks.
+class Overlap:
+    """Each method gives nanoseconds that the step waits, for traffic that is given whole."""
 
-    An operator's compute is shared out among its parameters by size. Where the edge doesn't depend
-    on an operator's strategy, it counts on an even share of that operator's work.
-    """
-    operators, profile = options.step.kinds.operators, options.step.profile
+    def __init__(self, options: Options, prices: Sequence[OperatorPrices]) -> None:
+        self._options, self._prices, self._step = options, prices, options.step
+        self._profile = options.step.profile
 
-    def even_share_ns(port: Port) -> int:
-        return _even_share_ns(options, operators[port.operator])
+    def of_parameter(
+        self,
+        kind: int,
+        edge: Edge,
+        times: Mapping[RedistributionKind, Table],
+        rerun_ns: Amount,
+    ) -> tuple[Table, Amount]:
+        """Along its first edge: in each micro-batch, and what the once-a-step part adds.
 
-    def share(reader: Port) -> float:
-        return math.prod(tensor.shape) / operators[reader.operator].parameter_elements
+        `rerun_ns` is what recomputation adds to the backward pass's traffic.
+        """
+        stages = self._options.collective_costs.cluster.devices // self._options.mesh.devices
+        first_share = min(1.0, stages / self._step.pools.buckets)
 
-    if not tensor.storage:
-        matmuls = _overlapped_matmuls(options.step, tensor)
-        kernels = len(edge.redistributions) / _KERNELS
-        return kernels * sum(map(even_share_ns, matmuls)) if matmuls else None
-    if edge.earlier != "source" or not profile.dp_overlap:
-        return None
-    if not isinstance(edge.later, Port):
-        return sum(even_share_ns(reader) * share(reader) for reader in tensor.readers)
-    reader = prices[edge.later.operator]
-    if edge.reruns:
-        return (reader.compute_ns[:, None] + reader.extra_compute_ns) * share(edge.later)
-    return reader.compute_ns * share(edge.later)
+        def waiting_ns(traffic_ns: Amount, compute_ns: Amount) -> Table:
+            if not self._profile.dp_overlap or edge.earlier != "source":
+                return np.asarray(traffic_ns)
+            return exposed_ns(traffic_ns, compute_ns, self._profile.exposed_share, first_share)
+
+        usual_ns, once_ns = np.zeros(()), np.zeros(())
+        for is_forward in (True, False):
+            in_pass = [name for name in times if (name in _IN_FORWARD_PASS) == is_forward]
+            once = [name for name in in_pass if name in self._step.engine.once_a_step]
+            repeated = (times[name] for name in in_pass if name not in once)
+            repeated_ns = sum(repeated, start=0.0 if is_forward else rerun_ns)
+            compute_ns = self._compute_beside_parameter(kind, edge, is_forward)
+            in_pass_ns = waiting_ns(repeated_ns, compute_ns)
+            usual_ns = usual_ns + in_pass_ns
+            if once:  # it joins the first micro-batch's forward pass, or the last's backward pass
+                all_ns = waiting_ns(sum(map(times.__getitem__, once), repeated_ns), compute_ns)
+                once_ns = once_ns + all_ns - np.where(np.isinf(in_pass_ns), 0.0, in_pass_ns)
+        return usual_ns, once_ns
+
+    def of_activation(self, kind: int, edge: Edge, traffic_ns: Table) -> Table:
+        """Along any of its edges."""
+        if matmuls := _overlapped_matmuls(self._step, kind):
+            floors = sum(self._floors_ns[:, port.operator].sum() for port in matmuls)
+            compute_ns = floors * len(edge.redistributions) / _KERNELS
+        elif _overlaps_experts(self._step, kind):
+            trips = sum(name != "again" for name in edge.redistributions)
+            compute_ns = self._layer_ns * trips / _TRIPS_TO_EXPERTS
+        else:
+            return traffic_ns
+        return exposed_ns(traffic_ns, compute_ns, self._profile.exposed_share)
+
+    def between_chunks(self, crossing_ns: Table) -> Table:
+        """For a transfer between interleaved stages. A chunk has two, and at least one layer."""
+        return exposed_ns(crossing_ns, self._layer_ns / 2, self._profile.exposed_share)
+
+    @cached_property
+    def _floors_ns(self) -> Table:
+        """By pass and kind of operator: an even share of its time, which no strategy beats."""
+        costs, devices = self._options.collective_costs, self._options.mesh.devices
+        where = self._profile, costs.cluster.device, devices, costs.least
+        operators = self._step.kinds.operators
+        forward = np.array([least_ns(each, *where, forward=True) for each in operators])
+        return np.array([forward, [least_ns(each, *where) for each in operators] - forward])
+
+    @cached_property
+    def _layer_ns(self) -> float:
+        total_ns = self._floors_ns[:, self._step.kinds.of_operator].sum()
+        return float(total_ns) / len(self._step.blocks)
+
+    @cached_property
+    def _reruns(self) -> Table:
+        """By kind of operator and mode of recomputation: 1 if it runs again."""
+        return np.array([only_in(each.reruns) for each in self._step.kinds.operators], dtype=float)
+
+    def _compute_beside_parameter(self, kind: int, edge: Edge, is_forward: bool) -> Amount:
+        """By its reader's strategy, if the edge ends at one, and by any mode of recomputation.
+
+        The pool counts each operator at its floor. What a strategy takes beyond that is known only
+        at the operator itself, so it serves the operator's own parameters.
+        """
+        step, floors_ns = self._step, self._floors_ns
+        forward_ns, backward_ns = floors_ns @ step.pools.shares[kind]
+        rerun_ns = floors_ns[0] * step.pools.shares[kind] @ self._reruns
+        if isinstance(edge.later, Port):
+            at, reader = edge.later.operator, self._prices[edge.later.operator]
+            share = np.prod(step.kinds.tensors[kind].shape, dtype=float)
+            share /= step.kinds.operators[at].parameter_elements
+            beyond_ns = share * (reader.forward_ns - floors_ns[0, at])
+            forward_ns += beyond_ns
+            backward_ns += share * (reader.compute_ns - floors_ns[:, at].sum()) - beyond_ns
+            rerun_ns = rerun_ns + np.outer(beyond_ns, self._reruns[at])
+        compute_ns: Table = np.maximum(0, forward_ns if is_forward else backward_ns)
+        if not edge.reruns:
+            return compute_ns
+        return np.asarray(compute_ns[..., None] + (0 if is_forward else np.maximum(0, rerun_ns)))
 
 
-def half_layer_ns(options: Options) -> float:
-    """What a transfer between stages hides behind. A chunk has two, and at least one layer."""
-    step = options.step
-    by_kind = [_even_share_ns(options, operator) for operator in step.kinds.operators]
-    return sum(by_kind[kind] for kind in step.kinds.of_operator) / len(step.blocks) / 2
+def may_hide(step: Step, name: str, virtual_stages: int | None) -> bool:
+    """Whether any of a tensor's traffic overlaps compute. `virtual_stages` is a pipeline's."""
+    kind = step.kinds.of_tensor[name]
+    if step.kinds.tensors[kind].storage:
+        return step.profile.dp_overlap and step.pools.buckets > 1
+    is_overlapped = _overlaps_experts(step, kind) and virtual_stages != 1
+    return is_overlapped or bool(_overlapped_matmuls(step, kind))
 
 
-def _even_share_ns(options: Options, operator: OperatorKind) -> int:
-    costs, profile = options.collective_costs, options.step.profile
-    return least_ns(operator, profile, costs.cluster.device, options.mesh.devices, costs.least)
+def _overlaps_experts(step: Step, kind: int) -> bool:
+    """Whether a kind of tensor goes to or from the experts beside another micro-batch's work."""
+    may_overlap = step.profile.tp_overlap and step.micro_batches > 1
+    return may_overlap and step.routing(step.kinds.tensors[kind]) is not None
 
 
-def may_hide(step: Step, name: str) -> bool:
-    """Whether any of a tensor's traffic overlaps compute."""
-    tensor = step.kind_of(name)
-    return step.profile.dp_overlap if tensor.storage else bool(_overlapped_matmuls(step, tensor))
-
-
-def _overlapped_matmuls(step: Step, tensor: TensorKind) -> Sequence[Port]:
+def _overlapped_matmuls(step: Step, kind: int) -> Sequence[Port]:
     """The row-parallel one that makes a tensor, or the column-parallel ones that alone read it."""
-    operators = step.kinds.operators
+    operators, tensor = step.kinds.operators, step.kinds.tensors[kind]
     if not step.profile.tp_overlap:
         return ()
     if tensor.producer and _splits(operators[tensor.producer.operator], _DEPTH):

@@ -21,14 +21,23 @@ import numpy as np
 
 from shardplan.cost.engine_masks import runnable_pairs
 from shardplan.cost.memory import held_bytes, looked_up_elements
-from shardplan.cost.operator_prices import OperatorPrices, exposed_ns, kernel_ns
+from shardplan.cost.operator_prices import OperatorPrices, kernel_ns
 from shardplan.cost.options import Options
-from shardplan.cost.overlap import half_layer_ns, overlapping_compute_ns
+from shardplan.cost.overlap import Overlap
 from shardplan.cost.tensor_options import TensorOptions
 from shardplan.hardware.kernels import Amount, Kernel
 from shardplan.layout.resharding import CollectiveCosts
 from shardplan.solver.problem import Table
-from shardplan.step.keys import Boundary, CostKey, Extra, OnTensor, Overlapped, Statistics, UseKey
+from shardplan.step.keys import (
+    Blocking,
+    Boundary,
+    CostKey,
+    Extra,
+    OnTensor,
+    Overlapped,
+    Statistics,
+    UseKey,
+)
 from shardplan.step.kinds import Edge
 from shardplan.step.lifetimes import Holding, only_in
 from shardplan.step.operator_work import kept_bytes
@@ -67,6 +76,10 @@ class Pricing:
         pairs = zip(self.step.kinds.operators, self.options.operators, strict=True)
         return [OperatorPrices(*pair, self._collective_costs, self.step.profile) for pair in pairs]
 
+    @cached_property
+    def _overlap(self) -> Overlap:
+        return Overlap(self.options, self.operators)
+
     def cost(self, key: CostKey) -> Cost:
         """A table of time."""
         if key not in self._costs:
@@ -97,10 +110,11 @@ class Pricing:
             return Cost(self.operators[key.operator].extra_ns())
         tensor = self.options.tensors[key.tensor]
         if isinstance(key.part, Edge):
-            return self._edge_cost(tensor, key.part)
+            return self._edge_cost(key.tensor, key.part)
+        if isinstance(key.part, Blocking):
+            return self._edge_cost(key.tensor, key.part.edge, may_overlap=False)
         if isinstance(key.part, Overlapped):
-            crossing_ns = self._boundary_cost(tensor, key.part.side)[0]
-            return Cost(exposed_ns(crossing_ns, half_layer_ns(self.options), self.step.profile))
+            return Cost(self._overlap.between_chunks(self._boundary_cost(tensor, key.part.side)[0]))
         if key.part in ("sent", "received"):
             return self._boundary_cost(tensor, key.part)
         if key.part == "tied":
@@ -109,33 +123,30 @@ class Pricing:
             return self._sum_of_gradients_cost(tensor)
         return self._update_cost(tensor)
 
-    def _edge_cost(self, tensor: TensorOptions, edge: Edge) -> Cost:
-        """The redistributions between two copies of a tensor."""
+    def _edge_cost(self, kind: int, edge: Edge, may_overlap: bool = True) -> Cost:
+        """The redistributions between two copies of a kind of tensor."""
+        tensor = self.options.tensors[kind]
         if tensor.kind.stays:  # it can't move, like a cache, so both ends must agree
             is_same_layout = tensor.numbers(edge.earlier)[:, None] == tensor.numbers(edge.later)
             return Cost(np.where(is_same_layout, 0.0, np.inf))
-        times = {kind: each.ns() for kind, each in tensor.redistributions(edge).items()}
-        per_micro_batch_ns, per_step_ns = np.zeros(()), np.zeros((1, 1))
-        for kind, table in times.items():
-            if kind in self.step.engine.once_a_step:
-                per_step_ns = per_step_ns + table
-            else:
-                per_micro_batch_ns = per_micro_batch_ns + table
-        if (is_runnable := runnable_pairs(self.step.engine, tensor, edge)) is not None:
-            per_micro_batch_ns = np.where(is_runnable, per_micro_batch_ns, np.inf)
-        if edge.reruns:  # `only_in` says in which of the switch's modes
-            recomputed_ns = per_micro_batch_ns + times["forward"]
-            by_mode = [
-                recomputed_ns if runs else per_micro_batch_ns for runs in only_in(edge.reruns)
-            ]
-            per_micro_batch_ns, per_step_ns = np.stack(by_mode, axis=-1), per_step_ns[..., None]
-        compute_ns = overlapping_compute_ns(self.options, self.operators, tensor.kind, edge)
-        if compute_ns is None:
-            return Cost(per_micro_batch_ns, per_step_ns if "update" in times else 0.0)
-        # What runs once a step joins the last micro-batch.
-        usual_ns = exposed_ns(per_micro_batch_ns, compute_ns, self.step.profile)
-        last_ns = exposed_ns(per_micro_batch_ns + per_step_ns, compute_ns, self.step.profile)
-        return Cost(usual_ns, last_ns - np.where(np.isinf(usual_ns), 0.0, usual_ns))
+        times = {name: each.ns() for name, each in tensor.redistributions(edge).items()}
+        is_runnable = runnable_pairs(self.step.engine, tensor, edge)
+        rerun_ns: Amount = 0.0
+        if edge.reruns:  # the tables get an axis for the switch's modes
+            modes = only_in(tensor.modes_that_repeat(edge))
+            rerun_ns = np.where(modes, times["forward"][..., None], 0.0)
+            times = {name: table[..., None] for name, table in times.items()}
+            is_runnable = None if is_runnable is None else is_runnable[..., None]
+        if tensor.kind.storage:
+            repeated_ns, once_ns = self._overlap.of_parameter(kind, edge, times, rerun_ns)
+        else:
+            repeated_ns, once_ns = np.asarray(sum(times.values(), rerun_ns)), 0.0
+            if may_overlap:
+                repeated_ns = self._overlap.of_activation(kind, edge, repeated_ns)
+        if is_runnable is not None:
+            repeated_ns = np.where(is_runnable, repeated_ns, np.inf)
+        sizes = len(tensor.numbers(edge.earlier)), len(tensor.numbers(edge.later))
+        return Cost(np.broadcast_to(repeated_ns, sizes + np.shape(rerun_ns)[2:]), once_ns)
 
     def _sum_of_gradients_cost(self, tensor: TensorOptions) -> Cost:
         """One kernel reads each reader's gradient, and writes their sum."""

@@ -12,12 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan.cost.operator_options import OperatorOptions
+from shardplan.graph.recomputation import Modes
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.layout.arrangements import arrangements, plain_slots
 from shardplan.layout.layout import PARTIAL, REPLICATED, Layout
 from shardplan.layout.resharding import CollectiveCosts, Indices, Move, Resharding, Table
 from shardplan.layout.storage import Stored, storage_options
-from shardplan.request.precision import Storage
+from shardplan.request.precision import MATMUL_FORMATS, Storage
 from shardplan.step.kinds import Copy, Edge, RedistributionKind, TensorKind
 from shardplan.step.step import Step
 
@@ -77,8 +78,9 @@ class TensorOptions:
         confined: bool,
     ) -> None:
         """`confined` limits its paths, as in `CollectiveCosts.resharding`."""
-        if kind.storage:
-            collective_costs = collective_costs.bucketed(step.profile.bucket_bytes)
+        bucket_bytes = step.pools.bucket_bytes if kind.storage else 0.0
+        self._routing = step.routing(kind)
+        collective_costs = collective_costs.sending(bucket_bytes, self._routing)
         self.kind, self._step, self._confined = kind, step, confined
         self._collective_costs, self._mesh_sizes = collective_costs, collective_costs.mesh.sizes
         producer = kind.producer and step.kinds.operators[kind.producer.operator].info
@@ -155,8 +157,12 @@ class TensorOptions:
 
     @cached_property
     def values(self) -> Resharding:
-        """The paths of the tensor's values. A parameter is cast to the narrower type first."""
-        element_size, storage = element_bytes(self.kind.dtype), self.kind.storage
+        """The paths of the tensor's values. They are cast to any narrower type first."""
+        element_size: float = element_bytes(self.kind.dtype)
+        storage, operators = self.kind.storage, self._step.kinds.operators
+        is_cast = {operators[reader.operator].fp8 for reader in self.kind.readers} == {True}
+        if is_cast and not self._routing and (narrow := self._step.profile.matmul_format):
+            element_size = MATMUL_FORMATS[narrow]
         return self._paths(min(element_size, storage.weight_bytes) if storage else element_size)
 
     @cached_property
@@ -193,6 +199,11 @@ class TensorOptions:
         if self._accumulates and "update" in kinds:
             kinds = (*kinds, "reduce")
         return {kind: self.redistribution(kind, edge.earlier, edge.later) for kind in kinds}
+
+    def modes_that_repeat(self, edge: Edge) -> Modes:
+        """Those in which recomputation runs an edge's forward redistribution once more."""
+        is_gathered_anyway = self.stored and "again" in edge.redistributions
+        return 0 if is_gathered_anyway and self._step.engine.shares_gathers else edge.reruns
 
     def redistribution(
         self, kind: RedistributionKind, earlier: Copy, later: Copy

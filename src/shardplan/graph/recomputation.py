@@ -10,6 +10,7 @@ from shardplan.graph.parts import Node
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.cross_entropy import CrossEntropy
+from shardplan.operators.families.matmul import MatMul
 from shardplan.operators.families.unknown import Unknown
 from shardplan.operators.work import Usage
 
@@ -23,7 +24,8 @@ SELECTIVE, FULL = 0b010, 0b100
 class Recomputation:
     """`reruns` has the modes in which each operator runs again, and `dropped` those in which a
     tensor isn't kept. With `whole_layers`, `full` doesn't stop at the last result that is needed.
-    With `keeps_scores`, attention holds so much that `selective` runs it again too.
+    With `keeps_scores`, attention holds so much that `selective` runs it again too. With
+    `alternate_matmuls`, it also runs a layer's second matmul with a weight, its fourth, and so on.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class Recomputation:
         *,
         whole_layers: bool = False,
         keeps_scores: bool = False,
+        alternate_matmuls: bool = False,
     ) -> None:
         self._graph, self._usages, self._keeps_scores = graph, usages, keeps_scores
         self.reruns: list[Modes] = [0] * len(graph.nodes)
@@ -49,7 +52,12 @@ class Recomputation:
                 self._weights.update(node.results)
         for layer in layers:
             everything = range(layer.start, layer.end)
-            self._rerun(layer, self._cheap(everything), SELECTIVE, to_the_end=False)
+            cheap = (
+                self._all_but_alternate(everything)
+                if alternate_matmuls
+                else self._cheap(everything)
+            )
+            self._rerun(layer, cheap, SELECTIVE, to_the_end=False)
             self._rerun(layer, everything, FULL, to_the_end=whole_layers)
 
     def _cheap(self, numbers: range) -> list[int]:
@@ -62,6 +70,13 @@ class Recomputation:
                 cheap.append(at)
                 missing.difference_update(nodes[at].results)
         return cheap
+
+    def _all_but_alternate(self, numbers: range) -> list[int]:
+        """All but attention, and the first matmul with a weight, the third, and so on."""
+        nodes = self._graph.nodes
+        slow = [at for at in numbers if not self._is_quick(nodes[at])]
+        matmuls = [at for at in slow if type(nodes[at].info) is MatMul]
+        return sorted({*numbers}.difference(slow).union(matmuls[1::2]))
 
     def _is_quick(self, node: Node) -> bool:
         if isinstance(node.info, Contraction):

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,14 @@ CollectiveKind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_a
 
 # nccl-tests' sendrecv between H100 nodes reaches about half of one network card's rate.
 _POINT_TO_POINT_NETWORK_SHARE = 0.5
+
+
+class Routing(NamedTuple):
+    """How an all-to-all carries rows to or from experts."""
+
+    choices: int  # the rows of each token
+    imbalance: float  # the fullest device's load over the mean
+    sends_tokens_once: bool  # to each place that has any of their experts, as DeepEP does
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,11 @@ class CollectiveCost:
 
 
 def collective_cost(
-    cluster: Cluster, kind: CollectiveKind, group: Group, doubling_seconds: float = 0.0
+    cluster: Cluster,
+    kind: CollectiveKind,
+    group: Group,
+    doubling_seconds: float = 0.0,
+    routing: Routing | None = None,
 ) -> CollectiveCost:
     """Every group of the mesh runs at once, so each has only its own members' network cards.
 
@@ -50,11 +62,30 @@ def collective_cost(
     latency = slowest.fit.launch_seconds + _hop_seconds(cluster, kind, group)
     if doubling_seconds and kind == "all_reduce" and slowest.name == "NVLink":
         latency = doubling_seconds * math.log2(group.size)
-    return CollectiveCost(
-        latency,
-        max(_inside_seconds(cluster, kind, group), _across_seconds(cluster, kind, group)),
-        slowest.fit.ramp,
-    )
+    inside, across = _inside_seconds(cluster, kind, group), _across_seconds(cluster, kind, group)
+    seconds_per_byte = max(inside, across)
+    if routing and kind == "all_to_all":
+        seconds_per_byte = _routed_seconds(cluster, group, routing, inside, across)
+    return CollectiveCost(latency, seconds_per_byte, slowest.fit.ramp)
+
+
+def _routed_seconds(
+    cluster: Cluster, group: Group, routing: Routing, inside: float, across: float
+) -> float:
+    """Seconds per byte of rows, given those of a plain all-to-all on each kind of link."""
+    if routing.sends_tokens_once:  # a node's devices pass on what they got from every node
+        across *= _distinct_share(group.nodes, routing.choices)
+        inside *= _distinct_share(group.size, routing.choices) * group.nodes
+        return routing.imbalance * max(inside, across)
+    # Rows arrive in the order of their senders, so they are copied into that of their experts.
+    device = cluster.device
+    sorting = 2 / (device.memory_bytes_per_second * device.fit.memory_efficiency)
+    return routing.imbalance * (max(inside, across) + sorting)
+
+
+def _distinct_share(places: int, choices: int) -> float:
+    """How many different places some even, independent choices reach, over their number."""
+    return float(places * (1 - (1 - 1 / places) ** choices) / choices)
 
 
 def _hop_seconds(cluster: Cluster, kind: CollectiveKind, group: Group) -> float:
@@ -67,9 +98,7 @@ def _hop_seconds(cluster: Cluster, kind: CollectiveKind, group: Group) -> float:
         return 2 * (hops_in_node * inside + math.log2(group.nodes) * across)
     if kind == "all_to_all":  # a message to each peer, with no relay
         return hops_in_node * inside + (group.nodes - 1) * across
-    if group.nodes == 1:
-        return hops_in_node * inside
-    return (group.nodes * (hops_in_node + 1) - 1) * across  # a ring keeps its slowest hop's pace
+    return group.nodes * hops_in_node * inside + (group.nodes - 1) * across  # a ring
 
 
 def _rings(cluster: Cluster, group: Group) -> Rings:

@@ -1,5 +1,6 @@
 """The time of one kernel: a roofline with a launch cost."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -38,7 +39,7 @@ class Kernel:
 
     moved_bytes: Amount
     matmul: Matmul | None = None
-    launches: int = 1
+    launches: Amount = 1
 
 
 def peak_flops_per_second(device: Device, dtype: str) -> float:
@@ -56,9 +57,10 @@ def with_tf32(device: Device) -> Device:
 def within_power_limit(device: Device, flops_per_joule: float) -> Device:
     """The device in a long job: it lowers its clock until its matmuls draw no more than its limit.
 
-    The energy is that of bfloat16. Narrower types save as much energy as they do time.
+    `flops_per_joule` is at the nominal rate of bfloat16. A lower clock needs a lower voltage, so
+    power is taken to fall with the square of the rate. Narrower types draw the same power.
     """
-    sustained = device.watts * flops_per_joule / device.flops_per_second
+    sustained = math.sqrt(device.watts * flops_per_joule / device.flops_per_second)
     if not 0 < sustained < device.fit.compute_efficiency:
         return device
     return replace(device, fit=replace(device.fit, compute_efficiency=sustained))

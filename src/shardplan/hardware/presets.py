@@ -17,7 +17,8 @@ H100_KERNELS = KernelFit(3.48e-06, 0.783, 0.796, 23.2, 133.0)
 NVLINK_3 = LinkFit(8.89e-06, 7.75e-07, 0.82, 1.45, 1.1, 0.351)
 NVLINK_4 = LinkFit(4.87e-06, 7.27e-07, 0.877, 1.14, 1.19, 0.466)
 NVLINK_5 = LinkFit(7.74e-06, 1.15e-06, 0.837, 1.12, 1.18, 0.518)
-NETWORK = LinkFit(3e-05, 5.8e-06, 0.96, 0.24)
+# The hop is not fitted: it is that of a ring with the LL128 protocol, in NCCL's graph/tuning.cc.
+NETWORK = LinkFit(3e-05, 4e-06, 1.0, 0.996)
 # Assumed, for want of measurements: devices that share a PCIe switch get half of its rate.
 PCIE = LinkFit(10e-6, 2e-6, 0.5)
 # Assumed: a direct link, with no switch to add in.

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from shardplan.errors import ShardplanError
 from shardplan.hardware.cluster import Cluster
-from shardplan.hardware.collectives import CollectiveCost, CollectiveKind, collective_cost
+from shardplan.hardware.collectives import CollectiveCost, CollectiveKind, Routing, collective_cost
 from shardplan.hardware.kernels import Amount
 from shardplan.hardware.mesh import Group, Mesh
 from shardplan.layout import moves
@@ -84,14 +84,20 @@ class CollectiveCosts:
         self._starts = cache(partial(_inner_starts, mesh.sizes))
         self.distances: dict[bytes, Table] = {}  # by a hash of the single steps' times
         self._bucket_bytes = 0.0
-        self._bucketed: dict[float, CollectiveCosts] = {}
+        self._routing: Routing | None = None
+        self._ways_to_send: dict[tuple[float, Routing | None], CollectiveCosts] = {}
 
-    def bucketed(self, bucket_bytes: float) -> "CollectiveCosts":
-        """The same links, for buffers that travel together in buckets of this size, if any."""
-        if bucket_bytes and bucket_bytes not in self._bucketed:
-            twin = CollectiveCosts(self.cluster, self.mesh, self.doubling_seconds, least=self.least)
-            twin._bucket_bytes, self._bucketed[bucket_bytes] = bucket_bytes, twin
-        return self._bucketed.get(bucket_bytes, self)
+    def sending(self, bucket_bytes: float, routing: Routing | None) -> "CollectiveCosts":
+        """The same links, for buffers that share buckets of this size, or that are routed rows."""
+        if not (bucket_bytes or routing):
+            return self
+        if (way := (bucket_bytes, routing)) not in self._ways_to_send:
+            other = CollectiveCosts(
+                self.cluster, self.mesh, self.doubling_seconds, least=self.least
+            )
+            other._bucket_bytes, other._routing = way
+            self._ways_to_send[way] = other
+        return self._ways_to_send[way]
 
     def ns(self, kind: CollectiveKind, axes: tuple[int, ...], buffer_bytes: Amount) -> Table:
         """The time of a collective over some axes, in whole nanoseconds."""
@@ -99,7 +105,7 @@ class CollectiveCosts:
             stages = Mesh.unnamed([self.cluster.devices // self.mesh.devices, *self.mesh.sizes])
             group = stages.group([axis + 1 for axis in axes], self.cluster.per_node)
             self._costs[kind, axes] = collective_cost(
-                self.cluster, kind, group, self.doubling_seconds
+                self.cluster, kind, group, self.doubling_seconds, self._routing
             )
         seconds = self._costs[kind, axes].seconds(buffer_bytes, self._bucket_bytes)
         return np.asarray(np.ceil(seconds * NS_PER_SECOND))

@@ -14,7 +14,7 @@ from shardplan.search.baselines import recipe_of_solution
 from shardplan.search.search import SearchResult
 from shardplan.search.solution import Solution
 from shardplan.search.tables import Tables
-from shardplan.step.stages import Stages
+from shardplan.step.pipeline.stages import Stages
 
 
 class EngineRuns:
@@ -53,10 +53,7 @@ class EngineRuns:
         if plan.serving and (largest_batch := self.engine.largest_batch(run)) is not None:
             plan.serving["largest_batch"] = largest_batch
         context = structs.replace(plan._context, experts=run.experts, fit=self.engine.fit(run))
-        waiting = plan.seconds_by_kind["communication"] / plan.step_seconds
-        ratios = self.engine.measured_over_predicted(run, waiting)
-        ends = [plan.step_seconds * ratio for ratio in ratios] if ratios else None
-        return structs.replace(plan, step_seconds_range=ends, _context=context)
+        return structs.replace(plan, _context=context)
 
 
 def with_memory(run: Run, solution: Solution, stages: Stages) -> Run:

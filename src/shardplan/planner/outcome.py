@@ -13,6 +13,7 @@ from shardplan.graph.writing import to_document
 from shardplan.hardware.kernels import peak_flops_per_second, with_tf32
 from shardplan.layout.resharding import CollectiveCosts
 from shardplan.planner.no_plan import why_no_plan
+from shardplan.planner.ranges import step_seconds_range
 from shardplan.planner.serving import serving_record
 from shardplan.result.fallbacks import fallback_seconds
 from shardplan.result.readout import Readout
@@ -77,7 +78,8 @@ def make_plan(result: SearchResult, tables: Tables) -> PlanRecord:
     step, readout = tables.step, Readout(solution, tables.stages)
     graph, seconds = step.graph, solution.step_ns / NS_PER_SECOND
     parameters = {t.name: math.prod(t.shape) for t in graph.tensors.values() if t.parameter}
-    return PlanRecord(
+    is_pipeline = solution.schedule.stages > 1
+    plan = PlanRecord(
         format=FORMAT,
         status="optimal" if solution.step_ns <= result.bound_ns * (1 + OPTIMAL_GAP) else "feasible",
         stopped_early=not result.finished,
@@ -100,7 +102,8 @@ def make_plan(result: SearchResult, tables: Tables) -> PlanRecord:
         micro_batches=solution.schedule.micro_batches,
         stages=solution.schedule.stages,
         virtual_stages=solution.schedule.virtual_stages,
-        pipeline=readout.pipeline() if solution.schedule.stages > 1 else [],
+        schedule=solution.schedule.name if is_pipeline and step.clock.training else None,
+        pipeline=readout.pipeline() if is_pipeline else [],
         recomputed=readout.recomputed(),
         loss_chunks=LOSS_CHUNKS if any(each.chunks_loss for each in readout.stages) else 1,
         serving=serving_record(solution, tables),
@@ -121,6 +124,7 @@ def make_plan(result: SearchResult, tables: Tables) -> PlanRecord:
             to_document(graph._source) if graph._source else None,
         ),
     )
+    return structs.replace(plan, step_seconds_range=step_seconds_range(plan, step))
 
 
 def _searched(result: SearchResult, tables: Tables) -> Searched:

@@ -8,9 +8,10 @@ from shardplan.graph.rewrites.inference import without_training_loss
 from shardplan.graph.rewrites.mixed_precision import in_compute_type
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.device import Device
+from shardplan.render.text import listed
 from shardplan.request.parameters import with_sparse_tables
 from shardplan.request.recipe import spelled
-from shardplan.request.request import Request, pins_of
+from shardplan.request.request import SWITCHES, Request, pins_of
 from shardplan.search.tables import Tables
 from shardplan.step.step import Step
 
@@ -33,14 +34,18 @@ def tables_for(graph: Graph, cluster: Cluster, request: Request) -> Tables:
 
 
 def _check_switches(request: Request) -> None:
+    """An engine that has no setting for a switch takes it only as it already is."""
     engine = request.engine
-    for keyword in sorted(request.switches.keys() - engine.switches):
-        flag = spelled(keyword if request.switches[keyword] else f"no_{keyword}")
-        offered = " and ".join(map(spelled, engine.switches)) or "no such setting"
-        cause = f"{engine.title} gets {offered}" if request.target else "it needs a --target"
-        raise ShardplanError(
-            f"a plan can't have {flag}, since {cause}; plan without it, or with --target megatron"
-        )
+    offered = SWITCHES if not (request.target or request.serving) else engine.switches
+    usual = {"tp_overlap": False, "dp_overlap": True, "compile": engine.compiles}
+    for keyword, is_on in request.switches.items():
+        if keyword not in offered and is_on != usual[keyword]:
+            flag = spelled(keyword if is_on else f"no_{keyword}")
+            whose = engine.title if request.target else "decoding"
+            settings = listed(list(map(spelled, offered))) if offered else "no such setting"
+            raise ShardplanError(
+                f"a plan can't have {flag}, since {whose} gets {settings}; plan without it"
+            )
 
 
 def _check_matmul_format(request: Request, device: Device) -> None:

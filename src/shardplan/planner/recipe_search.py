@@ -24,7 +24,7 @@ from shardplan.search.refusal import refusal
 from shardplan.search.search import CandidateSearch, Progress, SearchResult
 from shardplan.search.solution import Solution
 from shardplan.search.tables import Tables
-from shardplan.step.schedule import Schedule
+from shardplan.step.pipeline.schedule import Schedule
 from shardplan.units import show_bytes
 
 # When nothing fits, the least memory that would do is found to within this factor.
@@ -37,6 +37,7 @@ class RecipeSearch:
     def __init__(self, engine: RecipeEngine, tables: Tables, deadline: float) -> None:
         self._engine, self._tables, self._request = engine, tables, tables.step.request
         self.runs, self._tuner = EngineRuns(engine, tables), Tuner(tables, deadline)
+        engine.check_release(self.runs.workload)
         self._any_recipe = baselines_of(tables)[BEST_RECIPE]
         self._faults: dict[tuple[ExpertLayout, Recipe], list[str]] = {}
         self._too_large: dict[tuple[ExpertLayout, Recipe], Run] = {}

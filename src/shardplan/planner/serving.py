@@ -58,7 +58,7 @@ def serving_record(solution: Solution, tables: Tables) -> ServingRecord | None:
             together = min(sequences, 1 + engine.step_tokens / asked.prompt_tokens)
             shared, busy = seconds + (sequences - together) * added, seconds + sequences * added
     unit = math.lcm(*ways.values()) * solution.schedule.micro_batches
-    stages, micro_batches, _ = solution.schedule
+    stages, micro_batches, *_ = solution.schedule
     is_one_for_each_stage = stages > 1 and micro_batches <= stages
     if isinstance(step.request.constraints.micro_batch, int) and not is_one_for_each_stage:
         unit = math.lcm(unit, batch // micro_batches)  # --micro-batch must divide it too

@@ -119,6 +119,7 @@ def _chosen(plan: PlanRecord) -> dict[str, object]:
         "mesh": str(mesh_of(plan)),
         "stages": plan.stages,
         "virtual stages": plan.virtual_stages,
+        "schedule": plan.schedule or "none",
         "micro-batches": plan.micro_batches,
         "layers recomputed in full": modes.count("full"),
         "layers recomputed selectively": modes.count("selective"),

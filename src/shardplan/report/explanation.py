@@ -120,6 +120,7 @@ def _collectives(
             if tensors is None or run.tensor in tensors:
                 by_form[run._replace(tensor="")][run.tensor] += count
     rows: list[list[Any]] = []
+    chunks = plan.virtual_stages if plan.stages > 1 else None
     for run, counts in by_form.items():
         kind, over = run.kind.replace("_", "-"), axis_names(plan, run.axes) or "stages"
         inside = ["inside the operator", None] if run.axes else ["one stage", "the next"]
@@ -128,7 +129,7 @@ def _collectives(
             count = sum(counts[name] for name in names)
             seconds = count * run.ns / NS_PER_SECOND / plan.stages
             if run.axes:
-                hides = is_ring or may_hide(opened.step, names[0])
+                hides = is_ring or may_hide(opened.step, names[0], chunks)
             else:  # between stages
                 is_interleaved = run.kind == "permute" and plan.virtual_stages > 1
                 hides = is_interleaved and opened.step.profile.overlaps_stages

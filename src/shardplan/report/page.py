@@ -17,13 +17,14 @@ def written(plan: PlanRecord) -> str:
     tables = [part for pair in summary.tables(plan) for part in pair]
     matmuls = _costliest_matmuls(plan)
     why, each_why = explanations(plan, matmuls.values())
+    kinds = [kind for kind in KINDS if kind != "schedule" or plan.stages > 1]
     return rendered(
         "report.html",
         model=plan._context.graph["name"],
         cluster=plan._context.cluster,
         answer=stacked(summary.answer(plan)),
         request=stacked(asked(plan)),
-        pictures=stacked(*map(Pictures(plan).drawn, KINDS)),
+        pictures=stacked(*map(Pictures(plan).drawn, kinds)),
         tables=stacked(*tables, plan.pipeline and plan_tables.stages(plan)),
         why=stacked(why),
         matmuls=dict(zip(matmuls, map(stacked, each_why), strict=True)),

@@ -29,6 +29,8 @@ def _sentences(plan: PlanRecord) -> str:
     if not plan.fits:
         return "Not as it is, since it doesn't fit. shardplan plan looks for a recipe that does."
     if target := plan._context.request.target:
+        if isinstance(target, RecipeEngine) and (reason := _earlier_release(plan, target)):
+            return f"{target.title} {reason}."
         return target.call or _export_command(target)
     if not plan._is_estimate and (call := _by_call(plan)):
         return call
@@ -36,6 +38,14 @@ def _sentences(plan: PlanRecord) -> str:
     if plan._is_estimate:  # a recipe is best run by an engine that takes one
         return _by_recipe(plan, engines) or _by_call(plan) or _by_another_plan(plan, engines)
     return _by_recipe(plan, engines) or _by_another_plan(plan, engines)
+
+
+def _earlier_release(plan: PlanRecord, engine: RecipeEngine) -> str | None:
+    context = plan._context
+    if not plan._is_estimate:
+        return None
+    workload = engine.workload(graph_of(plan), context.request, context.cluster, context.storages)
+    return engine.needs_earlier_release(workload)
 
 
 def _export_command(engine: Engine) -> str:
@@ -56,7 +66,9 @@ def _engines_with_recipes_for(plan: PlanRecord) -> dict[RecipeEngine, Graph]:
     for engine in map(find_engine, NAMES):
         if graph and isinstance(engine, RecipeEngine):
             with suppress(ShardplanError):
-                engine.workload(graph, context.request, context.cluster, context.storages)
+                engine.check_release(
+                    engine.workload(graph, context.request, context.cluster, context.storages)
+                )
                 accepting[engine] = graph
     return accepting
 

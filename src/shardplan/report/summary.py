@@ -136,7 +136,7 @@ def _time(plan: PlanRecord) -> Iterator[str]:
 def _target(plan: PlanRecord) -> str:
     target, free = plan._context.request.engine, plan.unrestricted_step_seconds
     text = f"what {target.title} can run"
-    if not target.fuses_operators:
+    if not plan._context.request.fuses_operators:
         text += ", one operator at a time"
     if plan._is_estimate or is_chosen_with_prompts(plan):
         return text

@@ -9,6 +9,7 @@ from shardplan.graph.slots import INNER_ROLES
 from shardplan.layout.layout import Layout
 from shardplan.operators.families.grouped_matmul import IMBALANCE
 from shardplan.render.text import counted, listed
+from shardplan.request.recipe import SCHEDULE_TITLES, usual_schedule
 from shardplan.result.record import OperatorRecord, PlanRecord
 from shardplan.units import show_seconds
 
@@ -75,8 +76,10 @@ def _schedule(plan: PlanRecord) -> Iterator[str]:
     counts = [(layers, len(list(run))) for layers, run in runs]
     words = [f"{n} x {layers}" if n > 1 and counts[1:] else str(layers) for layers, n in counts]
     chunks = plan.virtual_stages
-    plain = "1F1B" if trains else "forward only"
-    how = f"interleaved, with {chunks} chunks a stage" if chunks > 1 else plain
+    name = plan.schedule or usual_schedule(chunks)
+    how = SCHEDULE_TITLES[name] if trains or chunks > 1 else "forward only"
+    if chunks > 1:
+        how += f", with {chunks} chunks a stage"
     sizes = "1 layer" if words == ["1"] else f"{listed(words)} layers"
     yield f"{plan.stages} pipeline stages of {sizes} run {batches} ({how})."
 

@@ -19,6 +19,7 @@ from shardplan.request.constraints import (
     checked_constraints,
     checked_count,
     with_a_micro_batch,
+    with_a_schedule,
 )
 from shardplan.request.engine import NO_ENGINE, Engine
 from shardplan.request.jobs import with_job
@@ -79,7 +80,7 @@ def estimate_request(
     """What `estimate` is asked: a request whose recipe flags are all fixed, except maybe `dp`."""
     request = _step_request(graph, cluster, target, options)
     given = {key: value for key, value in options.items() if value is not None}
-    for keyword in (*COUNTS, "recompute"):
+    for keyword in (*COUNTS, "recompute", "schedule"):
         if str(given.get(keyword)).strip().lower() == "auto":
             raise ShardplanError(
                 f"{spelled(keyword)} is auto, but only plan searches; give a value"
@@ -87,8 +88,9 @@ def estimate_request(
         if keyword in COUNTS and keyword in given:
             checked_count(spelled(keyword), given[keyword], "or leave it out")
     _checked_switch("sequence_parallel", options)
-    defaults = {"tp": 1, "cp": 1, "ep": 1, "pp": 1, "virtual_stages": 1, "recompute": "none"}
+    defaults = {"tp": 1, "cp": 1, "ep": 1, "pp": 1, "recompute": "none"}
     constraints = checked_constraints(graph, request.engine, defaults | given)
+    constraints = with_a_schedule(constraints)
     if request.serving and constraints.micro_batch == "auto":
         micro_batch = _one_for_each_stage(graph, cluster, constraints)
         constraints = replace(constraints, micro_batch=micro_batch)
@@ -121,10 +123,14 @@ def _step_request(
         target=target,
         tp_overlap=_checked_switch("tp_overlap", options),
         dp_overlap=_checked_switch("dp_overlap", options),
+        compile=_checked_switch("compile", options),
         framework=checked_framework(options.get("framework")),
     )
-    if is_inference and isinstance(name := request.framework, str):
-        raise ShardplanError(f"framework {name} describes training; leave it out for inference")
+    if isinstance(name := request.framework, str):
+        if request.profile.step_tokens and not options.get("decode"):
+            raise ShardplanError(f"framework {name} describes decoding; add --decode, or drop it")
+        if is_inference and not request.profile.step_tokens:
+            raise ShardplanError(f"framework {name} describes training; leave it out for inference")
     return with_job(_with_types(request, graph, options), graph, options)
 
 

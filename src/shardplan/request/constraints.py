@@ -1,5 +1,6 @@
 """The recipe flags as constraints on a search: each is fixed, or left open."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
@@ -9,7 +10,7 @@ from shardplan.errors import ShardplanError, unknown
 from shardplan.graph.graph import Graph
 from shardplan.graph.recomputation import MODES, Mode
 from shardplan.request.engine import Engine
-from shardplan.request.recipe import spelled
+from shardplan.request.recipe import SCHEDULES, ScheduleName, spelled, usual_schedule
 
 Auto = Literal["auto"]
 
@@ -30,6 +31,7 @@ class Constraints:
     virtual_stages: int | Auto = "auto"
     micro_batch: int | Auto | None = None  # None for the whole batch at once
     recompute: Mode | Auto = "none"
+    schedule: ScheduleName | Auto | None = None  # None for the one that `virtual_stages` implies
 
     @property
     def fixed(self) -> dict[str, int]:
@@ -40,7 +42,10 @@ class Constraints:
     def flags(self) -> str:
         """The fixed counts as they are typed, less those that a plain step has."""
         counts = self.fixed.items()
-        return " ".join(f"{spelled(f)} {n}" for f, n in counts if n > 1 or f == "micro_batch")
+        flags = [f"{spelled(f)} {n}" for f, n in counts if n > 1 or f == "micro_batch"]
+        if self.schedule in SCHEDULES:
+            flags.append(f"--schedule {self.schedule}")
+        return " ".join(flags)
 
     @property
     def shapes_matmuls(self) -> bool:
@@ -52,9 +57,13 @@ def checked_constraints(graph: Graph, engine: Engine, options: Mapping[str, obje
     """Decoding and a config's training leave all flags open. Other steps keep the caller's loop."""
     given = {key: _count(key, options[key]) for key in COUNTS if options.get(key) is not None}
     training = not (options.get("inference") or options.get("decode"))
+    schedule = _schedule(options.get("schedule"), engine, training, given)
     if engine.schedules:
         is_open = options.get("decode") or (graph._config and training)
-        stages = given.setdefault("pp", "auto" if is_open or "virtual_stages" in given else 1)
+        is_staged = "virtual_stages" in given or schedule is not None
+        stages = given.setdefault("pp", "auto" if is_open or is_staged else 1)
+        if training and stages != 1:
+            schedule = schedule or "auto"
         if is_open or stages != 1:
             given.setdefault("micro_batch", "auto")
     else:
@@ -64,11 +73,45 @@ def checked_constraints(graph: Graph, engine: Engine, options: Mapping[str, obje
     if mode not in (*MODES, "auto"):
         raise unknown("recompute", recompute, [*MODES, "auto"])
     if training and engine.recomputes:
-        return Constraints(**given, recompute=mode)  # type: ignore[arg-type]
+        return Constraints(**given, recompute=mode, schedule=schedule)  # type: ignore[arg-type]
     if mode not in ("none", "auto"):
         reason = f"a plan for {engine.title} can't" if training else "inference has nothing to"
         raise ShardplanError(f"{reason} recompute; leave out --recompute {mode}")
     return Constraints(**given)  # type: ignore[arg-type]
+
+
+def _schedule(
+    value: object, engine: Engine, training: bool, given: Mapping[str, int | Auto]
+) -> ScheduleName | Auto | None:
+    """`ZeroBubble` and `dualpipe_v` are read too."""
+    if value is None:
+        return None
+    names: dict[str, ScheduleName | Auto] = {name.replace("-", ""): name for name in SCHEDULES}
+    names["auto"] = "auto"
+    if (name := names.get(re.sub(r"[\s_-]", "", str(value).lower()))) is None:
+        raise unknown("schedule", value, [*SCHEDULES, "auto"])
+    if name == "auto":
+        return "auto" if training and engine.schedules else None
+    if not training:
+        raise ShardplanError(f"inference has no backward pass; leave out --schedule {name}")
+    if not engine.schedules:
+        raise ShardplanError(
+            f"a plan for {engine.title} is one stage; leave out --schedule, or --target"
+        )
+    if name != "1f1b" and given.get("pp") == 1:
+        raise ShardplanError(f"--schedule {name} is for a pipeline; give --pp 2 or more")
+    chunks = given.get("virtual_stages", "auto")
+    if chunks != "auto" and not takes_chunks(name, chunks):
+        needed = {"1f1b": "1", "interleaved": "2 or more", "dualpipe-v": "2"}[name]
+        raise ShardplanError(f"--schedule {name} needs --virtual-stages {needed}, not {chunks}")
+    return name
+
+
+def takes_chunks(schedule: ScheduleName, virtual_stages: int) -> bool:
+    """Whether a schedule can have so many chunks in each stage."""
+    if schedule == "dualpipe-v":
+        return virtual_stages == 2
+    return schedule in ("zero-bubble", usual_schedule(virtual_stages))
 
 
 def with_a_micro_batch(constraints: Constraints) -> Constraints:
@@ -76,6 +119,15 @@ def with_a_micro_batch(constraints: Constraints) -> Constraints:
     if constraints.micro_batch != "auto":
         return constraints
     return replace(constraints, micro_batch=None if constraints.pp == 1 else 1)
+
+
+def with_a_schedule(constraints: Constraints) -> Constraints:
+    """An estimate has the usual schedule, and the fewest chunks, unless it is given others."""
+    schedule = None if constraints.schedule == "auto" else constraints.schedule
+    chunks = constraints.virtual_stages
+    if chunks == "auto":
+        chunks = 1 if schedule is None or takes_chunks(schedule, 1) else 2
+    return replace(constraints, schedule=schedule, virtual_stages=chunks)
 
 
 def _in_one_stage(engine: Engine, given: dict[str, int | Auto]) -> dict[str, int | Auto]:

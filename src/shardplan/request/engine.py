@@ -14,8 +14,10 @@ from shardplan.layout.layout import Layout, Shape
 from shardplan.layout.resharding import StepFilter
 from shardplan.layout.storage import Stored
 from shardplan.operators.info import OperatorInfo
+from shardplan.request.measured import MeasuredRuns
 from shardplan.request.precision import Storage
 from shardplan.request.profiles import Profile
+from shardplan.request.recipe import SCHEDULES
 
 MeshSizes = tuple[int, ...]
 
@@ -29,6 +31,7 @@ class Engine:
 
     # What it can run.
     schedules = True  # a step's whole loop: pipeline stages, ring attention and a loss in chunks
+    schedule_names = SCHEDULES  # of a training pipeline
     accumulates = True  # micro-batches; if it doesn't schedule, the caller gives it one at a time
     least_micro_batch = 1  # sequences, over all the replicas
     recomputes = True
@@ -45,18 +48,23 @@ class Engine:
     # It merges equal collectives, so of a tensor's readers only one can redistribute it further.
     merges_collectives = False
 
-    switches: tuple[str, ...] = ()  # the keywords of the settings that a request may turn on or off
+    switches: tuple[str, ...] = ()  # the keywords of the settings that a request may change
 
     # What things cost on it. With no profile, the prices are the default ones for the job.
     profile: Profile | None = None
-    fuses_operators = True  # chains of elementwise operators, norms and losses
-    prefetches_parameters = False  # one matmul ahead, which holds each gathered copy for longer
+    compiles = True  # by default. That fuses chains of elementwise operators, norms and losses.
+    has_fused_kernels = False  # which do the same without a compiler
+    prefetches_parameters = False  # without buckets: one matmul ahead
+    shares_gathers = True  # one gather of a weight serves recomputation and the backward pass
     # Which of a parameter's redistributions happen once, however many micro-batches there are.
     once_a_step: tuple[str, ...] = ("reduce", "update")
+
+    measured: tuple[MeasuredRuns, ...] = ()  # how wrong those prices have been
 
     # What it keeps in memory. An optimiser that `updates_one_tensor` sees each parameter only in
     # its state's layout and type. Gradients are then copied there, instead of added in place.
     updates_one_tensor = False
+    widens_gradients = False  # its update copies 16-bit gradients to the master weights' type
 
     def optimizer_buffer_bytes(
         self, storage: Storage, options: Sequence[Stored], stages: int

@@ -9,6 +9,7 @@ from shardplan.graph.rewrites.adapters import Adapters
 from shardplan.hardware.dtypes import canonical_dtype, is_float
 from shardplan.request.constraints import checked_count
 from shardplan.request.options import StepOptions
+from shardplan.request.profiles import Profile
 from shardplan.request.quantization import Quantization, quantized_name
 from shardplan.request.recipe import spelled
 from shardplan.request.request import Request, Serving
@@ -25,7 +26,7 @@ def with_job(request: Request, graph: Graph, options: StepOptions) -> Request:
             raise ShardplanError(f"--lora trains adapters, and {flag} trains nothing; drop one")
         request = replace(request, adapters=Adapters.parse(lora))
     if options.get("decode"):
-        request = replace(request, serving=_serving(graph, request.quantization, options))
+        request = replace(request, serving=_serving(graph, request, options))
     elif stray := [keyword for keyword in _DECODING if options.get(keyword) is not None]:
         raise ShardplanError(f"{spelled(stray[0])} describes decoding; add --decode, or drop it")
     elif (ids := graph.tensors.get("input_ids")) and ids.shape:
@@ -39,9 +40,9 @@ def language_config(graph: Graph) -> dict[str, Any]:
     return config.get("text_config") or config
 
 
-def _serving(graph: Graph, quantization: Quantization | None, options: StepOptions) -> Serving:
-    if (cache := options.get("kv_cache")) is None and quantization:
-        cache = _checkpoints_cache(quantization)
+def _serving(graph: Graph, request: Request, options: StepOptions) -> Serving:
+    if (cache := options.get("kv_cache")) is None and request.quantization:
+        cache = _usual_cache(request.quantization, request.profile)
     context, prompt, output = (
         None if (value := options.get(flag)) is None else _tokens(spelled(flag), value)
         for flag in ("context", "prompt_tokens", "output_tokens")
@@ -69,13 +70,15 @@ def _warn_if_too_long(graph: Graph, what: str, tokens: int) -> None:
         warn(f"a {what} of {tokens:,} tokens is longer than {graph.name}'s own {positions:,}")
 
 
-def _checkpoints_cache(quantization: Quantization) -> str | None:
+def _usual_cache(quantization: Quantization, profile: Profile) -> str | None:
+    """The type that the checkpoint states, or that the engine gives to such weights."""
     if quantization.other_cache:
         raise ShardplanError(
             f"the checkpoint's KV cache is {quantization.other_cache}, which can't be priced; give"
             " --kv-cache fp8 or --kv-cache bfloat16"
         )
-    return "fp8" if quantization.fp8_cache else None
+    is_floating = "fp" in quantization.dtype
+    return "fp8" if quantization.fp8_cache or (profile.quantizes_cache and is_floating) else None
 
 
 def _tokens(flag: str, value: object) -> int:

@@ -13,6 +13,7 @@ from shardplan.hardware.mesh import MeshLike
 from shardplan.operators.strategy import Strategy
 from shardplan.request.precision import DEFAULT_OPTIMIZER, OPTIMIZERS, PRECISIONS
 from shardplan.request.profiles import PROFILES, Profile
+from shardplan.request.recipe import SCHEDULES
 
 DEFAULT_GAP = "1%"
 # A whole number, text such as `8k`, or for `plan`'s recipe flags `auto`.
@@ -36,11 +37,13 @@ _MICRO_BATCH = (
     " share, or 1 in a pipeline."
 )
 _CHUNKS = "Chunks of layers in each stage; more than 1 interleaves them."
+_SCHEDULE = f"{', '.join(SCHEDULES)}. By default, plan searches those of the engine."
 _RECOMPUTE = "none, selective or full, in every layer. By default, plan chooses for each layer."
 _TARGET = "{targets}: only what that engine can run, at its prices."
 _FRAMEWORK = f"{', '.join(PROFILES)}: price the step as that framework runs it, under any target."
-_TP_OVERLAP = "Whether the target overlaps tensor parallelism's traffic with matmuls. Default: no."
-_DP_OVERLAP = "Whether the target overlaps parameters' traffic with the passes. Default: yes."
+_TP_OVERLAP = "Whether tensor-parallel and expert traffic overlaps compute. Default: no."
+_DP_OVERLAP = "Whether parameters' traffic overlaps the passes. Default: yes."
+_COMPILE = "Whether the engine compiles the model. Default: as that engine does."
 _UNEVEN = "Let operators take splits that don't divide."
 _OPTIMIZER = (
     f"{', '.join(OPTIMIZERS)}. For some parameters only: 'table*=lazy_adam'. Repeatable."
@@ -75,6 +78,7 @@ class StepOptions(TypedDict, total=False):
     ep: Annotated[Count, Flag("N", "Ways to split experts, among the replicas.")]
     pp: Annotated[Count, Flag("N", f"Pipeline stages.{_SEARCHED}")]
     virtual_stages: Annotated[Count, Flag("N", _CHUNKS)]
+    schedule: Annotated[str | None, Flag("NAME", _SCHEDULE)]
     micro_batch: Annotated[Count, Flag("N", _MICRO_BATCH)]
     zero: Annotated[int | None, Flag("STAGE", "Hold parameters to ZeRO 0, 1, 2 or 3.", int)]
     recompute: Annotated[str | None, Flag("MODE", _RECOMPUTE)]
@@ -83,6 +87,7 @@ class StepOptions(TypedDict, total=False):
     framework: Annotated[str | Profile | None, Flag("NAME", _FRAMEWORK)]
     tp_overlap: Annotated[bool | None, Flag("", _TP_OVERLAP, bool, "--tp-overlap/--no-tp-overlap")]
     dp_overlap: Annotated[bool | None, Flag("", _DP_OVERLAP, bool, "--dp-overlap/--no-dp-overlap")]
+    compile: Annotated[bool | None, Flag("", _COMPILE, bool, "--compile/--no-compile")]
     allow_uneven: Annotated[bool, Flag("", _UNEVEN, bool)]
 
     inference: Annotated[bool, Flag("", "One forward pass; no KV cache.", bool)]

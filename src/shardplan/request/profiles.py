@@ -23,11 +23,13 @@ class Profile:
     matmul_format: str | None = None
     # What matmuls get from a device's power. With 0, they run as in a short benchmark.
     flops_per_joule: float = 0.0
+    # The same for Blackwell, which is to say any device with FP4 matmuls.
+    blackwell_flops_per_joule: float = 0.0
     # The memory traffic of the other kernels, over that of fused ones.
     elementwise_traffic: float = 1.0
     # Attention that isn't fused writes its scores out, and passes over them this often each way.
     score_passes: float = 0.0
-    # Fused attention's share of the nominal rate; without one, it is priced as its matmuls.
+    # Fused attention's rate over that of large matmuls; without one, it is priced as its matmuls.
     attention_efficiency: float | None = None
     # A kernel that was written for an older device gains only so much from a newer one.
     most_attention_flops_per_second: float | None = None
@@ -41,8 +43,8 @@ class Profile:
     # What the training loop does between steps: loading, metrics and logging.
     loop_seconds: float = 0.0
 
-    # The share of a parameter's traffic that never hides: it takes the compute's memory bandwidth
-    # and cores, and the first and last transfers have nothing beside them. The default is assumed.
+    # The share of overlapped traffic that never hides, since it takes the compute's memory
+    # bandwidth and cores. The default is assumed.
     exposed_share: float = 0.1
     # Whether parameters' traffic overlaps compute, and whether tensor parallelism's does. An engine
     # has settings for these, so the request says.
@@ -50,11 +52,17 @@ class Profile:
     tp_overlap: bool = False
     # Whether an interleaved pipeline sends one chunk's activations while the next chunk computes.
     overlaps_stages: bool = False
-    # Smaller parameters share a collective of this size, and so its latency.
+    # Parameters share collectives of up to this size, and travel a layer ahead.
     bucket_bytes: float = 0.0
 
     # Full recomputation doesn't stop at the last result that the backward pass needs.
     reruns_whole_layers: bool = False
+    # Selective recomputation also runs every second matmul of a layer again.
+    reruns_alternate_matmuls: bool = False
+    # An FP8 or FP4 matmul keeps its input as it was cast, and not in 16 bits.
+    keeps_narrow_inputs: bool = False
+    # Rows are weighted inside the experts' activation, so the experts' results are not kept.
+    weighs_rows_early: bool = False
     # float32 copies of the logits that the loss makes and keeps.
     logit_copies: float = 0.0
     # Under a recipe, a value waits for the backward pass as it was gathered, and not in shards.
@@ -64,6 +72,11 @@ class Profile:
 
     # The share of a kernel's launch that is left when kernels are merged and replayed as a graph.
     launch_share: float = 1.0
+    # The share of the memory's nominal rate at which attention reads a cache. A long, even stream
+    # gets more of it than a matmul does. Without one, it gets what a matmul does.
+    cache_efficiency: float | None = None
+    # Whether weights in FP8 or FP4 come with a cache in FP8, unless the request says otherwise.
+    quantizes_cache: bool = False
     # With an all-reduce of its own over NVLink: the latency for each doubling of the group.
     doubling_seconds: float = 0.0
     # The host's time for each sequence in a decoding step: scheduling, sampling and streaming.
@@ -73,28 +86,61 @@ class Profile:
 
 
 PLAIN = Profile()
+# What training frameworks share. The largest bucket is assumed: about one layer of a model of a few
+# billion parameters.
+BUCKETED = Profile(bucket_bytes=2e8, reruns_whole_layers=True)
+# Two constants that older runs determine, and that current engines inherit with those runs' code.
+_MEGATRON_HOST_SECONDS = 1.08e-4  # from Megatron-DeepSpeed
+_PYTORCH_ELEMENTWISE_TRAFFIC = 1.65  # from LLM Foundry
+# FlashAttention-2 reaches 35% of an H100's nominal rate, where its matmuls reach 78.3%. Kernels
+# that are written for that chip are 1.5 to 2 times as quick (Shah et al., 2024).
+_FLASH_ATTENTION_2 = 0.35 / 0.783
+_NATIVE_ATTENTION = 1.75 * _FLASH_ATTENTION_2
+
+# The prices with no target. The two energies are fitted to Megatron-LM and torchtitan together.
+COMPILED = replace(
+    BUCKETED,
+    title="a compiled PyTorch step",
+    flops_per_joule=0.65e12,
+    blackwell_flops_per_joule=0.57e12,
+    elementwise_traffic=_PYTORCH_ELEMENTWISE_TRAFFIC,
+    attention_efficiency=_FLASH_ATTENTION_2,
+    reruns_whole_layers=False,
+)
+UNBUCKETED = replace(COMPILED, title="PyTorch", bucket_bytes=0)
+CURRENT_MEGATRON = replace(
+    COMPILED,
+    title="Megatron-LM",
+    elementwise_traffic=1.0,
+    attention_efficiency=_NATIVE_ATTENTION,
+    host_seconds=_MEGATRON_HOST_SECONDS,
+    overlaps_stages=True,
+    reruns_whole_layers=True,
+    keeps_narrow_inputs=True,
+    weighs_rows_early=True,
+)
+# As its published runs had it. Their loss holds the log-softmax, and the gradient on each side.
+CURRENT_TORCHTITAN = replace(
+    COMPILED,
+    title="torchtitan",
+    reruns_alternate_matmuls=True,
+    logit_copies=3,
+    keeps_gathered=True,
+)
 # vLLM, SGLang and TensorRT-LLM share it: the measured runs support no constant for one alone.
-SERVING = Profile(
+SERVING = replace(
+    COMPILED,
+    elementwise_traffic=1.0,
+    attention_efficiency=_NATIVE_ATTENTION,
+    bucket_bytes=0,
     title="a serving engine",
     launch_share=0.803,
+    cache_efficiency=0.93,
     doubling_seconds=2.18e-6,
     sequence_seconds=1.4e-5,
     step_tokens=8192,  # assumed: a usual budget for chunked prefill
 )
 
-# What training frameworks share. The bucket is assumed: about one layer of a model of a few billion
-# parameters.
-BUCKETED = Profile(bucket_bytes=2e8, reruns_whole_layers=True)
-CURRENT_MEGATRON = replace(
-    BUCKETED,
-    title="Megatron-LM",
-    overlaps_stages=True,
-    flops_per_joule=1.10e12,
-    attention_efficiency=0.376,
-    elementwise_traffic=1.26,
-)
-# Assumed: its kernels are as quick as Megatron-LM's.
-CURRENT_TORCHTITAN = replace(CURRENT_MEGATRON, title="torchtitan", overlaps_stages=False)
 # Its loss keeps the widened logits and their exponentials.
 _MEGATRON = replace(BUCKETED, logit_copies=2)
 
@@ -111,14 +157,14 @@ PROFILES = {
         title="Megatron-DeepSpeed",
         exposed_share=0.5,  # assumed: the measured runs hardly tell it from any other share
         score_passes=4.76,
-        host_seconds=1.08e-4,
+        host_seconds=_MEGATRON_HOST_SECONDS,
         handover_seconds=7.04e-4,
     ),
     "llm-foundry": replace(
         BUCKETED,
         title="LLM Foundry",
-        elementwise_traffic=1.65,
-        attention_efficiency=0.587,
+        elementwise_traffic=_PYTORCH_ELEMENTWISE_TRAFFIC,
+        attention_efficiency=0.696,
         most_attention_flops_per_second=2.98e14,
         attention_backward_time=2.29,
         loop_seconds=0.0603,
@@ -128,7 +174,8 @@ PROFILES = {
     "nanotron": replace(
         BUCKETED, title="Nanotron", accumulator_bytes=4, keeps_gathered=True, logit_copies=3.09
     ),
-    "torchtitan": replace(BUCKETED, title="torchtitan"),
+    "torchtitan": CURRENT_TORCHTITAN,
+    "tensorrt-llm": replace(SERVING, title="TensorRT-LLM", quantizes_cache=True),
 }
 
 

@@ -1,7 +1,7 @@
 """A recipe: one number for each kind of parallelism, as Megatron-LM and its peers take them."""
 
 from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from shardplan.graph.recomputation import Mode
 
@@ -10,6 +10,13 @@ from shardplan.graph.recomputation import Mode
 ExpertLayout = Literal["whole", "sliced"] | None
 # How attention copes with a split sequence.
 Method = Literal["all-to-all", "gathered", "ring"]
+ScheduleName = Literal["1f1b", "interleaved", "zero-bubble", "dualpipe-v"]
+SCHEDULES: tuple[ScheduleName, ...] = get_args(ScheduleName)
+SCHEDULE_TITLES = dict(
+    zip(SCHEDULES, ("1F1B", "interleaved", "zero-bubble", "DualPipeV"), strict=True)
+)
+# These run the gradients of a chunk's inputs and of its weights as two passes.
+SPLIT_BACKWARD: tuple[ScheduleName, ...] = ("zero-bubble", "dualpipe-v")
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Recipe:
     zero: int = 0
     recompute: Mode = "none"
     sequence_parallel: bool = True
+    schedule: ScheduleName | None = None  # None for the one that `virtual_stages` implies
 
     @property
     def expert_slices(self) -> int:
@@ -39,6 +47,11 @@ class Recipe:
         if self.tp > 1 and not self.sequence_parallel:
             flags.append("--no-sequence-parallel")
         return " ".join(flags)
+
+
+def usual_schedule(virtual_stages: int) -> ScheduleName:
+    """The one that a number of chunks implies."""
+    return "interleaved" if virtual_stages > 1 else "1f1b"
 
 
 def spelled(keyword: str) -> str:

@@ -70,7 +70,7 @@ class Run:
 
     @property
     def layer_counts(self) -> list[int]:
-        """Of each chunk, in the model's order. Chunk `i` runs on stage `i % pp`."""
+        """Of each chunk, in the model's order."""
         return even_layer_counts(self.workload.layers, self.recipe.pp * self.recipe.virtual_stages)
 
     @property
@@ -152,12 +152,14 @@ class RecipeEngine(Engine, ABC):
         """Of a run that has been priced."""
         return Fit(run.peak_bytes, run.workload.request.memory_limit_bytes)
 
-    def measured_over_predicted(self, run: Run, waiting: float) -> tuple[float, float] | None:
-        """Where the step times of 8 in 10 measured runs like this one fell, if there are any.
-
-        `waiting` is the share of its step that goes to communication.
-        """
+    def needs_earlier_release(self, workload: Workload) -> str | None:
+        """Why only a release that gets no settings runs this. It can still be estimated."""
         return None
+
+    def check_release(self, workload: Workload) -> None:
+        """Refuse to plan or to export what only an earlier release runs."""
+        if reason := self.needs_earlier_release(workload):
+            raise ShardplanError(f"{self.title} can't take this plan: it {reason}")
 
     def largest_batch(self, run: Run) -> int | None:
         """The most sequences that it serves under a priced run's recipe, if it knows."""

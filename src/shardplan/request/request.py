@@ -17,7 +17,7 @@ from shardplan.request.constraints import Constraints
 from shardplan.request.engine import NO_ENGINE, Engine
 from shardplan.request.pins import DeviceOrders, Pins, WrittenPins, name_of
 from shardplan.request.precision import Precision
-from shardplan.request.profiles import PLAIN, PROFILES, SERVING, Profile, checked_framework
+from shardplan.request.profiles import COMPILED, PROFILES, SERVING, Profile, checked_framework
 from shardplan.request.quantization import Quantization
 from shardplan.request.recipe import Recipe, spelled
 from shardplan.sizes import without_numpy
@@ -25,6 +25,7 @@ from shardplan.units import parse_bytes, parse_seconds, show_bytes
 
 # 70e9 means bytes, but 70.0 has lost its unit.
 _LEAST_PLAIN_BYTES = 10**6
+SWITCHES = ("tp_overlap", "dp_overlap", "compile")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Request:
     matmul_format: str | None = None  # if the precision names one; `fp8_matmuls` is then set too
     tp_overlap: bool | None = None  # None for the engine's usual setting
     dp_overlap: bool | None = None
+    compile: bool | None = None
     device_orders: DeviceOrders = field(default_factory=dict)
 
     @property
@@ -76,15 +78,22 @@ class Request:
         """The prices: the given framework's, or the engine's, or the default ones for the job."""
         given = checked_framework(self.framework)
         profile = PROFILES[given] if isinstance(given, str) else given or self.engine.profile
-        profile = profile or (SERVING if self.serving else PLAIN)
+        profile = profile or (SERVING if self.serving else COMPILED)
         narrow = (self.matmul_format or "fp8") if self.fp8_matmuls and self.optimizer else None
         profile = replace(profile, tf32=self.tf32, matmul_format=narrow)
-        return replace(profile, **self.switches)  # type: ignore[arg-type]
+        overlaps = {key: is_on for key, is_on in self.switches.items() if key != "compile"}
+        return replace(profile, **overlaps)  # type: ignore[arg-type]
+
+    @property
+    def fuses_operators(self) -> bool:
+        """Whether chains of elementwise operators, norms and losses each run as one kernel."""
+        compiles = self.engine.compiles if self.compile is None else self.compile
+        return compiles or self.engine.has_fused_kernels
 
     @property
     def switches(self) -> dict[str, bool]:
         """The engine's settings that were given, by their keywords."""
-        given = {"tp_overlap": self.tp_overlap, "dp_overlap": self.dp_overlap}
+        given = {keyword: getattr(self, keyword) for keyword in SWITCHES}
         return {keyword: is_on for keyword, is_on in given.items() if is_on is not None}
 
     @property

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 import msgspec
 
 from shardplan.layout.layout import Layout
+from shardplan.request.constraints import takes_chunks
 from shardplan.result.legal_splits import check_splits
 from shardplan.result.record import PlanRecord
 from shardplan.search.baselines import BEST_RECIPE
+from shardplan.search.candidates import takes_micro_batches
 
 
 class _Tensor(msgspec.Struct):
@@ -38,6 +40,11 @@ def check_parts(plan: PlanRecord) -> None:
         raise ValueError("a count is less than 1")
     if math.prod(plan.mesh) * plan.stages != context.cluster.devices or len(stages) != plan.stages:
         raise ValueError("its mesh and stages don't make up its cluster")
+    if plan.schedule and not (
+        takes_chunks(plan.schedule, plan.virtual_stages)
+        and takes_micro_batches(plan.schedule, plan.stages, plan.micro_batches)
+    ):
+        raise ValueError("its schedule doesn't suit its stages")
     if not nodes == {*plan.operators} == {name for each in stages for name in each["operators"]}:
         raise ValueError("its operators are not those of its graph")
     used = {*nodes, *graph.tensors, *(each["tensor"] for each in plan.collectives)}

@@ -18,7 +18,7 @@ from shardplan.result.record import (
 )
 from shardplan.result.stage_readout import Collective, StageReadout, TimeKind
 from shardplan.search.solution import Solution
-from shardplan.step.stages import Stages
+from shardplan.step.pipeline.stages import Stages
 from shardplan.units import NS_PER_SECOND
 
 

@@ -14,7 +14,7 @@ from shardplan.hardware.collectives import CollectiveKind
 from shardplan.layout.layout import Layout
 from shardplan.layout.shares import as_slice, share
 from shardplan.request.precision import Storage
-from shardplan.request.recipe import ExpertLayout, Method
+from shardplan.request.recipe import ExpertLayout, Method, ScheduleName
 from shardplan.request.recipe_engine import Fit
 from shardplan.request.request import Request
 from shardplan.units import show_bytes, show_seconds
@@ -85,6 +85,7 @@ class RecipeRecord(TypedDict):
     zero: int
     recompute: Mode
     sequence_parallel: bool
+    schedule: NotRequired[ScheduleName | None]
 
 
 class BaselineRecord(TypedDict):
@@ -186,6 +187,7 @@ class PlanRecord(
     micro_batches: int
     stages: int
     virtual_stages: int = 1
+    schedule: ScheduleName | None = None  # of a training pipeline
     pipeline: list[StageRecord] = []
     recomputed: dict[str, Mode] = {}
     loss_chunks: int = 1

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardplan.cost.operator_prices import pass_shares
 from shardplan.cost.options import Options
 from shardplan.cost.pricing import Pricing
 from shardplan.cost.tensor_options import TensorOptions
@@ -17,13 +18,14 @@ from shardplan.layout.resharding import CollectiveCosts
 from shardplan.layout.storage import Stored
 from shardplan.request.engine import Engine
 from shardplan.request.profiles import Profile
+from shardplan.request.recipe import usual_schedule
 from shardplan.request.request import pins_of
 from shardplan.result.record import PlanRecord, StageLayouts
 from shardplan.search.solution import Solution, priced
 from shardplan.step.kinds import Copy
 from shardplan.step.micro_batches import MicroBatches
-from shardplan.step.schedule import Schedule
-from shardplan.step.stages import Stages
+from shardplan.step.pipeline.schedule import PassShares, Schedule
+from shardplan.step.pipeline.stages import Stages
 from shardplan.step.step import Step
 
 
@@ -33,12 +35,14 @@ def restored(plan: PlanRecord, engine: Engine | None = None) -> tuple[Solution, 
     request, cluster = plan._context.request, plan._context.cluster
     if engine not in (None, request.target) and request.engine.mirrors_forward:
         request = replace(request, target=None)
-    schedule = Schedule(plan.stages, plan.micro_batches, plan.virtual_stages)
+    name = plan.schedule or usual_schedule(plan.virtual_stages)
     try:
         graph = from_document(plan._context.graph)
         devices = cluster.devices // plan.stages
         pins = pins_of(request, graph, devices)
         stages = Stages(whole := Step.of(graph, request, pins))
+        shares = pass_shares(whole, cluster.device) if plan.stages > 1 else PassShares()
+        schedule = Schedule(plan.stages, plan.micro_batches, plan.virtual_stages, name, shares)
         mesh = mesh_of(plan)
         collective_costs = CollectiveCosts(cluster, mesh, whole.profile.doubling_seconds)
         pricing = Pricing(

@@ -19,7 +19,7 @@ from shardplan.step.keys import Boundary, CostKey, Extra, OnTensor, memory_kind
 from shardplan.step.kinds import Edge, RedistributionKind
 from shardplan.step.lifetimes import MemoryKind
 from shardplan.step.nodes import PlacedEdge
-from shardplan.step.stages import Stages
+from shardplan.step.pipeline.stages import Stages
 
 EdgeMoves = dict[RedistributionKind, tuple[Move, ...]]
 TimeKind = Literal["compute", "recomputation", "communication", "optimizer"]
@@ -58,7 +58,8 @@ class StageReadout:
         self.chunks, self._point = solution.cuts[number], solution.points[number]
         self._micro_batches = solution.schedule.micro_batches
         self.in_flight = solution.schedule.in_flight(number)
-        self._stage = stages.stage(self.chunks)  # its solution may be that of one like it
+        # Its solution may be that of one like it.
+        self._stage = stages.stage(self.chunks, solution.schedule)
         self.blocks = [block for chunk in self.chunks for block in chunk]
         self._blocks = set(self.blocks)
         choices = np.zeros(len(self._step.nodes.kinds), dtype=np.intp)
@@ -179,7 +180,7 @@ class StageReadout:
                     count = 1 if kind in step.engine.once_a_step else self._micro_batches
                     yield from ((run, count) for run in _runs(_PHASES[kind], name, moves[kind]))
                 block = step.nodes.recomputed_with(placed, placed_edge) if edge.reruns else 0
-                if self.is_in(edge.reruns, block):
+                if self.is_in(self._options.tensors[placed.kind].modes_that_repeat(edge), block):
                     again = _runs("backward", name, moves["forward"])
                     yield from ((run, self._micro_batches) for run in again)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from shardplan.cost.masks import Mask
 from shardplan.graph.recomputation import MODES
 from shardplan.request.constraints import Constraints
-from shardplan.request.recipe import ExpertLayout, Recipe
+from shardplan.request.recipe import SPLIT_BACKWARD, ExpertLayout, Recipe
 from shardplan.request.request import Request
 from shardplan.search.candidate_bounds import ProvenBounds
 from shardplan.search.candidates import Candidate, Space
@@ -18,7 +18,7 @@ from shardplan.search.scope import Effort, Scope
 from shardplan.search.search import CandidateSearch, SearchResult
 from shardplan.search.solution import Solution
 from shardplan.search.tables import Tables
-from shardplan.step.schedule import Schedule
+from shardplan.step.pipeline.schedule import Schedule
 
 # Recipes are quick to solve, so they are tuned to this share of the request's gap.
 _SHARE_OF_GAP = 0.25
@@ -78,6 +78,7 @@ def recipe_of(space: Space, candidate: Candidate, mask: Mask, schedule: Schedule
         zero=mask.zero or 0,
         recompute=mask.recompute or "none",
         sequence_parallel=degrees["tp"] == 1 or space.sizes.decodes or bool(is_sequence_parallel),
+        schedule=schedule.name if schedule.name in SPLIT_BACKWARD else None,
     )
 
 

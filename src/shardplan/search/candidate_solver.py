@@ -23,9 +23,9 @@ from shardplan.search.solution import Solution
 from shardplan.solver.exact.least_memory import least_memory
 from shardplan.solver.problem import Point, Problem, Table
 from shardplan.solver.search import Search
-from shardplan.step.cuts import best_cuts, even_stages, loaded
-from shardplan.step.schedule import Schedule
-from shardplan.step.stages import Chunks, Stages
+from shardplan.step.pipeline.cuts import best_cuts, even_stages, loaded
+from shardplan.step.pipeline.schedule import Schedule
+from shardplan.step.pipeline.stages import Chunks, Stages
 
 # Past this many blocks, only even cuts are tried.
 MAX_BLOCKS_TO_CUT = 512
@@ -46,8 +46,7 @@ class CandidateSolver:
 
     A *cutoff* is the time of a plan that is known from elsewhere. Work stops once the bound is
     within the gap of the cutoff, or of `best`. A stage's cost is what a step would take if every
-    stage were like it. A step is one micro-batch through every stage, and then the slowest stage
-    for the other micro-batches. That only rises with each cost, so stages' bounds bound the step.
+    stage were like it. A step only rises with each cost, so stages' bounds bound the step.
     """
 
     def __init__(
@@ -65,7 +64,7 @@ class CandidateSolver:
         # By the stage's signature, and then by the micro-batches in flight.
         self._solves: dict[Hashable, dict[float, _StageSolve]] = {}
         self._in_flight = [schedule.in_flight(stage) for stage in range(schedule.stages)]
-        is_1f1b = schedule.stages > 1 and schedule.virtual_stages == 1
+        is_1f1b = schedule.stages > 1 and schedule.name == "1f1b"
         self._moves_cuts = (
             is_1f1b and not masked.mask.is_recipe and stages.count <= MAX_BLOCKS_TO_CUT
         )
@@ -156,7 +155,8 @@ class CandidateSolver:
                 self._choose_cuts()
 
     def _price(self, stage: int, solve: _StageSolve, cutoff_ns: float) -> None:
-        structure, last_prices = self._stages.stage(self._cuts[stage]), self._effort.memory_prices
+        structure = self._stages.stage(self._cuts[stage], self._schedule)
+        last_prices = self._effort.memory_prices
         solve.cutoff_ns = cutoff_ns
         solve.done.add("price")
         solve.search.price(cutoff_ns, last_prices.get(structure))
@@ -174,8 +174,7 @@ class CandidateSolver:
         """The cost at which one stage would make the step as slow as the step's cutoff."""
         if self._schedule.stages == 1 or cutoff_ns == math.inf:
             return cutoff_ns
-        others_ns = sum(self._stage_bounds) - self._stage_bounds[stage]
-        return (cutoff_ns - self._schedule.combined(others_ns, 0)) / self._schedule.combined(1, 1)
+        return self._schedule.cost_for(cutoff_ns, stage, self._stage_bounds)
 
     def _solve(self, stage: int) -> _StageSolve:
         chunks, effort = self._cuts[stage], self._effort
@@ -187,7 +186,7 @@ class CandidateSolver:
         return alike[in_flight]
 
     def _problem(self, stage: int, chunks: Chunks) -> Problem:
-        structure, passes = self._stages.stage(chunks), self._schedule.passes
+        structure, passes = self._stages.stage(chunks, self._schedule), self._schedule.passes
         return self._masked.problem(
             structure, passes, self._in_flight[stage], self._effort.limit_bytes
         )

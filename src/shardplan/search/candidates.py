@@ -2,15 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
+from shardplan.cost.operator_prices import pass_shares
 from shardplan.cost.recipes import FOLDED, PURPOSES, Purpose, outside_experts
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES, Mesh, divisors, factorisations
-from shardplan.request.constraints import DEGREES, Constraints
+from shardplan.request.constraints import DEGREES, Constraints, takes_chunks
+from shardplan.request.recipe import ScheduleName, usual_schedule
 from shardplan.search.model_sizes import ModelSizes
-from shardplan.step.schedule import Schedule
+from shardplan.step.pipeline.schedule import PassShares, Schedule
 from shardplan.step.step import Step
 
 # Unless a count is given, the search interleaves up to this many virtual stages, and only where
@@ -41,6 +44,7 @@ class Space:
 
     def __init__(self, step: Step, cluster: Cluster) -> None:
         self.request, self.sizes = step.request, ModelSizes.of(step)
+        self._step, self._device = step, cluster.device
         self.devices, self._per_node = cluster.devices, cluster.per_node
         self.mesh = step.request.mesh or step.pins.fine_mesh  # the only one, if there is no choice
 
@@ -70,17 +74,33 @@ class Space:
         return [each for each in every if len(each.mesh.sizes) <= MAX_SEARCHED_AXES] or every
 
     def schedules(self, asked: Constraints, stages: int, micro_batches: int) -> list[Schedule]:
-        """Interleaving takes micro-batches in groups, one for each stage."""
+        """Those that the request and its engine allow, with the fewest chunks first."""
         if self.sizes.decodes and stages == 1 and micro_batches > 1 and asked.micro_batch == "auto":
             return []  # they would read the weights again, and have no bubble to fill
-        interleaved = range(2, MAX_VIRTUAL_STAGES + 1) if stages > 1 else ()
+        if stages == 1:
+            is_allowed = asked.virtual_stages in ("auto", 1)
+            is_allowed &= asked.schedule in (None, "auto", "1f1b")
+            return [Schedule(1, micro_batches)] if is_allowed else []
+        interleaved = range(2, MAX_VIRTUAL_STAGES + 1)
         counts = [1, *(v for v in interleaved if -self.sizes.layers % (stages * v) <= _MOST_SHORT)]
+        if asked.schedule == "dualpipe-v":
+            counts = [2]
         return [
-            Schedule(stages, micro_batches, count)
+            Schedule(stages, micro_batches, count, name, self._shares)
             for count in (counts if asked.virtual_stages == "auto" else [asked.virtual_stages])
-            if count == 1 or (stages > 1 and micro_batches % stages == 0)
-            if stages == 1 or self.sizes.has_chunks(stages * count)
+            if self.sizes.has_chunks(stages * count)
+            for name in self._schedule_names(asked, count)
+            if takes_chunks(name, count) and takes_micro_batches(name, stages, micro_batches)
         ]
+
+    @cached_property
+    def _shares(self) -> PassShares:
+        return pass_shares(self._step, self._device)
+
+    def _schedule_names(self, asked: Constraints, chunks: int) -> Sequence[ScheduleName]:
+        if asked.schedule == "auto":
+            return self.request.engine.schedule_names
+        return [asked.schedule or usual_schedule(chunks)]
 
     def micro_batch(self, candidate: Candidate) -> int | None:
         """The sequences in one, on each replica of a recipe."""
@@ -144,6 +164,13 @@ class Space:
                 kept.sort(key=lambda axis: axis[1] == "cp")
             sizes, purposes = zip(*kept, strict=True)
             yield Candidate(Mesh.unnamed(sizes), stages, 1, purposes)
+
+
+def takes_micro_batches(schedule: ScheduleName, stages: int, micro_batches: int) -> bool:
+    """All but 1F1B and DualPipeV take them in groups, with one for each stage."""
+    if schedule == "dualpipe-v":
+        return micro_batches >= 2 * stages
+    return schedule == "1f1b" or micro_batches % stages == 0
 
 
 def _purposes(mesh: Mesh) -> Iterator[tuple[Purpose, ...]]:

@@ -20,7 +20,7 @@ from shardplan.cost.masks import Masked
 from shardplan.solver.exact.relaxation import Relaxation
 from shardplan.solver.problem import Indices, Problem, Table
 from shardplan.step.keys import memory_kind
-from shardplan.step.stages import Stages
+from shardplan.step.pipeline.stages import Stages
 
 _MAX_PRICES = 5
 # The first price to try, as `PriceHint` has it, and how it rises if that is too low.

@@ -75,6 +75,10 @@ def _why_not(space: Space, asked: Constraints) -> str:
     if (chunks := recipe.pp * recipe.virtual_stages) > 1 and not sizes.has_chunks(chunks):
         return f"the model has {sizes.layers} layers to cut between, too few for {chunks} stages"
     if not space.recipes(asked):
+        if asked.schedule == "dualpipe-v":
+            return "--schedule dualpipe-v needs two layers and two micro-batches for each stage"
+        if asked.schedule in ("interleaved", "zero-bubble"):
+            return f"--schedule {asked.schedule} needs --pp to divide the number of micro-batches"
         if recipe.virtual_stages > 1:
             return "--virtual-stages needs --pp, and a number of micro-batches that --pp divides"
         where = f"mesh {request.mesh}" if request.mesh else f"{devices} devices"

@@ -10,8 +10,8 @@ from shardplan.request.constraints import Constraints
 from shardplan.search.candidates import Candidate
 from shardplan.search.tables import Tables
 from shardplan.solver.exact.relaxation import Prices
-from shardplan.step.schedule import Schedule
-from shardplan.step.stages import Stage
+from shardplan.step.pipeline.schedule import Schedule
+from shardplan.step.pipeline.stages import Stage
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Scope:
         return sorted({candidate.micro_batches for candidate in self.candidates})
 
     def schedules(self, candidate: Candidate) -> list[Schedule]:
-        """They differ in their number of virtual stages."""
+        """They differ in their name, or their number of virtual stages."""
         stages, micro_batches = candidate.stages, candidate.micro_batches
         return self.tables.space.schedules(self.constraints, stages, micro_batches)
 

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardplan.cost.masks import Mask, mask_of
+from shardplan.request.recipe import SPLIT_BACKWARD
 from shardplan.search.attempt import WELL_UNDER, Attempt
 from shardplan.search.candidate_bounds import CandidateBounds, ProvenBounds
 from shardplan.search.candidate_order import FineCandidates, coarse_candidates
@@ -258,5 +259,5 @@ def free_search(
 
 
 def _complexity(solution: Solution) -> tuple[int, ...]:
-    stages, micro_batches, virtual_stages = solution.schedule
-    return stages, virtual_stages, micro_batches, len(solution.mesh.sizes)
+    stages, micro_batches, virtual_stages, name, _ = solution.schedule
+    return stages, name in SPLIT_BACKWARD, virtual_stages, micro_batches, len(solution.mesh.sizes)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from shardplan.cost.masks import Mask, unmasked
 from shardplan.cost.options import Options
@@ -9,8 +10,8 @@ from shardplan.cost.pricing import Pricing
 from shardplan.hardware.mesh import Mesh
 from shardplan.search.candidates import Candidate
 from shardplan.solver.problem import Indices, Point
-from shardplan.step.schedule import Schedule
-from shardplan.step.stages import Chunks, Stages
+from shardplan.step.pipeline.schedule import Schedule
+from shardplan.step.pipeline.stages import Chunks, Stages
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Solution:
             Pricing(options), stages, self.schedule, self.cuts, [p.choices for p in self.points]
         )
 
-    @property
+    @cached_property
     def step_ns(self) -> float:
         """The step's time."""
         return self.schedule.step_ns([point.cost for point in self.points])
@@ -57,7 +58,7 @@ def priced(
     """Each stage's time and memory under its choices, which are among all the options."""
     every, points = unmasked(pricing), []
     for stage, chunks in enumerate(cuts):
-        in_flight = schedule.in_flight(stage)
-        problem = every.problem(stages.stage(chunks), schedule.passes, in_flight, math.inf)
+        part, in_flight = stages.stage(chunks, schedule), schedule.in_flight(stage)
+        problem = every.problem(part, schedule.passes, in_flight, math.inf)
         points.append(problem.evaluate(choices[stage]))
     return Solution(pricing, schedule, cuts, points)

@@ -17,7 +17,7 @@ from shardplan.request.request import Request
 from shardplan.search.candidates import Candidate, Space
 from shardplan.solver.exact.relaxation import Prices
 from shardplan.step.micro_batches import MicroBatches
-from shardplan.step.stages import Stage, Stages
+from shardplan.step.pipeline.stages import Stage, Stages
 from shardplan.step.step import Step
 
 # How many tables' entries are kept for later searches. Lists of options count as some more.

@@ -16,6 +16,7 @@ from shardplan.graph.usage import usages
 from shardplan.layout.arrangements import plain_slots
 from shardplan.layout.layout import Shape
 from shardplan.operators.families.cached_attention import Cached
+from shardplan.operators.families.routing import Combine
 from shardplan.operators.registry import build
 from shardplan.operators.work import Usage
 from shardplan.request.parameters import in_fp8, is_sparse_lookup, storages
@@ -46,6 +47,13 @@ def caller_of(caller: OperatorKind, shape: Shape, uneven: bool) -> OperatorKind:
     slots = plain_slots(shape, uneven)
     info = replace(caller.info, inputs=(shape,))
     return caller._replace(info=info, slots=slots, roles=(None,) * len(slots))
+
+
+def _without_combined_rows(node: Node, usage: Usage) -> Usage:
+    """Where rows are weighted before the experts' last matmul, adding them up keeps none."""
+    if not isinstance(node.info, Combine):
+        return usage
+    return replace(usage, kept=replace(usage.kept, inputs=usage.kept.inputs - {0}))
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,9 @@ class Classifier:
     @cached_property
     def _usages(self) -> Sequence[Usage]:
         used = usages(self.graph, self.gradients, self.fused)
-        if self.request.engine.fuses_operators:
+        if self.request.profile.weighs_rows_early:
+            used = list(map(_without_combined_rows, self.graph.nodes, used))
+        if self.request.fuses_operators:
             return used
         return [replace(usage, unfused=True) for usage in used]
 
@@ -98,6 +108,7 @@ class Classifier:
             [block for block in self.blocks if block.name and may_recompute],
             whole_layers=profile.reruns_whole_layers,
             keeps_scores=bool(profile.score_passes),
+            alternate_matmuls=profile.reruns_alternate_matmuls,
         )
 
     @cached_property

@@ -46,9 +46,15 @@ class Overlapped(NamedTuple):
     side: Boundary
 
 
+class Blocking(NamedTuple):
+    """An edge to or from the experts, in a stage that has no other work to run beside it."""
+
+    edge: Edge
+
+
 NodeKey = int | OnTensor[Copy] | Switch
 # The cost of a `source` copy is a parameter's update, and of a `shared` one the sum of gradients.
-CostKey = int | Extra | OnTensor[Copy | Edge | Boundary | Overlapped]
+CostKey = int | Extra | OnTensor[Copy | Edge | Boundary | Overlapped | Blocking]
 UseKey = Statistics | OnTensor[Holding]
 
 

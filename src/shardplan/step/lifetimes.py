@@ -14,7 +14,8 @@ from shardplan.step.kinds import Copy, Port, TensorKind
 
 MemoryKind = Literal["weights", "gradients", "optimizer", "kv_cache", "activations", "temporaries"]
 # If a parameter's gradient is copied to the optimiser, it is also `sent`, and `cast` on arrival.
-Content = Literal["value", "gradient", "state", "sent", "cast"]
+# Otherwise the optimiser may have it `widened`, for as long as its update takes.
+Content = Literal["value", "gradient", "state", "sent", "cast", "widened"]
 # The share of a buffer that is held under each option of a switch. Empty if none decides it.
 Shares = tuple[float, ...]
 
@@ -59,11 +60,12 @@ class Clock:
     turn: int  # when the outputs are taken
     training: bool
     copies_gradients: bool = False  # to the optimiser's tensors, instead of adding them in place
+    has_update: bool = False  # a last moment, for an optimiser that takes memory of its own
 
     @property
     def moments(self) -> int:
         """How many there are."""
-        return 2 * self.turn + 1 if self.training else self.turn + 1
+        return 2 * self.turn + 1 + self.has_update if self.training else self.turn + 1
 
     def backward(self, moment: int) -> int:
         """When the operator of this moment runs backward."""
@@ -185,12 +187,15 @@ def gradient_spans(
         return Holding(copy, "gradient", "temporaries", tensor.before(copy) if in_place else None)
 
     for reading, moment in () if tensor.looked_up else arrivals.items():
-        yield passing(reading.port), reading, moment, moment + 1
+        end = clock.backward(reading.early) if in_place else moment  # a bucket waits, then travels
+        yield passing(reading.port), reading, moment, end + 1
     if "shared" in tensor.copies:
         yield passing("shared"), None, first if in_place else first + 1, last + 1
     if tensor.storage:
         yield Holding("source", "gradient", "gradients"), None, 0, clock.moments
         yield Holding("source", "state", "optimizer"), None, 0, clock.moments
+        if clock.has_update:
+            yield Holding("source", "widened", "optimizer"), None, clock.moments - 1, clock.moments
         if clock.copies_gradients:
             copy = tensor.copies[-1] if "shared" in tensor.copies else readings[0].port
             landing = clock.backward(readings[0].early)

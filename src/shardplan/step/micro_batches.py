@@ -8,7 +8,7 @@ from shardplan.graph.batch import divided, divided_shape
 from shardplan.graph.graph import Graph
 from shardplan.graph.slots import SlotMap
 from shardplan.step.classify import caller_of
-from shardplan.step.stages import Stages
+from shardplan.step.pipeline.stages import Stages
 from shardplan.step.step import Step
 
 _UNCUT = (

@@ -15,6 +15,7 @@ from shardplan.hardware.kernels import (
     within_power_limit,
 )
 from shardplan.operators.families.attention import Attention
+from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.families.cross_entropy import CrossEntropy
 from shardplan.operators.families.grouped_matmul import (
     is_unsplit_grouped_matmul,
@@ -51,9 +52,16 @@ def work_seconds(
     if profile.launch_share != 1:
         launch_seconds = profile.launch_share * device.fit.launch_seconds
         device = replace(device, fit=replace(device.fit, launch_seconds=launch_seconds))
+    if profile.cache_efficiency and isinstance(info, Cached):
+        device = replace(
+            device, fit=replace(device.fit, memory_efficiency=profile.cache_efficiency)
+        )
     if profile.tf32:
         device = with_tf32(device)
-    device = within_power_limit(device, profile.flops_per_joule)
+    is_blackwell = device.fp4_gain > 0
+    device = within_power_limit(
+        device, profile.blackwell_flops_per_joule if is_blackwell else profile.flops_per_joule
+    )
     if operator.fp8:
         narrow = profile.matmul_format or "fp8"
         kernels = [replace(k, matmul=k.matmul and replace(k.matmul, dtype=narrow)) for k in kernels]
@@ -112,7 +120,10 @@ def _attention_seconds(
         return np.maximum(seconds, (matmuls.launches + 1) * profile.host_seconds)
     if profile.attention_efficiency is None:
         return _seconds(fused, device, profile)
-    rate = profile.attention_efficiency * peak_flops_per_second(device, fused.matmul.dtype)
+    rate = peak_flops_per_second(device, fused.matmul.dtype) * device.fit.compute_efficiency
+    rate *= profile.attention_efficiency
     seconds = fused.matmul.flops / min(rate, profile.most_attention_flops_per_second or rate)
     seconds = seconds * (profile.attention_backward_time if backward else 1)
-    return np.maximum(device.fit.launch_seconds + seconds, profile.host_seconds)
+    moving_seconds = kernel_seconds(device, Kernel(fused.moved_bytes))
+    seconds = np.maximum(device.fit.launch_seconds + seconds, moving_seconds)
+    return np.maximum(seconds, profile.host_seconds)

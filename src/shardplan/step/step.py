@@ -17,6 +17,9 @@ from shardplan.graph.graph import Graph
 from shardplan.graph.layers import Block, blocks
 from shardplan.graph.slots import SlotMap
 from shardplan.graph.usage import fused_tensors, with_gradients
+from shardplan.hardware.collectives import Routing
+from shardplan.operators.families.grouped_matmul import GroupedMatMul
+from shardplan.operators.families.routing import Combine, Dispatch
 from shardplan.request.engine import Engine
 from shardplan.request.parameters import trained
 from shardplan.request.pins import Pins
@@ -27,7 +30,8 @@ from shardplan.step.kinds import Kinds, TensorKind
 from shardplan.step.lifetimes import Clock
 from shardplan.step.nodes import Nodes
 from shardplan.step.places import PlaceFinder, Places
-from shardplan.step.timeline import timeline_of
+from shardplan.step.pools import Pools
+from shardplan.step.timeline import prefetching, timeline_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +47,7 @@ class Step:
     kinds: Kinds
     nodes: Nodes
     places: Places
+    pools: Pools
     micro_batches: int = 1
 
     @classmethod
@@ -50,17 +55,25 @@ class Step:
         """The step over the whole batch."""
         engine, operators = request.engine, with_callers(graph)
         gradients = with_gradients(graph, trained(graph, request))
-        fused = fused_tensors(graph, pins.on_results(graph)) if engine.fuses_operators else set()
+        fused = fused_tensors(graph, pins.on_results(graph)) if request.fuses_operators else set()
         slot_map, layers = SlotMap(graph, request.allow_uneven), blocks(graph, fused)
-        clock = Clock(len(graph.nodes), bool(gradients), engine.updates_one_tensor)
+        training = bool(gradients)
+        clock = Clock(
+            len(graph.nodes),
+            training,
+            engine.updates_one_tensor,
+            training and engine.widens_gradients,
+        )
 
         kinds = Classifier(graph, request, pins, slot_map, layers, gradients, fused).kinds(
             operators
         )
         nodes = Nodes.of(operators, kinds, layers)
-        timeline = timeline_of(graph, operators, kinds, nodes, clock, engine.prefetches_parameters)
+        windows = prefetching(graph, layers, request)
+        timeline = timeline_of(graph, operators, kinds, nodes, clock, windows)
         places = PlaceFinder(kinds, nodes, timeline, layers).places(operators, request.profile)
-        return cls(graph, request, pins, slot_map, layers, clock, kinds, nodes, places)
+        pools = Pools.of(kinds, nodes, layers, request.profile.bucket_bytes)
+        return cls(graph, request, pins, slot_map, layers, clock, kinds, nodes, places, pools)
 
     @property
     def engine(self) -> Engine:
@@ -76,6 +89,19 @@ class Step:
     def decodes(self) -> bool:
         """Whether it reads a KV cache."""
         return any(tensor.cache for tensor in self.kinds.tensors)
+
+    def routing(self, tensor: TensorKind) -> Routing | None:
+        """How a tensor travels, if it has the rows that go to the experts, or come back."""
+        operators = self.kinds.operators
+        made_by = tensor.producer and operators[tensor.producer.operator].info
+        readers = (operators[port.operator].info for port in tensor.readers if port.position == 0)
+        choices = next((info.k for info in readers if isinstance(info, Combine)), 0)
+        if isinstance(made_by, Dispatch) and tensor.shape == made_by.outputs[0]:
+            choices = int(made_by.inputs[2][-1])
+        if not choices:
+            return None
+        loads = (each.info.imbalance for each in operators if isinstance(each.info, GroupedMatMul))
+        return Routing(choices, max(loads, default=1.0), self.profile.tp_overlap)
 
     def kind_of(self, tensor: str) -> TensorKind:
         """A tensor's kind, by its name."""

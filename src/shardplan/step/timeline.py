@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardplan.graph.graph import Graph
+from shardplan.graph.layers import Block
 from shardplan.graph.parts import Node
 from shardplan.graph.usage import neighbouring_matmuls
+from shardplan.request.request import Request
 from shardplan.step.kinds import Kinds
 from shardplan.step.lifetimes import Clock, Reading
 from shardplan.step.nodes import Nodes
@@ -20,13 +22,31 @@ class Timeline(NamedTuple):
     readings: dict[str, list[Reading]]
 
 
+def prefetching(graph: Graph, blocks: Sequence[Block], request: Request) -> list[tuple[int, int]]:
+    """For each operator, the first and the last during which its parameters may be in flight.
+
+    An engine with buckets works a layer ahead, and any other that prefetches one matmul ahead.
+    """
+    has_buckets = bool(request.profile.bucket_bytes)
+    if not (has_buckets or request.engine.prefetches_parameters):
+        return []
+    windows = list(zip(*neighbouring_matmuls(graph), strict=True))
+    if has_buckets and sum(block.name is not None for block in blocks) > 1:
+        padded = [blocks[0], *blocks, blocks[-1]]
+        for before, block, after in zip(padded, blocks, padded[2:], strict=False):
+            if block.name:
+                size = block.end - block.start
+                windows[block.start : block.end] = [(before.start, after.end - 1)] * size
+    return windows
+
+
 def timeline_of(
     graph: Graph,
     operators: Sequence[Node],
     kinds: Kinds,
     nodes: Nodes,
     clock: Clock,
-    prefetches: bool,
+    windows: Sequence[tuple[int, int]],
 ) -> Timeline:
     """It goes from the last operator to the first, since an operator depends on its readers.
 
@@ -35,7 +55,6 @@ def timeline_of(
     """
     readings: dict[str, list[Reading]] = defaultdict(list)
     moments = [0] * len(operators)
-    before, after = neighbouring_matmuls(graph) if prefetches else ([], [])
     for index, operator in reversed([*enumerate(operators)]):
         usage, later = kinds.operators[kinds.of_operator[index]].usage, readings[operator.name]
         moment = moments[index] = later[0].moment if usage.fused_output else min(index, clock.turn)
@@ -43,7 +62,7 @@ def timeline_of(
         reach = max(ends, default=0) if operator.info.view else 0
         for name in operator.inputs:
             port, node = nodes.of_tensor[name].readers[-1 - len(readings[name])]
-            is_prefetched = index < len(before) and graph.tensors[name].parameter
-            window = (before[index], after[index]) if is_prefetched else (moment, moment)
+            is_prefetched = index < len(windows) and graph.tensors[name].parameter
+            window = windows[index] if is_prefetched else (moment, moment)
             readings[name].append(Reading(port, node, moment, reach, *window))
     return Timeline(clock, moments, {name: readings[name][::-1] for name in nodes.of_tensor})

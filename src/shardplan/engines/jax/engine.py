@@ -23,7 +23,7 @@ class Jax(Engine):
     schedules = decodes = quantizes = False
     least_micro_batch = 2  # `jnp.matmul` squeezes a batch of one, so its equations differ
     uneven_shards = "none"  # one program takes shards of one shape
-    once_a_step = ()
+    once_a_step, shares_gathers = (), False
 
     def runs(
         self, info: OperatorInfo, strategies: Sequence[Layout], mesh_sizes: MeshSizes

@@ -85,6 +85,7 @@ def _run_of(engine: RecipeEngine, graph: Graph, plan: PlanRecord) -> Run:
     assert plan.recipe
     context, (solution, stages) = plan._context, restored(plan)
     workload = engine.workload(graph, context.request, context.cluster, context.storages)
+    engine.check_release(workload)
     return with_memory(Run(workload, Recipe(**plan.recipe), context.experts), solution, stages)
 
 

@@ -9,6 +9,7 @@ from shardplan.engines.launch.load import Load
 from shardplan.engines.literals import bash_array, when
 from shardplan.engines.support import recipe_engines
 from shardplan.hardware.makers import devices_per_host, family_of, lacks_fp8
+from shardplan.request.measured import SERVING_RUNS
 from shardplan.request.recipe import Method
 from shardplan.request.recipe_engine import Fit, RecipeEngine, Run, StageMemory, broken
 from shardplan.request.request import Serving
@@ -49,7 +50,7 @@ class Replica:
 class ServingEngine(RecipeEngine):
     """A server is one launch of it, and holds one or more replicas."""
 
-    serves = True
+    serves, measured = True, SERVING_RUNS
     expert_layouts = (None, "whole", "sliced")
 
     command: str  # up to the arguments that are written here

@@ -1,8 +1,8 @@
 """What the training frameworks that are launched with a recipe share."""
 
 from shardplan.engines.support import recipe_engines
+from shardplan.errors import either
 from shardplan.hardware.makers import lacks_fp8
-from shardplan.request.profiles import BUCKETED
 from shardplan.request.recipe_engine import RecipeEngine, Run, broken
 from shardplan.request.workload import Workload
 
@@ -10,8 +10,6 @@ from shardplan.request.workload import Workload
 class TrainingEngine(RecipeEngine):
     """It trains every parameter with Adam, and sends parameters and gradients in buckets."""
 
-    profile = BUCKETED
-    trains_in_fp8 = False
     for_other_models = "plan again with --target torch, and export to torch"
 
     def refusals(self, workload: Workload) -> list[str]:
@@ -21,15 +19,17 @@ class TrainingEngine(RecipeEngine):
             return [f"runs training steps, and this plan decodes; {instead}"]
         if None in workload.optimizers:
             return ["runs training steps; plan again without --inference"]
+        schedule = request.constraints.schedule
         return broken(
             {
+                f"has no {schedule} schedule; plan again with --schedule"
+                f" {either(self.schedule_names)}, or with none": (
+                    schedule not in (None, "auto", *self.schedule_names)
+                ),
                 "gets no settings for adapters; plan again without --lora, or with --target torch"
                 " to export to torch": request.adapters,
                 "gets no settings for quantised types; plan again with --precision bf16-mixed, and"
-                " without --weights or --compute": (
-                    (request.fp8_matmuls and not self.trains_in_fp8)
-                    or any(each.groups for each in workload.storages)
-                ),
+                " without --weights": any(each.groups for each in workload.storages),
                 f"can't multiply in FP8 on {device.name!r}; plan again with --precision bf16-mixed,"
                 " and without --compute": (request.fp8_matmuls and lacks_fp8(device)),
                 "gets settings for Adam and AdamW only; plan again with --optimizer adamw": (

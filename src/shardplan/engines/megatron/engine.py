@@ -4,16 +4,11 @@ The names and rules are those of megatron/training/arguments.py and megatron/cor
 """
 
 import itertools
-import math
 import shlex
-from collections.abc import Sequence
 
 from shardplan.engines.launch.trainers import TrainingEngine
 from shardplan.engines.literals import bash_array, when
-from shardplan.hardware.dtypes import element_bytes
-from shardplan.hardware.kernels import Amount
-from shardplan.layout.storage import Stored
-from shardplan.request.precision import Storage
+from shardplan.request.measured import MEGATRON_RUNS
 from shardplan.request.profiles import CURRENT_MEGATRON
 from shardplan.request.recipe import Method
 from shardplan.request.recipe_engine import Run, broken
@@ -36,13 +31,7 @@ _MATMUL_FORMATS = {
     "mxfp8": ["--fp8-format e4m3", "--fp8-recipe mxfp8", "--fp8-param-gather"],
     "nvfp4": ["--fp4-format e2m1", "--fp4-recipe nvfp4", "--fp4-param-gather"],
 }
-# From `tests/benchmarks/current_runs.py`: measured over predicted time, for dense models and for
-# those with experts, and the largest share of a step that those runs wait for traffic.
-_DENSE_RANGE, _EXPERTS_RANGE = (0.95, 1.16), (0.68, 1.16)
-_MOST_DENSE_WAITING, _MOST_EXPERTS_WAITING = 1 / 3, 2 / 3
-# The runs had these chips, and at least so many parameters, and tokens in a device's micro-batch.
-_MEASURED_CHIPS = "H100", "H200", "H800", "B200", "B300", "GB200", "GB300"
-_LEAST_PARAMETERS, _LEAST_TOKENS = 7 * 10**9, 4096
+_HOST_DEVICES = 8
 # It has no list of models. These are the types whose layers the arguments of pretrain_gpt.py build.
 _MODEL_TYPES = (
     "deepseek_v2 deepseek_v3 glm4_moe gpt2 gpt_bigcode gpt_oss kimi_k2 llama ministral mistral"
@@ -54,32 +43,14 @@ class Megatron(TrainingEngine):
     """ZeRO-1 is its distributed optimiser, and ZeRO-2 and 3 are Megatron-FSDP."""
 
     name, title = "megatron", "Megatron-LM 0.21"
-    profile, switches, trains_in_fp8 = CURRENT_MEGATRON, ("tp_overlap", "dp_overlap"), True
-    counted = "Memory counts the float32 copy that its optimiser makes of any 16-bit gradients."
-
-    def optimizer_buffer_bytes(
-        self, storage: Storage, options: Sequence[Stored], stages: int
-    ) -> Amount:
-        """It widens a 16-bit gradient into a new tensor, and keeps the narrow buffer.
-
-        That is counted for the whole step. See `_copy_model_grads_to_main_grads` in
-        megatron/core/optimizer, and Megatron-FSDP's `update_main_grads`.
-        """
-        master_bytes = element_bytes(storage.master_weights)
-        return master_bytes if storage.gradient_bytes < master_bytes else 0
-
-    def measured_over_predicted(self, run: Run, waiting: float) -> tuple[float, float] | None:
-        workload, tensors = run.workload, run.workload.graph.tensors.values()
-        is_alike = (
-            workload.request.framework is None
-            and workload.compute == "bfloat16"
-            and workload.cluster.device.name in _MEASURED_CHIPS
-            and run.micro_batch * workload.sequence >= _LEAST_TOKENS * run.recipe.cp
-            and sum(math.prod(t.shape) for t in tensors if t.parameter) >= _LEAST_PARAMETERS
-        )
-        if workload.has_experts:
-            return _EXPERTS_RANGE if is_alike and waiting <= _MOST_EXPERTS_WAITING else None
-        return _DENSE_RANGE if is_alike and waiting <= _MOST_DENSE_WAITING else None
+    profile, switches = CURRENT_MEGATRON, ("tp_overlap", "dp_overlap")
+    measured = MEGATRON_RUNS
+    schedule_names = ("1f1b", "interleaved")
+    compiles, has_fused_kernels = False, True
+    # See `_copy_model_grads_to_main_grads` in megatron/core/optimizer, and Megatron-FSDP's
+    # `update_main_grads`. The next step's `zero_grad` frees the copy.
+    widens_gradients = True
+    counted = "Memory counts the float32 copy that its update makes of any 16-bit gradients."
 
     def has_model(self, model_type: str) -> bool:
         return model_type in _MODEL_TYPES
@@ -112,6 +83,9 @@ class Megatron(TrainingEngine):
                 "always overlaps parameters' traffic under ZeRO-2 and 3": (
                     request.dp_overlap is False and run.zero > 1
                 ),
+                "overlaps experts' traffic only in 16 bits": (
+                    _sends_tokens_once(run) and run.workload.compute == "float32"
+                ),
                 "needs sequence parallelism where experts meet --tp": (
                     run.workload.has_experts and recipe.tp > 1 and not recipe.sequence_parallel
                 ),
@@ -119,8 +93,29 @@ class Megatron(TrainingEngine):
         )
 
     def cautions(self, run: Run) -> list[str]:
-        reason = "can't recompute a dense MLP's activation alone, so it keeps more than was priced"
-        return broken({reason: run.recipe.recompute == "selective"})
+        recipe, workload = run.recipe, run.workload
+        return broken(
+            {
+                "can't recompute a dense MLP's activation alone, and keeps more than was priced": (
+                    recipe.recompute == "selective"
+                ),
+                "overlaps experts' traffic only with --ep, so it is slower than was priced": (
+                    workload.has_experts
+                    and workload.request.tp_overlap
+                    and recipe.tp > recipe.ep == 1
+                ),
+            }
+        )
+
+    def remarks(self, run: Run) -> list[str]:
+        return broken(
+            {
+                f"Install DeepEP, for the {_dispatcher(run)} dispatcher.": _sends_tokens_once(run),
+                "Set both dropouts to 0: it can't replay them while experts' traffic overlaps.": (
+                    _overlaps_experts(run) and run.recipe.recompute == "full"
+                ),
+            }
+        )
 
     def methods(self, run: Run) -> list[Method]:
         return [each for each in _METHODS if each != "all-to-all" or run.has_heads_for_all_to_all]
@@ -150,6 +145,8 @@ class Megatron(TrainingEngine):
             connections = "unset CUDA_DEVICE_MAX_CONNECTIONS\n"
         elif recipe.tp * recipe.cp > 1:
             connections = "export CUDA_DEVICE_MAX_CONNECTIONS=1\n"
+        elif _overlaps_experts(run):  # two micro-batches need streams of their own
+            connections = "export CUDA_DEVICE_MAX_CONNECTIONS=32\n"
         return (
             '# Source this file in bash, and pass "${SHARDPLAN_ARGS[@]}" to pretrain_gpt.py.\n'
             f"{connections}{bash_array(arguments)}"
@@ -166,11 +163,31 @@ def _stages(run: Run) -> list[str]:
     return [f"--pipeline-model-parallel-layout {shlex.quote(f'E{first}|{between}{last}L')}"]
 
 
+def _sends_tokens_once(run: Run) -> bool:
+    return bool(run.workload.request.tp_overlap) and run.recipe.ep > 1
+
+
+def _overlaps_experts(run: Run) -> bool:
+    """It runs one micro-batch's forward pass beside another's backward pass, as 1F1B never does."""
+    has_both = run.micro_batches > 1 and (run.recipe.pp == 1 or run.recipe.virtual_stages > 1)
+    return _sends_tokens_once(run) and has_both
+
+
+def _dispatcher(run: Run) -> str:
+    """Only HybridEP has NVLink between hosts."""
+    return "hybridep" if run.workload.cluster.per_node > _HOST_DEVICES else "deepep"
+
+
 def _experts(run: Run) -> list[str]:
+    dispatch = ["--moe-token-dispatcher-type alltoall"]
+    if _sends_tokens_once(run):
+        dispatch = ["--moe-token-dispatcher-type flex", "--moe-router-dtype fp32"]
+        dispatch.append(f"--moe-flex-dispatcher-backend {_dispatcher(run)}")
     return [
         f"--expert-model-parallel-size {run.recipe.ep}",
         f"--expert-tensor-parallel-size {run.recipe.expert_slices}",
-        "--moe-token-dispatcher-type alltoall",
+        *dispatch,
+        *when(_overlaps_experts(run), "--overlap-moe-expert-parallel-comm"),
         "--moe-grouped-gemm",
     ]
 

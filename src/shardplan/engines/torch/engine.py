@@ -6,6 +6,7 @@ from shardplan.layout.layout import Layout, Shape
 from shardplan.layout.shares import is_tiled
 from shardplan.operators.info import OperatorInfo
 from shardplan.request.engine import Engine, MeshSizes
+from shardplan.request.profiles import UNBUCKETED
 
 
 class Torch(Engine):
@@ -19,7 +20,7 @@ class Torch(Engine):
     schedules = decodes = quantizes = False
     has_sparse_gradients = False  # a DTensor's gradient can't be sparse
     uneven_shards = "not empty"  # many kernels refuse an empty tensor
-    fuses_operators = False
+    profile, compiles, shares_gathers = UNBUCKETED, False, False
     prefetches_parameters = updates_one_tensor = True
     once_a_step = ("update",)
 

@@ -14,9 +14,10 @@ from shardplan.engines.literals import quoted, when
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.kernels import Amount
 from shardplan.layout.storage import Stored
+from shardplan.request.measured import TORCHTITAN_RUNS
 from shardplan.request.precision import Storage
 from shardplan.request.profiles import CURRENT_TORCHTITAN
-from shardplan.request.recipe import Method
+from shardplan.request.recipe import Method, usual_schedule
 from shardplan.request.recipe_engine import Run, broken
 from shardplan.request.workload import Workload
 
@@ -31,12 +32,24 @@ _ATTENTIONS: dict[Method, tuple[str, str]] = {
     "gathered": ("AllGatherKVFlexInnerAttention", "AllGatherKVMLAFlexAttention"),
     "all-to-all": ("UlyssesFlexInnerAttention", "UlyssesMLAAttention"),
 }
+# As `torch.distributed.pipelining` calls them.
+_SCHEDULES = {
+    "1f1b": "1F1B",
+    "interleaved": "Interleaved1F1B",
+    "zero-bubble": "InterleavedZeroBubble",
+    "dualpipe-v": "DualPipeV",
+}
 # Its models mark matmuls and attention as regions, and what lies between them runs again.
+# `w13` is an MLP's gate and up projections, as one matmul.
 _RECOMPUTATIONS = {
     "none": "None",
-    "selective": 'activation_remat.ActivationRematConfig(save_regions=["*"])',
+    "selective": (
+        'activation_remat.ActivationRematConfig(save_regions=["*"], recompute_regions=["*w13.*"])'
+    ),
     "full": "activation_remat.FullActivationRematConfig()",
 }
+# The linear layers of attention and of MLPs. A router and the output head stay in 16 bits.
+_NARROW_LINEARS = 'fqns=["attention", "feed_forward", "shared_experts"]'
 # Its fused collectives can't add a weight's gradient in place, and it must be told so.
 _OVERLAPPED = "enable_sequence_parallel=True, disable_inplace_wgrad_accum=True"
 _FUNCTION = '''\
@@ -55,8 +68,8 @@ class Torchtitan(TrainingEngine):
     """Every ZeRO stage is FSDP2, told what to keep between passes."""
 
     name, title = "torchtitan", "torchtitan 0.4"
-    profile = CURRENT_TORCHTITAN
-    switches = ("tp_overlap",)
+    profile, measured = CURRENT_TORCHTITAN, TORCHTITAN_RUNS
+    switches = ("tp_overlap", "compile")
     families = ("AMD GPUs",)
     counted = "Memory counts FSDP2's own shards beside any whole weights and gradients."
 
@@ -90,6 +103,27 @@ class Torchtitan(TrainingEngine):
             for own in workload.storages
             if {workload.compute, own.weights, own.gradients, own.optimizer_state} - _TYPES
         ]
+
+    def unsupported(self, workload: Workload) -> list[str]:
+        request = workload.request
+        return super().unsupported(workload) + broken(
+            {
+                "has no schedule that overlaps experts' traffic; plan again without --tp-overlap": (
+                    request.tp_overlap and workload.has_experts
+                ),
+                f"overlaps no {request.matmul_format} matmul; plan again without --tp-overlap": (
+                    request.tp_overlap and request.matmul_format in ("mxfp8", "nvfp4")
+                ),
+            }
+        )
+
+    def needs_earlier_release(self, workload: Workload) -> str | None:
+        if workload.request.profile.matmul_format != "fp8":
+            return None
+        return (
+            "has FP8 only up to release 0.3, for which there are estimates and no settings; plan"
+            " again with --precision bf16-mixed, mxfp8 or nvfp4, or with --target megatron"
+        )
 
     def faults(self, run: Run) -> list[str]:
         recipe, workload = run.recipe, run.workload
@@ -127,6 +161,17 @@ class Torchtitan(TrainingEngine):
             }
         )
 
+    def remarks(self, run: Run) -> list[str]:
+        return broken(
+            {
+                "Selective recomputation was priced as every second matmul. This release reruns an"
+                " MLP's first two together, which keeps less and takes a few percent longer.": (
+                    run.recipe.recompute == "selective"
+                ),
+                "Install torchao, for the narrow matmuls.": run.workload.request.fp8_matmuls,
+            }
+        )
+
     def methods(self, run: Run) -> list[Method]:
         return [m for m in _ATTENTIONS if m != "all-to-all" or run.has_heads_for_all_to_all]
 
@@ -145,8 +190,14 @@ class Torchtitan(TrainingEngine):
             imports["models.common.attention"] = f"cp_attention{latent}"
             model.append('attn_backend="flex"')
             ending.append(_attention_split(run, method))
+        if converters := _converters(run.workload):
+            made = [f"{name}.Config({given})" for name, given in converters.items()]
+            model.append(_listed("converters=[", made, "]"))
+        if names := [*converters, *transforms, *when(transforms, "apply_transforms")]:
+            imports["config.transform"] = ", ".join(names)
+        if run.workload.request.compile is False:
+            ending.insert(0, "config.model.local_compile_regions = []")
         if transforms:
-            imports["config.transform"] = ", ".join([*transforms, "apply_transforms"])
             made = [f"{name}({given})" for name, given in transforms.items()]
             ending.append(_listed("config = apply_transforms(config, [", made, "])"))
         if method == "gathered":
@@ -171,6 +222,16 @@ def _listed(opening: str, items: list[str], closing: str) -> str:
     return f"{opening}\n{lines}{closing}"
 
 
+def _converters(workload: Workload) -> dict[str, str]:
+    """The classes that make matmuls narrow, with their configs' arguments."""
+    if not (narrow := workload.request.profile.matmul_format):
+        return {}
+    converters = {f"{narrow.upper()}LinearConverter": _NARROW_LINEARS}
+    if workload.has_experts:  # Blackwell's kernels need each expert's rows in blocks of this many
+        converters[f"{narrow.upper()}GroupedLinearConverter"] = "pad_multiple=128"
+    return converters
+
+
 def _parallelism(run: Run) -> list[str]:
     recipe = run.recipe
     shards = recipe.dp if run.zero else 1
@@ -191,10 +252,11 @@ def _parallelism(run: Run) -> list[str]:
     parts = [when(a < b, f'*(f"layers.{{n}}" for n in range({a}, {b}))') for a, b in ends]
     parts[0].insert(0, '"tok_embeddings"')
     parts[-1] += ['"norm"', '"lm_head"']
+    schedule = recipe.schedule or usual_schedule(recipe.virtual_stages)
     chunks = [f"[{', '.join(part)}]" for part in parts]
     return [
         *options,
-        f'pipeline_parallel_schedule="{"Interleaved" if recipe.virtual_stages > 1 else ""}1F1B"',
+        f'pipeline_parallel_schedule="{_SCHEDULES[schedule]}"',
         f"num_pp_microbatches={run.micro_batches}",
         _listed("pipeline_parallel_module_fqns_per_model_part=[", chunks, "]"),
     ]

@@ -76,7 +76,10 @@ class GroupedMatMul(Contraction):
         return self.dtypes[:1] * self.output_num
 
     def _kernels(self, shard: Shard, usage: Usage, gradient: int | None) -> list[Kernel]:
-        """No shard has more than all the rows. Unfused, each expert's are copied out and back."""
+        """No shard has more than all the rows. Unfused, each expert's are copied out and back.
+
+        Each expert's matmul starts and drains on its own, which costs what a launch does.
+        """
         load = np.minimum(self.imbalance, self.inputs[0][0] / shard.size("experts"))
         m = load * shard.size("d") / shard.size("neighbours")
         k, n = shard.size("k"), shard.product(self.rule.inputs[1][1])
@@ -84,7 +87,10 @@ class GroupedMatMul(Contraction):
         rows = load * sum(shard.output_bytes, start=shard.input_bytes[0])
         matmul = Matmul(shard.size("experts", "neighbours"), *sizes, self.dtypes[0])
         copies = Kernel(2 * rows, launches=3 * self.inputs[1][0] - 1)
-        return [Kernel(rows + shard.input_bytes[1], matmul), *[copies] * usage.unfused]
+        return [
+            Kernel(rows + shard.input_bytes[1], matmul, matmul.count),
+            *[copies] * usage.unfused,
+        ]
 
     def forward(self, shard: Shard, usage: Usage) -> list[Kernel]:
         return self._kernels(shard, usage, None)

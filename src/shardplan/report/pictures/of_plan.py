@@ -8,16 +8,16 @@ from shardplan.layout.layout import Layout
 from shardplan.render.canvas import Picture
 from shardplan.render.folding import fold
 from shardplan.render.text import compact
-from shardplan.report.pictures import bars, layer, memory
+from shardplan.report.pictures import bars, layer, memory, schedule
 from shardplan.report.plan_tables import is_matmul
 from shardplan.result.record import PlanRecord
 from shardplan.result.restore import restored
 from shardplan.result.saved_strategies import operator_layouts
 from shardplan.result.stage_readout import StageReadout
 from shardplan.search.solution import Solution
-from shardplan.step.stages import Stages
+from shardplan.step.pipeline.stages import Stages
 
-KINDS = ("time", "baselines", "memory", "shards", "layer")
+KINDS = ("time", "baselines", "memory", "shards", "layer", "schedule")
 
 
 class Pictures:
@@ -38,6 +38,8 @@ class Pictures:
             return layer.layer(plan, step.graph, step.blocks, name)
         if name is not None:
             raise ShardplanError(f"the {kind} picture is of the whole plan; leave out {name!r}")
+        if kind == "schedule":
+            return schedule.schedule(self._restored[0])
         if kind == "memory":
             peaks = [point.peak for point in self._restored[0].points]
             fullest = peaks.index(max(peaks))

@@ -15,7 +15,18 @@ from numpy.typing import NDArray
 
 from shardplan.solver.problem import Indices, Sites, Structure, Table, UseSites
 from shardplan.step.classify import numbered
-from shardplan.step.keys import Boundary, CostKey, OnTensor, Overlapped, T, UseKey, memory_kind
+from shardplan.step.keys import (
+    Blocking,
+    Boundary,
+    CostKey,
+    OnTensor,
+    Overlapped,
+    T,
+    UseKey,
+    memory_kind,
+)
+from shardplan.step.kinds import Edge
+from shardplan.step.pipeline.schedule import Schedule
 from shardplan.step.step import Step
 
 # The blocks of a stage, as a run for each of its virtual stages.
@@ -119,12 +130,14 @@ class Stages:
         if len(chunks[0]) == self.count:
             return None
         kinds = tuple([tuple(self.block_kinds[each.start : each.stop]) for each in chunks])
-        return kinds, chunks[0].start == 0, chunks[-1].stop == self.count
+        meet = len(chunks) > 1 and chunks[0].stop == chunks[1].start
+        return kinds, chunks[0].start == 0, chunks[-1].stop == self.count, meet
 
-    def stage(self, chunks: Chunks) -> Stage:
+    def stage(self, chunks: Chunks, schedule: Schedule) -> Stage:
         """The first that was asked for with this signature."""
-        if (key := self.signature(chunks)) not in self._stages:
-            self._stages[key] = self._cut(chunks)
+        holds_one = chunks[-1].stop == self.count and not schedule.holds_last_chunk
+        if (key := (self.signature(chunks), holds_one)) not in self._stages:
+            self._stages[key] = self._cut(chunks, holds_one)
             self._nodes[chunks] = self._stages[key].nodes
         return self._stages[key]
 
@@ -149,7 +162,8 @@ class Stages:
             return list(self.step.nodes.of_tensor)
         return [name for _, name in sorted({t for block in blocks for t in self._tensors[block]})]
 
-    def _cut(self, chunks: Chunks) -> Stage:
+    def _cut(self, chunks: Chunks, holds_one: bool = False) -> Stage:
+        """With `holds_one`, no other micro-batch waits in its last chunk."""
         step, blocks = self.step, {block for chunk in chunks for block in chunk}
         if len(blocks) == self.count:
             return self._built(
@@ -157,17 +171,26 @@ class Stages:
             )
         owned = np.array([not blocks.isdisjoint(each) for each in step.places.owners])
         costs = self._rows(step.places.costs, owned) | self._boundary_rows(chunks)
+        if len(chunks) == 1 and step.profile.tp_overlap:
+            costs = {self._in_one_chunk(key): rows for key, rows in costs.items()}
         uses = self._rows(step.places.uses, owned)
-        if chunks[-1].stop == self.count:  # its backward pass follows its forward pass at once
+        if holds_one:
             earlier = blocks.difference(chunks[-1])
             owned = np.array([not earlier.isdisjoint(each) for each in step.places.owners])
         waiting = []
         for key, rows in self._rows(uses, owned).items():
             rows = rows[(rows[:, 1] <= step.clock.turn) & (step.clock.turn < rows[:, 2])]
             if len(rows) and memory_kind(key) == "activations":
-                rows[:, 1:3] = 0, step.clock.moments
+                rows[:, 1:3] = 0, step.clock.backward(0) + 1
                 waiting.append((key, rows))
         return self._built(costs, [*uses.items(), *waiting], len(waiting))
+
+    def _in_one_chunk(self, key: CostKey) -> CostKey:
+        """Plain 1F1B never runs one micro-batch's forward pass beside another's backward pass."""
+        if not (isinstance(key, OnTensor) and isinstance(edge := key.part, Edge)):
+            return key
+        is_routed = self.step.routing(self.step.kinds.tensors[key.tensor])
+        return OnTensor(key.tensor, Blocking(edge)) if is_routed else key
 
     @cached_property
     def one_of_each_kind(self) -> tuple[Stage, Indices]:
@@ -203,7 +226,12 @@ class Stages:
         for chunk in chunks if len(blocks) < self.count else ():
             ends: dict[Boundary, int] = {"received": chunk.start, "sent": chunk.stop}
             for side, block in ends.items():
-                if block < self.count and (entry := self.step.blocks[block].entry):
+                is_inside = blocks.issuperset([block - 1, block])
+                if (
+                    block < self.count
+                    and not is_inside
+                    and (entry := self.step.blocks[block].entry)
+                ):
                     collected[entry].append(side)
         for name, readers in self.tied.items() if len(blocks) < self.count else ():
             if not (blocks.isdisjoint(readers) or blocks.issuperset(readers)):
