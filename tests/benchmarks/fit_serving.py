@@ -11,6 +11,7 @@ import numpy as np
 
 from shardplan.calibration.profile_fit import FITTED, ProfileFit, with_constants
 from shardplan.calibration.published_runs import ServingRun
+from shardplan.request.measured import SERVING_RUNS
 from shardplan.request.profiles import SERVING
 from tests.benchmarks.fit_frameworks import grouped, relative_errors
 
@@ -67,6 +68,10 @@ def report(runs, column, predicted):
     series = grouped(runs, lambda run: run.series)
     print_errors("Left out", groups, predicted)
     print_errors(f"Series, with its {column} left out", series, predicted)
+    ratios = np.array([run.measured / predicted[run] for run in runs])
+    low, high = SERVING_RUNS[0].over_predicted
+    print("\n8 in 10 took {:.2f} to {:.2f} times as long".format(*np.quantile(ratios, [0.1, 0.9])))
+    print(f"The shipped range holds {np.mean((low <= ratios) & (ratios <= high)):.0%}")
     print("\n| Worst run of each series | Predicted, ms | Measured, ms |" + "\n" + "|---" * 3)
     for own in series.values():
         run = own[relative_errors(own, predicted).argmax()]

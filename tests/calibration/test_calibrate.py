@@ -68,7 +68,7 @@ def test_products_give_the_constants_of_kernels(calibrate):
 def test_large_buffers_give_only_the_efficiency(calibrate):
     found, output, _ = calibrate(log(TRUE, "all_gather", 2, 1, sizes=SIZES[-3:]))
     assert found.network.fit.efficiency == pytest.approx(0.55, rel=0.03)
-    assert replace(found.network.fit, efficiency=0.96) == GIVEN.network.fit
+    assert replace(found.network.fit, efficiency=1.0) == GIVEN.network.fit
     assert found.link == GIVEN.link
     assert "don't determine them: network.launch, network.hop and network.ramp" in output
 
@@ -76,7 +76,7 @@ def test_large_buffers_give_only_the_efficiency(calibrate):
 def test_one_group_size_scales_launch_and_hop_together(calibrate):
     fit = calibrate(log(TRUE, "all_reduce", 4, 1))[0].network.fit
     assert fit.launch_seconds + 4 * fit.hop_seconds == pytest.approx(50e-6 + 4 * 12e-6, rel=0.01)
-    assert fit.launch_seconds / fit.hop_seconds == pytest.approx(30 / 5.8, rel=0.01)
+    assert fit.launch_seconds / fit.hop_seconds == pytest.approx(30 / 4, rel=0.01)
 
 
 def test_quick_all_reduces_alone_leave_gathers_as_they_were(calibrate):
@@ -105,7 +105,7 @@ def test_one_stalled_row_does_not_steer_the_fit(calibrate):
 
 
 def test_the_errors_printed_are_those_of_the_file_and_are_in_it(calibrate, tmp_path):
-    found, output, _ = calibrate(sweep([(4, 8)], noise=0.05), name="a\nb = 1.log")
+    found, output, _ = calibrate(sweep([(16, 1)], noise=0.05), name="a\nb = 1.log")
     runs = read_nccl_log("a\nb = 1.log", GIVEN)
     before, after = (np.mean(abs(ratios(runs, each) - 1)) for each in (GIVEN, found))
     (line,) = (line for line in output.splitlines() if line.startswith("collectives across"))

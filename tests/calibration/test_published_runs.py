@@ -71,7 +71,7 @@ def test_every_serving_row_keeps_its_place_from_any_folder(tmp_path):
 def test_two_shallow_models_give_the_time_of_a_deep_one(tmp_path):
     (tmp_path / "runs.csv").write_text(f"{SERVING_HEADER}\n{SERVED}")
     (run,) = ServingRun.read(tmp_path / "runs.csv")
-    assert run.token_seconds() == pytest.approx(run.token_seconds_at(7))
+    assert run.token_seconds() == pytest.approx(run.token_seconds_at(7)[1])
 
 
 def test_a_fit_recovers_the_constants_that_made_its_runs(tmp_path):

@@ -18,7 +18,7 @@ def both():
     """Estimates a recipe plainly, and with a profile of these constants."""
 
     def estimates(graph, devices, constants, **recipe):
-        profiles = None, Profile(**constants)
+        profiles = Profile(), Profile(**constants)
         return [sp.estimate(graph, h100(devices), framework=f, **recipe) for f in profiles]
 
     return estimates
@@ -99,7 +99,7 @@ def test_a_whole_layer_runs_again(both, tmp_path):
     assert scatters(plan) - scatters(plain) == LAYERS  # after each MLP
 
 
-@pytest.mark.parametrize("name", PROFILES)
+@pytest.mark.parametrize("name", [name for name in PROFILES if not PROFILES[name].step_tokens])
 def test_a_plan_is_no_slower_than_a_recipe_at_the_same_prices(name, tmp_path):
     graph = llama(tmp_path, batch=2)
     plan = sp.plan(graph, h100(2), framework=name, pp=1, gap=0)

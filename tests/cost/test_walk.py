@@ -3,11 +3,16 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 import shardplan as sp
 from shardplan.hardware.kernels import Kernel, kernel_seconds
+from shardplan.request.profiles import PLAIN
+from shardplan.result.readout import Readout
+from shardplan.result.restore import restored
 from tests.cost.walk import Walk
 from tests.models import saved
 from tests.random_graphs import random_graph, random_layers, random_request
@@ -26,15 +31,20 @@ GPT2 = {"model_type": "gpt2", "vocab_size": 4099, "n_embd": 768, "n_layer": 2, "
 
 
 def assert_walks_alike(plan, micro_batch=None):
-    walk = Walk(plan, micro_batch)
-    assert plan.step_seconds == sum(walk.ns.values()) / 1e9
+    """The plan's layouts are priced again as the walk takes them."""
+    assert plan.fits
+    request = replace(plan._context.request, framework=PLAIN, dp_overlap=False)
+    plan = structs.replace(plan, _context=structs.replace(plan._context, request=request))
+    walk, (solution, stages) = Walk(plan, micro_batch), restored(plan)
+    priced = Readout(solution, stages)
+    assert solution.step_ns == sum(walk.ns.values())
     for kind, ns in walk.ns.items():
-        assert plan.seconds_by_kind[kind] == ns / 1e9
+        assert priced.seconds_by_kind()[kind] == ns / 1e9
     worst = max(walk.memory, key=lambda by_kind: sum(by_kind.values()))
-    assert plan.memory_bytes_by_kind == worst
-    assert plan.peak_memory_bytes == sum(worst.values()) <= plan.memory_limit_bytes
+    assert priced.memory_bytes_by_kind() == worst
+    assert solution.peak_bytes == sum(worst.values())
     listed = Counter()
-    for each in plan.collectives:
+    for each in priced.collectives():
         key = (each["phase"], each["tensor"], each["kind"], tuple(each["axes"]), each["bytes"])
         listed[key] += each["count"]
     assert listed == walk.collectives
@@ -194,7 +204,7 @@ def test_a_chain_is_one_kernel_each_way_and_keeps_only_its_inputs():
     graph, cluster, size = sp.Graph(), sp.Cluster.preset("h100", 1), 2 * 4096 * 4096
     gate, up = (graph.input(name, (4096, 4096), requires_grad=True) for name in ("gate", "up"))
     graph.op("Mul", graph.op("SiLU", gate), up)
-    plan = sp.plan(graph, cluster)
+    plan = sp.plan(graph, cluster, framework=PLAIN)
     forward, backward = Kernel((2 + 1) * size), Kernel((1 + 2 + 2) * size)
     seconds = kernel_seconds(cluster.device, forward) + kernel_seconds(cluster.device, backward)
     assert 0 <= plan.step_seconds - seconds < 2e-9  # each operator's part is rounded up

@@ -1,5 +1,6 @@
 """Run a saved plan's step, one operator after another, as the cost model's page tells it.
 
+It takes plain kernels, and no overlap of parameters' traffic, which `two_streams.py` has.
 It reads the plan's choices and none of its figures. Of the planner it uses nothing: only the
 operators' own declarations, where layers start, and the times of one kernel and of one path
 between two layouts.
@@ -66,7 +67,6 @@ class Walk:
             self._backward(operator, 2 * self.turn - operator.moment)
         for value in self.values.values():
             value.come_again()
-            self.ns["communication"] += value.exposed_ns()
         self._keep_what_views_read(self._fill_waits())
         self._let_go()
         if plan.loss_chunks > 1:
@@ -105,10 +105,6 @@ class Walk:
     def rerun_ns(self, operator):
         kernels = operator.info.forward(operator.shard, operator.usage) * bool(operator.rerun_in)
         return self.kernel_ns(kernels, operator.rounds)
-
-    def even_share_of_ns(self, operator):
-        unsplit = operator.info.kernels(operator.info.whole, operator.usage)
-        return math.floor(self._seconds(unsplit) * 1e9 / math.prod(self.mesh_sizes))
 
     def spend(self, kind, ns):
         """In each micro-batch."""

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from shardplan.hardware.collectives import Routing
 from shardplan.hardware.dtypes import element_bytes, is_float
 from shardplan.hardware.kernels import Kernel
 from shardplan.layout.layout import PARTIAL, REPLICATED, Layout
@@ -66,31 +67,39 @@ class Value:
         self.buffers.append(buffer)
         return buffer
 
-    def send(self, phase, source, target, width, *, first_edge=False, joining=False, once=False):
+    def send(self, phase, source, target, width, *, joining=False, once=False):
         """Run the collectives between two layouts. Returns whether there were any."""
         possible = self.walk.possible_layouts[self.name]
         padded = self.padded or self.walk.request["allow_uneven"]
-        paths = self.walk.collective_costs.resharding(self.shape, possible, width, padded)
+        paths = self.walk.collective_costs.sending(0, self.routing()).resharding(
+            self.shape, possible, width, padded
+        )
         moves = paths.path(*paths.numbers([source, target]), joining=joining)
         moves = [move for move in moves if move.kind not in ("slice", "zero_fill")]
         for move in moves:
             key = phase, self.name, move.kind, move.axes, move.buffer_bytes
-            self.walk.collectives[key] += 1 if once else self.walk.micro_batches
-            self.spend(move.ns, first_edge, once)
+            count = 1 if once else self.walk.micro_batches
+            self.walk.collectives[key] += count
+            self.walk.ns["communication"] += move.ns * count
         return bool(moves)
 
-    def spend(self, ns, first_edge, once):
-        self.walk.spend("communication", ns)
+    def routing(self):
+        """Rows that go to the experts, or come back, wait for the fullest device."""
+        producer = self.walk.producers.get(self.name)
+        is_sent = producer and producer.info.type == "Dispatch" and producer.name == self.name
+        combines = (each for each in self.walk.operators if each.info.type == "Combine")
+        if is_sent or any(each.inputs[0] == self.name for each in combines):
+            return Routing(choices=1, imbalance=1.2, sends_tokens_once=False)
+        return None
 
-    def exposed_ns(self):
-        return 0
+    def is_gathered_anyway(self, operator, position):
+        return False
 
     def casts(self, buffer):
         return False
 
     def move(self, phase, buffer, layout, moment):
-        first_edge = buffer is self.source
-        sent = self.send(phase, buffer.layout, layout, self.sent_width, first_edge=first_edge)
+        sent = self.send(phase, buffer.layout, layout, self.sent_width)
         is_copy = sent or self.casts(buffer)
         return self.allocate(layout, self.width, moment, made_from=buffer, is_copy=is_copy)
 
@@ -122,23 +131,35 @@ class Value:
     def come_again(self):
         """The forward moves of a result that is made again, and to readers that run again."""
         wanted = [
-            operator.input_layouts[position]
+            (operator, position)
             for operator in self.walk.operators
             for position, name in enumerate(operator.inputs)
             if operator.rerun_in and name == self.name and position not in operator.inside
         ]
-        at = "source"
-        for stop, runs in (("held", self.name in self.walk.made_again), ("shared", wanted)):
+        at, is_shared_again = "source", wanted and not self.is_shared_anyway()
+        for stop, runs in (
+            ("held", self.name in self.walk.made_again),
+            ("shared", is_shared_again),
+        ):
             if stop in self.layouts:
                 if runs:
                     self.send_again(at, self.layouts[stop])
                 at = stop
-        for layout in wanted:
-            self.send_again(at, layout)
+        for operator, position in wanted:
+            if not self.is_gathered_anyway(operator, position):
+                self.send_again(at, operator.input_layouts[position])
+
+    def is_shared_anyway(self):
+        return any(
+            self.is_gathered_anyway(operator, position)
+            for operator in self.walk.operators
+            for position, name in enumerate(operator.inputs)
+            if name == self.name
+        )
 
     def send_again(self, stop, layout):
         start = self.layouts[stop]
-        self.send("backward", start, layout, self.sent_width, first_edge=stop == "source")
+        self.send("backward", start, layout, self.sent_width)
 
     def keep_until(self, moment):
         """For a reader that runs again. Once nothing else keeps it, it waits as it was made."""
@@ -207,7 +228,6 @@ class Parameter(Value):
         self.gradient_width = element_bytes(precision["gradients"] or weights)
         state = precision["optimizer_state"]
         self.state_width = element_bytes(state) if state else max(4, self.weight_width)
-        self.first_edge_ns = self.once_ns = 0  # in each micro-batch, and after the last
 
     def optimizer(self):
         """Its name, then the bytes of an element's state, and those that an update moves."""
@@ -225,16 +245,12 @@ class Parameter(Value):
     def arrive(self):
         self.source = self.waiting = self.resident("source", self.weight_width, "weights")
 
+    def is_gathered_anyway(self, operator, position):
+        """The backward pass's own gather serves the reader that runs again."""
+        return position in operator.usage.kept.inputs
+
     def casts(self, buffer):
         return self.is_cast and buffer is self.source
-
-    def spend(self, ns, first_edge, once):
-        if once:
-            self.once_ns += ns
-        elif first_edge:
-            self.first_edge_ns += ns
-        else:
-            super().spend(ns, first_edge, once)
 
     def hold_gradient(self, layout, moment, joins_sum):
         added_to = self.layouts["shared_gradient" if joins_sum else "gradient"]
@@ -254,7 +270,7 @@ class Parameter(Value):
         if self.walk.micro_batches > 1:
             pairs = zip(layout, total.layout, strict=True)
             so_far = Layout(PARTIAL if pair == (PARTIAL, REPLICATED) else pair[1] for pair in pairs)
-            self.send("backward", layout, so_far, self.gradient_width, first_edge=True)
+            self.send("backward", layout, so_far, self.gradient_width)
             layout = so_far
         self.send("backward", layout, state, self.gradient_width, once=True)
         self.step(total, self.elements(state) * (self.gradient_width + rewritten))
@@ -266,20 +282,6 @@ class Parameter(Value):
         if walk.micro_batches > 1:
             walk.spend("compute", walk.kernel_ns([Kernel(2 * total.bytes, launches=0)]))
         walk.ns["optimizer"] += walk.kernel_ns([Kernel(optimizer_bytes, launches=0)])
-
-    def exposed_ns(self):
-        """What the readers' compute doesn't hide of the first edge."""
-        walk, compute = self.walk, 0
-        for operator in (reader for reader, _ in self.readers if reader):  # None is the caller
-            if len(self.readers) == 1:
-                ns = walk.compute_ns(operator) + walk.rerun_ns(operator)
-            else:
-                ns = walk.even_share_of_ns(operator)
-            operands = (walk.graph.tensors[name] for name in operator.inputs)
-            elements = sum(math.prod(tensor.shape) for tensor in operands if tensor.parameter)
-            compute += ns * (math.prod(self.shape) / elements)
-        earlier = (walk.micro_batches - 1) * exposed(self.first_edge_ns, compute)
-        return earlier + exposed(self.first_edge_ns + self.once_ns, compute)
 
 
 class SparseTable(Parameter):

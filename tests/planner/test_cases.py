@@ -138,7 +138,7 @@ def test_a_tied_weight_is_stored_once_and_its_move_is_priced():
 
 
 def test_a_limit_that_just_binds_shards_only_some_of_a_chain():
-    """The independent answer pins each count of sharded weights, and ignores the limit."""
+    """The independent answer pins each pair of sharded weights, and ignores the limit."""
     graph, pins = chain(8, rows=8192, width=4096), {"layers.*": [[8, 1], [1, 1]]}
     asked = {"mesh": "8", "inference": True, "gap": 0}
     whole = sp.plan(graph, h100(8), **asked)
@@ -146,11 +146,11 @@ def test_a_limit_that_just_binds_shards_only_some_of_a_chain():
     limit = whole.peak_memory_bytes - 1
     plan = sp.plan(graph, h100(8), memory=limit, **asked)
     rivals = [
-        sp.plan(graph, h100(8), pins=pins | {f"w.{i}": [8, 1] for i in range(count)}, **asked)
-        for count in range(9)
+        sp.plan(graph, h100(8), pins=pins | {f"w.{i}": [8, 1] for i in pair}, **asked)
+        for pair in itertools.combinations_with_replacement(range(8), 2)
     ]
     sharded = sum(any(plan.tensors[f"w.{layer}"]["axes"]) for layer in range(8))
-    assert 0 < sharded < 8 and plan.status == "optimal"
+    assert 0 < sharded <= 2 and plan.status == "optimal"
     assert not plan.baselines["data parallel"]["fits"]
     assert plan.step_seconds == min(r.step_seconds for r in rivals if r.peak_memory_bytes <= limit)
 

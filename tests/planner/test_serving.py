@@ -132,7 +132,7 @@ def test_the_first_token_takes_a_forward_pass_over_the_prompt(tmp_path):
 def test_ranks_that_share_experts_wait_for_each_others_prompts(tmp_path, model_type):
     """Each of 4 ranks has 8 sequences, and one step takes 8 prompts in all."""
     graph = llama(tmp_path, batch=32, **LATENT | {"model_type": model_type, "num_experts": 8})
-    lengths = {"prompt_tokens": 1024, "output_tokens": 16}
+    lengths = {"prompt_tokens": 1024, "output_tokens": 16, "framework": Profile(step_tokens=8192)}
     own = decoded(graph, 4, None, ep=4, **lengths).serving
     all_prompts = 32 / 4 / own["tokens_per_second_per_device"] - own["token_seconds"]
     waited = own["shared_token_seconds"] - own["token_seconds"]
@@ -161,6 +161,26 @@ def under(tmp_path):
 def test_the_host_takes_its_time_for_each_sequence_of_a_replica(under):
     plan = under({"sequence_seconds": 1e-3}, h100(2), dp=2)
     assert plan.serving["token_seconds"] - plan.step_seconds == pytest.approx(4e-3)
+
+
+@pytest.mark.parametrize(("output_tokens", "share"), [(70, 7 / 70), (4, 1)])
+def test_a_step_with_a_prompt_waits_for_the_host(under, output_tokens, share):
+    """The 7 other requests each bring one prompt, and the model has 2 layers."""
+    constants = {"prompt_layer_seconds": 0.01, "step_tokens": 8192}
+    own = under(constants, h100(1), output_tokens=output_tokens).serving
+    mixed = share * 0.02 + (1 - share) * own["token_seconds"]
+    assert own["shared_token_seconds"] == pytest.approx(mixed)
+    assert own["first_token_seconds"] == 0.02
+
+
+def test_only_tensorrt_llm_gives_fp8_weights_an_fp8_cache(tmp_path):
+    job = {"decode": True, "context": 512, "weights": "fp8"}
+    caches = [
+        sp.estimate(llama(tmp_path), h100(1), **job, **engine).memory_bytes_by_kind["kv_cache"]
+        for engine in ({"framework": "TensorRT-LLM"}, {"target": "vllm"}, {})
+    ]
+    elements = 8 * 512 * 2 * 2 * (2 * 32)  # sequences, tokens, layers, keys and values, heads
+    assert caches == [elements, 2 * elements, 2 * elements]
 
 
 def test_launches_shrink_in_a_step_and_in_a_prompt(under):

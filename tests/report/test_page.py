@@ -52,7 +52,7 @@ def test_it_holds_the_summary_the_pictures_and_every_operator(exported, plans):
     plan = plans["pipelined"]
     page = exported(plan).read_text(encoding="utf-8")
     assert str(plan).splitlines()[0].removeprefix("Step time").strip() in page
-    assert page.count("<svg") == 5 and "Micro-batches held" in page
+    assert page.count("<svg") == 6 and "Micro-batches held" in page
     assert "Costliest collectives" in page and "Next best" in page
     assert all(f"<tr><td>{name}</td>" in page for name in plan.operators)
 
@@ -98,7 +98,7 @@ def test_nothing_overlaps_or_is_cut_off_on_a_laptop_or_a_phone(browser, exported
 
 @pytest.mark.engine
 def test_text_and_lines_take_the_colour_of_the_page(browser, plans):
-    page, pictures = browser.new_page(), (plans["searched"].picture(kind) for kind in KINDS)
+    page, pictures = browser.new_page(), (plans["searched"].picture(kind) for kind in KINDS[:-1])
     page.set_content(f'<body style="color: red">{"".join(p._repr_html_() for p in pictures)}')
 
     def colours(selector, part):

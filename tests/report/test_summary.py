@@ -25,9 +25,9 @@ def test_a_plan_that_beats_data_parallelism_by_a_hair_shows_both_figures():
     plan = sp.plan(chain(2, rows=2**20), h100(8))
     rival = plan.baselines["data parallel"]["step_seconds"]
     assert plan.step_seconds < rival < 1.01 * plan.step_seconds
-    assert f"{plan.step_seconds * 1e3:.4g} ms" in str(plan).splitlines()[0]
+    assert f"{plan.step_seconds * 1e3:#.4g} ms" in str(plan).splitlines()[0]
     row = re.search(r"^data parallel +(\S+) ms +\+(\S+)%", str(plan), re.MULTILINE)
-    assert row[1] == f"{rival * 1e3:.4g}" and float(row[2]) > 0
+    assert row[1] == f"{rival * 1e3:#.4g}" and float(row[2]) > 0
 
 
 def test_words_follow_the_layout():

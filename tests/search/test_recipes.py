@@ -33,7 +33,8 @@ def runs(plan, tensor):
 @pytest.mark.parametrize("entry", [sp.estimate, sp.plan])
 def test_every_flag_is_followed(tmp_path, entry):
     flags = {"dp": 2, "tp": 2, "pp": 2, "virtual_stages": 2, "micro_batch": 2, "zero": 1}
-    plan = entry(llama(tmp_path, 16, num_hidden_layers=4), h100(8), recompute="full", **flags)
+    flags |= {"recompute": "full", "schedule": "interleaved"}
+    plan = entry(llama(tmp_path, 16, num_hidden_layers=4), h100(8), **flags)
     assert (plan.stages, plan.virtual_stages, plan.micro_batches) == (2, 2, 16 // (2 * 2))
     assert [[name[-1] for name in s["layers"]] for s in plan.pipeline] == [["0", "2"], ["1", "3"]]
     assert ways(plan, UP) == {"batch": 2, "features": 2}

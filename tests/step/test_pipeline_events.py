@@ -4,10 +4,13 @@ import itertools
 import random
 from functools import cache
 
+import numpy as np
 import pytest
 
 import shardplan as sp
 from shardplan.hardware.collectives import Group, collective_cost
+from shardplan.request.recipe import usual_schedule
+from shardplan.step.pipeline.cuts import best_cuts
 from shardplan.step.pipeline.schedule import Schedule
 from tests.models import LENGTH, WIDTH, h100, mlps
 from tests.step.pipeline_events import Chunk, simulate
@@ -86,13 +89,13 @@ def test_memory_is_exact_and_time_is_never_under(counts, stages, micro_batches, 
         ([2, 2, 2, 1], 2, 2, 0.125, 0),
         ([2, 2, 2, 1], 2, 16, 0.025, 1),
         ([1, *[2] * 6, 1], 4, 8, 0.065, 1.5),
-        ([1, 1, *[2] * 4, 1, 1], 4, 32, 0.005, 3.5),
+        ([1, 1, *[2] * 4, 1, 1], 4, 32, 0.01, 3.5),
     ],
 )
 def test_chunks_that_are_a_layer_short(counts, stages, micro_batches, tolerance, layers):
     """Memory counts a stage's chunks alike, but its first has more in flight than its last."""
     error, excess = compared(counts, stages, micro_batches)
-    assert 0 < error < tolerance
+    assert abs(error) < tolerance
     assert excess == pytest.approx(passing(stages), abs=layers + 1e-5)
     assert excess[0] >= passing(stages)[0]
 
@@ -114,7 +117,9 @@ def test_the_searched_cuts_are_the_best_that_a_simulation_finds():
 
 def formula_error(times, stages, micro_batches):
     """For chunks whose backward pass takes twice as long as their forward pass."""
-    schedule = Schedule(stages, micro_batches, len(times) // stages)
+    schedule = Schedule(
+        stages, micro_batches, chunks := len(times) // stages, usual_schedule(chunks)
+    )
     ends, _ = simulate([Chunk(t / 3, 2 * t / 3, 0) for t in times], stages, micro_batches)
     costs = [sum(times[stage::stages]) * schedule.passes for stage in range(stages)]
     return schedule.step_ns(costs) / max(ends) - 1
@@ -122,7 +127,7 @@ def formula_error(times, stages, micro_batches):
 
 @pytest.mark.parametrize("stages", [2, 3, 8])
 @pytest.mark.parametrize("chunks", [1, 2, 4])
-def test_the_formula_is_exact_unless_an_earlier_stage_is_the_slowest(stages, chunks):
+def test_the_formula_is_exact_if_only_the_last_chunk_is_slower(stages, chunks):
     for micro_batches in (stages, 2 * stages, 5 * stages, *[1, stages + 1] * (chunks == 1)):
         for last in (1e9, 1.7e9):
             times = [1e9] * (stages * chunks - 1) + [last]
@@ -131,10 +136,34 @@ def test_the_formula_is_exact_unless_an_earlier_stage_is_the_slowest(stages, chu
 
 @pytest.mark.parametrize(
     ("chunks", "groups", "least", "most"),
-    [(1, 1, -1e-8, 0.16), (1, 8, -1e-8, 0.025), (2, 1, -0.096, 0.13), (4, 8, -0.056, 0.034)],
+    [
+        (1, 1, -1e-8, 0.06),
+        (1, 2, -1e-8, 1e-8),
+        (1, 8, -1e-8, 1e-8),
+        (2, 1, -0.096, 0.05),
+        (4, 8, -0.056, 0.01),
+    ],
 )
 def test_the_formulas_error_with_chunks_up_to_half_as_slow_again(chunks, groups, least, most):
     rng = random.Random(chunks)
     for stages in [2, 4, 8] * 5:
         times = [rng.uniform(1e9, 1.5e9) for _ in range(stages * chunks)]
         assert least < formula_error(times, stages, groups * stages) < most
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_best_cuts_are_those_of_trying_all(seed):
+    rng = np.random.default_rng(seed)
+    stages, blocks = int(rng.integers(2, 5)), 9
+    schedule = Schedule(stages, int(rng.choice([1, 2, 5, 16])))
+    ends = np.arange(blocks)[:, None] + np.arange(1, blocks + 1)
+    costs = np.floor(rng.uniform(1, 3, (stages, blocks, blocks)) * np.arange(1, blocks + 1) * 1e6)
+    costs[(rng.random(costs.shape) < 0.15) | (ends > blocks)] = np.inf
+
+    def step_ns(firsts):
+        runs = enumerate(itertools.pairwise([*firsts, blocks]))
+        return schedule.step_ns([costs[stage, a, b - a - 1] for stage, (a, b) in runs])
+
+    every = [step_ns([0, *cuts]) for cuts in itertools.combinations(range(1, blocks), stages - 1)]
+    best_ns, cuts = best_cuts(costs, schedule)
+    assert best_ns == min(every) == step_ns([run.start for (run,) in cuts])

@@ -22,7 +22,10 @@ FITTED = {
     ],
     "compiled": ["flops_per_joule", "blackwell_flops_per_joule"],
     "nanotron": ["logit_copies"],
-    "serving": ["launch_share", "cache_efficiency", "doubling_seconds", "sequence_seconds"],
+    "serving": [
+        *("launch_share", "cache_efficiency", "doubling_seconds"),
+        *("sequence_seconds", "prompt_layer_seconds"),
+    ],
 }
 _SHARES = ("exposed_share", "cache_efficiency")
 _NUDGE = 0.05

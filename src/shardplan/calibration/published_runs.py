@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from shardplan import files
 from shardplan.api.plan import Plan
 from shardplan.api.planning import estimate
@@ -20,6 +22,7 @@ from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.cluster_file import cluster_from
 from shardplan.hardware.names import preset_key
 from shardplan.importers.huggingface.config import from_config
+from shardplan.planner.serving import at_the_hosts_pace
 from shardplan.request.constraints import COUNTS
 from shardplan.request.profiles import PROFILES, SERVING, Profile
 
@@ -161,7 +164,7 @@ class CurrentRun(PublishedRun):
 
     required = ("engine", "model", "gpu", "seq", "global_batch")
 
-    def estimate(self, configs: Path, profile: Profile | None = None) -> Plan:
+    def estimate(self, configs: Path, profile: Profile | None = None, target: bool = True) -> Plan:
         """`configs` has a folder for each model. NVIDIA's runs overlap all that they can."""
         config = files.read_json_object(configs / self.text("model") / "config.json")
         if self.text("layers"):
@@ -182,7 +185,7 @@ class CurrentRun(PublishedRun):
             recompute=self.text("recompute") or None,
             precision=self.text("precision") or "bf16",
             gradients="float32" if "float32 gradients" in notes else None,
-            target=self.text("engine"),
+            target=self.text("engine") if target else None,
             framework=profile,
             **options,
         )
@@ -202,11 +205,15 @@ class ServingRun(PublishedRun):
 
     def token_seconds(self, profile: Profile | None = None) -> float:
         """Layers are alike, so models of one and two give a deep one's time, many times sooner."""
-        one, two = (self.token_seconds_at(layers, profile) for layers in (1, 2))
-        return one + (two - one) * (self.count("layers") - 1)
+        profile, layers = profile or self.profile, self.count("layers")
+        quick_host = replace(profile, prompt_layer_seconds=0.0)  # its wait isn't linear in layers
+        one, two = (np.array(self.token_seconds_at(each, quick_host)) for each in (1, 2))
+        alone, shared = map(float, one + (two - one) * (layers - 1))
+        others, output = self.count("concurrency") - 1, self.count("output_tokens")
+        return max(shared, at_the_hosts_pace(others, profile, layers, alone, output))
 
-    def token_seconds_at(self, layers: int, profile: Profile | None = None) -> float:
-        """The time between a request's tokens, with this many layers."""
+    def token_seconds_at(self, layers: int, profile: Profile | None = None) -> tuple[float, float]:
+        """The time between a request's tokens with this many layers: alone, and beside prompts."""
         tp, hidden, heads = map(self.count, ("tp", "hidden", "heads"))
         stated, kv_heads = self.text("weights"), _rounded_up(self.count("kv_heads", heads), tp)
         weights = next((name for words, name in _FORMATS.items() if re.search(words, stated)), None)
@@ -235,7 +242,7 @@ class ServingRun(PublishedRun):
             framework=profile or self.profile,
         )
         assert plan.serving and plan.serving["shared_token_seconds"]
-        return plan.serving["shared_token_seconds"]
+        return plan.serving["token_seconds"], plan.serving["shared_token_seconds"]
 
 
 def _rounded_up(number: int, step: int) -> int:

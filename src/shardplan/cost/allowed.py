@@ -29,6 +29,7 @@ def allowed_options(options: Options, recipe: Splitting | None) -> list[Indices]
         if not strategies[kind]:
             return None
     recipes_strategies = strategies if recipe and not recipe.matmuls_only else None
+    is_open = recipe is not None and recipe.sequence_parallel is None
     allowed = []
     for key in options.step.nodes.keys:
         if isinstance(key, str):
@@ -36,7 +37,7 @@ def allowed_options(options: Options, recipe: Splitting | None) -> list[Indices]
         elif isinstance(key, int):
             allowed.append(strategies[key])
         else:
-            allowed.append(_allowed_layouts(options, key, recipes_strategies))
+            allowed.append(_allowed_layouts(options, key, recipes_strategies, is_open))
     return [np.array(numbers, dtype=np.intp) for numbers in allowed] if all(allowed) else None
 
 
@@ -57,12 +58,13 @@ def _allowed_strategies(options: Options, kind: int, recipe: Splitting | None) -
 
 
 def _allowed_layouts(
-    options: Options, key: OnTensor[Copy], recipes_strategies: list[list[int]] | None
+    options: Options, key: OnTensor[Copy], recipes_strategies: list[list[int]] | None, is_open: bool
 ) -> list[int]:
     """Under a recipe, a tensor lies only as its producer or a reader has it, if it can.
 
     It waits for the backward pass in the smallest of those layouts, as under Megatron-LM, unless
-    the profile keeps it as it was gathered for its readers.
+    the profile keeps it as it was gathered for its readers. While sequence parallelism `is_open`,
+    it may wait in any, since those tables must bound the recipe both with and without it.
     """
     tensor, copy = options.tensors[key.tensor], key.part
     kind, layouts = tensor.kind, tensor.copies[copy].values
@@ -81,7 +83,7 @@ def _allowed_layouts(
         for strategy in recipes_strategies[port.operator]
     }
     kept = [number for number in kept if layouts[number] in used] or kept
-    if copy != "held":
+    if copy != "held" or is_open:
         return kept
     sizes = tensor.elements("held")[kept]
     wanted = sizes.max() if as_read else sizes.min()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from shardplan.hardware.kernels import Amount, Kernel, kernel_seconds
 from shardplan.layout.layout import Layout
 from shardplan.layout.resharding import CollectiveCosts
 from shardplan.operators.families.contraction import Contraction
+from shardplan.operators.families.grouped_matmul import GroupedMatMul
 from shardplan.request.profiles import Profile
 from shardplan.solver.problem import Table
 from shardplan.step.kinds import OperatorKind
@@ -65,10 +67,16 @@ def least_ns(
     *,
     forward: bool = False,
 ) -> int:
-    """An even share of the unsplit operator's time. No strategy on any mesh takes less."""
+    """What no strategy on so many devices beats: its launches, and an even share of the rest."""
     whole = operator.info.shard([Layout()], (), least=True) if least else operator.info.whole
-    seconds = float(np.sum(work_seconds(operator, whole, device, profile, again=forward)))
-    return math.floor(seconds * NS_PER_SECOND / devices)
+
+    def seconds_on(device: Device) -> float:
+        return float(np.sum(work_seconds(operator, whole, device, profile, again=forward)))
+
+    seconds = shared_seconds = seconds_on(device)
+    if devices > 1 and not isinstance(operator.info, GroupedMatMul):  # it launches for each expert
+        shared_seconds = seconds_on(replace(device, fit=replace(device.fit, launch_seconds=0.0)))
+    return math.floor((seconds - shared_seconds + shared_seconds / devices) * NS_PER_SECOND)
 
 
 def pass_shares(step: Step, device: Device) -> PassShares:

@@ -97,7 +97,7 @@ class Overlap:
 
     @cached_property
     def _floors_ns(self) -> Table:
-        """By pass and kind of operator: an even share of its time, which no strategy beats."""
+        """By pass and kind of operator: the time that no strategy beats."""
         costs, devices = self._options.collective_costs, self._options.mesh.devices
         where = self._profile, costs.cluster.device, devices, costs.least
         operators = self._step.kinds.operators

@@ -57,13 +57,15 @@ def with_tf32(device: Device) -> Device:
 def within_power_limit(device: Device, flops_per_joule: float) -> Device:
     """The device in a long job: it lowers its clock until its matmuls draw no more than its limit.
 
-    `flops_per_joule` is at the nominal rate of bfloat16. A lower clock needs a lower voltage, so
-    power is taken to fall with the square of the rate. Narrower types draw the same power.
+    `flops_per_joule` is the nominal rate of bfloat16 over the power that it takes. A lower clock
+    needs a lower voltage, so power is taken to fall with the square of the clock. Narrower types
+    draw the same power. float32 leaves the tensor cores idle, and is taken to stay under the limit.
     """
-    sustained = math.sqrt(device.watts * flops_per_joule / device.flops_per_second)
-    if not 0 < sustained < device.fit.compute_efficiency:
+    clock_share = math.sqrt(device.watts * flops_per_joule / device.flops_per_second)
+    if not 0 < clock_share < 1:
         return device
-    return replace(device, fit=replace(device.fit, compute_efficiency=sustained))
+    fit = replace(device.fit, compute_efficiency=device.fit.compute_efficiency * clock_share)
+    return replace(device, fit=fit, float32_share=device.float32_share / clock_share)
 
 
 def kernel_seconds(device: Device, kernel: Kernel) -> Amount:

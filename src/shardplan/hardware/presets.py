@@ -101,7 +101,7 @@ _MI300X_KERNELS = replace(H100_KERNELS, compute_efficiency=0.51)
 _KERNELS = dict.fromkeys(["a100-40gb", "a100-80gb", "a10g", "rtx3090"], A100_KERNELS)
 _KERNELS |= dict.fromkeys(["mi300x", "mi325x", "mi355x"], _MI300X_KERNELS)
 _FP4_GAINS = {"b200": 4.0, "gb200": 4.0, "b300": 14_000 / 2250, "gb300": 6.0}
-# Hopper's and Blackwell's, whose chips are made on one process and so spend alike on a FLOP.
+# Hopper's and Blackwell's. Measured runs say what those chips get from a joule.
 _WATTS = dict.fromkeys(["h100", "h200", "h800"], 700.0) | {"h100-pcie": 350.0}
 _WATTS |= {"b200": 1000.0, "b300": 1100.0, "gb200": 1200.0, "gb300": 1400.0}
 

@@ -167,4 +167,7 @@ def ideal_seconds(tables: Tables) -> float:
 
 
 def _recipe_record(solution: Solution, tables: Tables) -> RecipeRecord:
-    return cast(RecipeRecord, asdict(recipe_of_solution(tables.space, solution)))
+    flags = asdict(recipe_of_solution(tables.space, solution))
+    if flags["schedule"] is None:
+        del flags["schedule"]
+    return cast(RecipeRecord, flags)

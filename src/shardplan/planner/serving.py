@@ -17,6 +17,7 @@ from shardplan.hardware.dtypes import element_bytes
 from shardplan.operators.families.cached_attention import Cached
 from shardplan.request.constraints import Constraints
 from shardplan.request.pins import Pins, pin_of
+from shardplan.request.profiles import Profile
 from shardplan.request.request import Serving
 from shardplan.result.readout import Readout
 from shardplan.result.record import ServingRecord
@@ -46,6 +47,7 @@ def serving_record(solution: Solution, tables: Tables) -> ServingRecord | None:
     engine = step.profile
     seconds = busy = solution.step_ns / NS_PER_SECOND + engine.sequence_seconds * batch / ranks
     first_token = shared = None
+    layers = sum(block.name is not None for block in step.blocks)
     if asked.prompt_tokens:
         first_token = _prefill_seconds(solution, tables, readout, ranks, asked.prompt_tokens)
         if asked.output_tokens:
@@ -57,6 +59,10 @@ def serving_record(solution: Solution, tables: Tables) -> ServingRecord | None:
             # Its own comes before its first token, with half a step of others on each side.
             together = min(sequences, 1 + engine.step_tokens / asked.prompt_tokens)
             shared, busy = seconds + (sequences - together) * added, seconds + sequences * added
+            host = engine, layers, seconds, asked.output_tokens
+            shared = max(shared, at_the_hosts_pace(sequences - 1, *host))
+            busy = max(busy, at_the_hosts_pace(sequences, *host))
+        first_token = max(first_token, layers * engine.prompt_layer_seconds)
     unit = math.lcm(*ways.values()) * solution.schedule.micro_batches
     stages, micro_batches, *_ = solution.schedule
     is_one_for_each_stage = stages > 1 and micro_batches <= stages
@@ -70,6 +76,17 @@ def serving_record(solution: Solution, tables: Tables) -> ServingRecord | None:
         tokens_per_second_per_device=batch / busy / tables.cluster.devices,
         largest_batch=_largest_batch(readout, step.request.memory_limit_bytes, batch, unit),
     )
+
+
+def at_the_hosts_pace(
+    prompts: float, profile: Profile, layers: int, token_seconds: float, output_tokens: int
+) -> float:
+    """The time per token, if so many short prompts arrive one by one while a request lasts.
+
+    A step with a prompt isn't replayed as a graph, so it waits for the host to launch each layer.
+    """
+    waiting_seconds = max(0.0, layers * profile.prompt_layer_seconds - token_seconds)
+    return token_seconds + min(1.0, prompts / output_tokens) * waiting_seconds
 
 
 def _batch_ways(readout: Readout, solution: Solution) -> dict[str, int]:

@@ -73,18 +73,18 @@ def _free_plan(
 
 
 def _seconds_without_target(tables: Tables, deadline: float) -> float | None:
-    """The step time of the same request with no target. None if that search was cut short."""
+    """The step time of the same request with no target. None if that search was cut short.
+
+    A recipe is compared with any layouts at its own prices, and that needs no close proof.
+    """
     request = tables.step.request
-    free = replace(
-        request,
-        target=None,
-        constraints=request.constraints_without_target or request.constraints,
-        framework=request.profile,
-        tp_overlap=None,
-        dp_overlap=None,
-    )
+    constraints = request.constraints_without_target or request.constraints
+    free = replace(request, target=None, constraints=constraints, compile=None)
+    if is_recipe := isinstance(request.target, RecipeEngine):
+        free = replace(free, framework=request.profile, compile=request.fuses_operators)
     with suppress(KeyboardInterrupt):
-        result = free_search(tables_for(tables.step.graph, tables.cluster, free), deadline).run()
+        search = free_search(tables_for(tables.step.graph, tables.cluster, free), deadline)
+        result = search.run(closes_gap=not is_recipe)
         if result.finished and result.best:
             return result.best.step_ns / NS_PER_SECOND
     return None

@@ -145,7 +145,7 @@ def _target(plan: PlanRecord) -> str:
     if plan.step_seconds <= free:
         return f"{text}, which costs nothing"
     cost = plan.step_seconds / max(free, 1e-9) - 1
-    without = "at its prices but with any layouts" if target.profile else "with no target"
+    without = "at its prices but with any layouts" if plan.recipe else "with no target"
     return f"{text}, which costs {cost:.2%}: {without}, a step takes {show_seconds(free)}"
 
 

@@ -81,6 +81,8 @@ class Profile:
     doubling_seconds: float = 0.0
     # The host's time for each sequence in a decoding step: scheduling, sampling and streaming.
     sequence_seconds: float = 0.0
+    # The host's time to launch one layer, in a step that has a prompt.
+    prompt_layer_seconds: float = 0.0
     # One step takes prompts of this many tokens in all, which then don't wait for each other.
     step_tokens: int = 0
 
@@ -101,8 +103,8 @@ _NATIVE_ATTENTION = 1.75 * _FLASH_ATTENTION_2
 COMPILED = replace(
     BUCKETED,
     title="a compiled PyTorch step",
-    flops_per_joule=0.65e12,
-    blackwell_flops_per_joule=0.57e12,
+    flops_per_joule=1.05e12,
+    blackwell_flops_per_joule=0.917e12,
     elementwise_traffic=_PYTORCH_ELEMENTWISE_TRAFFIC,
     attention_efficiency=_FLASH_ATTENTION_2,
     reruns_whole_layers=False,
@@ -134,10 +136,11 @@ SERVING = replace(
     attention_efficiency=_NATIVE_ATTENTION,
     bucket_bytes=0,
     title="a serving engine",
-    launch_share=0.803,
-    cache_efficiency=0.93,
-    doubling_seconds=2.18e-6,
-    sequence_seconds=1.4e-5,
+    launch_share=0.715,
+    cache_efficiency=1.0,
+    doubling_seconds=2.49e-6,
+    sequence_seconds=1.13e-5,
+    prompt_layer_seconds=6.15e-4,
     step_tokens=8192,  # assumed: a usual budget for chunked prefill
 )
 

@@ -56,11 +56,12 @@ class Workload:
         """None for a graph that is no language model, since these engines build their own."""
         first = first_input(graph)
         ids = first.shape if first else ()
-        attentions = [node.info for node in graph.nodes if isinstance(node.info, Attention)]
+        layers = [block for block in blocks(graph, ()) if block.name is not None]
+        in_layers = (node.info for each in layers for node in graph.nodes[each.start : each.end])
+        attentions = [info for info in in_layers if isinstance(info, Attention)]
         tables = [node.inputs[0] for node in graph.nodes if node.info.type == "Embedding"]
-        layers = sum(block.name is not None for block in blocks(graph, ()))
         is_fixed = len(ids) == 2 and not any(isinstance(size, Dynamic) for size in ids)
-        if not (is_fixed and tables and 0 < layers == len(attentions)):
+        if not (is_fixed and tables and 0 < len(layers) == len(attentions)):
             return None
         types = {node.info.type for node in graph.nodes}
         factors = [factor for each in attentions for factor in each.rule.factors]
@@ -71,10 +72,10 @@ class Workload:
             cluster,
             batch=ids[0],
             sequence=ids[1],
-            layers=layers,
+            layers=len(layers),
             kv_heads=math.gcd(*(each.size for each in factors if each.name == "KV_heads")),
             vocabulary=graph.tensors[tables[0]].shape[0],
-            is_tied=sum(tables[0] in node.inputs for node in graph.nodes) > 1,
+            is_tied=sum(tables[0] in node.inputs for node in graph.nodes) > tables.count(tables[0]),
             experts=math.gcd(*(each.inputs[1][0] for each in grouped)),
             has_window=any(each.window for each in attentions),
             has_latent_attention="ExpandKV" in types,
@@ -87,6 +88,11 @@ class Workload:
     def has_experts(self) -> bool:
         """Whether any layer does."""
         return self.experts > 0
+
+    @property
+    def further_tokens(self) -> int:
+        """How many heads predict a token after the next."""
+        return max(0, sum(node.info.type == "CrossEntropy" for node in self.graph.nodes) - 1)
 
     @property
     def config(self) -> dict[str, Any]:

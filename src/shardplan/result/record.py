@@ -85,7 +85,7 @@ class RecipeRecord(TypedDict):
     zero: int
     recompute: Mode
     sequence_parallel: bool
-    schedule: NotRequired[ScheduleName | None]
+    schedule: NotRequired[ScheduleName]  # unless it is the one that `virtual_stages` implies
 
 
 class BaselineRecord(TypedDict):

@@ -54,7 +54,8 @@ class CandidateBounds:
         scope, tables = self._scope, self._scope.tables
         if scope.varies_schedule and tables.least_bytes > scope.effort.limit_bytes:
             return math.inf
-        return math.floor(tables.least_ns(candidate.micro_batches) * scope.least_passes(candidate))
+        least_ns = tables.least_ns(candidate.micro_batches, candidate.stages)
+        return math.floor(least_ns * scope.least_passes(candidate))
 
     def raise_to(self, candidate: Candidate, bound_ns: float) -> None:
         """Keep a bound on all of a candidate's plans, if it is better than the present one."""
@@ -64,7 +65,9 @@ class CandidateBounds:
         """Keep what a candidate's quick bounds say of it, and of those that cut its batch finer."""
         candidate, layer_bounds = attempt.candidate, attempt.layer_bounds
         if layer_bounds:
-            for count in self._scope.micro_batch_counts:
+            # Experts' traffic overlaps only with a second micro-batch, which may then save time.
+            may_gain = candidate.micro_batches == 1 and self._scope.tables.step.profile.tp_overlap
+            for count in () if may_gain else self._scope.micro_batch_counts:
                 finer = candidate._replace(micro_batches=count)
                 is_finer = count > candidate.micro_batches and count % candidate.micro_batches == 0
                 if is_finer and finer in self.quick:

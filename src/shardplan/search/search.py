@@ -73,7 +73,9 @@ class CandidateSearch:
         if solution and solution.peak_bytes <= self._effort.limit_bytes:
             self.best = solution if solution.step_ns < self._best_ns else self.best
 
-    def run(self, progress: Progress = lambda done, total: None) -> SearchResult:
+    def run(
+        self, progress: Progress = lambda done, total: None, *, closes_gap: bool = True
+    ) -> SearchResult:
         """Try the candidates, then work where doubt remains. `progress` gets (done, total)."""
         first = self._bounds.earlier.best
         if first and first in self._bounds.quick and not self._is_out_of_time():
@@ -88,7 +90,8 @@ class CandidateSearch:
         if not self._scope.mask.is_recipe:  # a baseline needs no proof
             if self.best is None:
                 self._look_for_minimum_memory()
-            self._close_the_gap()
+            if closes_gap or self.best is None:
+                self._close_the_gap()
         has_doubt = self._open or self._waiting or any(map(self._is_left_out, self._bounds.quick))
         self._finished = not (has_doubt and self._is_out_of_time())
         return self.result()

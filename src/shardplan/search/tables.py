@@ -36,7 +36,7 @@ class Tables:
         self._steps = MicroBatches(step, self.stages)
         self._kept: dict[tuple[Mesh, int], Masks] = {}
         self._room = _KEPT_ENTRIES
-        self._least_ns: dict[int, int] = {}
+        self._least_ns: dict[tuple[int, int], int] = {}
         self.memory_prices: dict[Stage, Prices] = {}  # each stage's last ones in a free search
         self._borrowed: dict[Mesh, CollectiveCosts] = {}
 
@@ -58,16 +58,16 @@ class Tables:
         if (other.cluster, other.step.profile.doubling_seconds) == prices:
             self._borrowed = other._collective_costs()
 
-    def least_ns(self, micro_batches: int) -> int:
-        """An even share of one micro-batch's unsplit work, which no mesh beats."""
-        if micro_batches not in self._least_ns:
+    def least_ns(self, micro_batches: int, stages: int) -> int:
+        """What no mesh beats for one micro-batch, as a mean over the stages."""
+        if (key := (micro_batches, stages)) not in self._least_ns:
             step, cluster = self._steps[micro_batches], self.cluster
             floors = [
-                least_ns(each, step.profile, cluster.device, cluster.devices)
+                least_ns(each, step.profile, cluster.device, cluster.devices // stages)
                 for each in step.kinds.operators
             ]
-            self._least_ns[micro_batches] = sum(floors[kind] for kind in step.kinds.of_operator)
-        return self._least_ns[micro_batches]
+            self._least_ns[key] = sum(floors[kind] for kind in step.kinds.of_operator) // stages
+        return self._least_ns[key]
 
     @cached_property
     def least_bytes(self) -> int:

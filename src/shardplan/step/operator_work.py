@@ -56,12 +56,12 @@ def work_seconds(
         device = replace(
             device, fit=replace(device.fit, memory_efficiency=profile.cache_efficiency)
         )
-    if profile.tf32:
-        device = with_tf32(device)
     is_blackwell = device.fp4_gain > 0
     device = within_power_limit(
         device, profile.blackwell_flops_per_joule if is_blackwell else profile.flops_per_joule
     )
+    if profile.tf32:
+        device = with_tf32(device)
     if operator.fp8:
         narrow = profile.matmul_format or "fp8"
         kernels = [replace(k, matmul=k.matmul and replace(k.matmul, dtype=narrow)) for k in kernels]

@@ -7,7 +7,7 @@ those before: nothing runs ahead of an embedding's gather, or after its gradient
 
 Blocks that share their work in this way form a *pool*. Each parameter has a fixed share of its
 pool, which keeps a step's time a sum of tables. Where a pool's parameters travel alike, as under a
-recipe, that is exact. Elsewhere an engine may hide a little more than is priced, and never less.
+recipe, that is exact. Elsewhere an engine may hide more than is priced.
 """
 
 import math

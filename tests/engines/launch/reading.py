@@ -34,13 +34,14 @@ def megatron_parser():
         "tensor-model-parallel-size pipeline-model-parallel-size context-parallel-size"
         " expert-model-parallel-size expert-tensor-parallel-size seq-length global-batch-size"
         " micro-batch-size num-virtual-stages-per-pipeline-rank recompute-num-layers"
+        " mtp-num-layers"
     ).split():
         parser.add_argument(f"--{name}", type=int, default=1)
     for name in (
         "sequence-parallel use-distributed-optimizer use-megatron-fsdp overlap-grad-reduce bf16"
         " overlap-param-gather fp16 grad-reduce-in-bf16 accumulate-allreduce-grads-in-fp32"
         " moe-grouped-gemm init-model-with-meta-device tp-comm-overlap fp8-param-gather"
-        " fp4-param-gather"
+        " fp4-param-gather overlap-moe-expert-parallel-comm"
     ).split():
         parser.add_argument(f"--{name}", action="store_true")
     for name, choices in {
@@ -52,6 +53,8 @@ def megatron_parser():
         "fp4-format": "e2m1",
         "fp4-recipe": "nvfp4 custom",
         "megatron-fsdp-main-grads-dtype": "auto fp32",
+        "moe-flex-dispatcher-backend": "deepep deepepv2 hybridep ncclep",
+        "moe-router-dtype": "fp32 fp64",
         "moe-token-dispatcher-type": "allgather alltoall flex",
         "recompute-granularity": "full selective",
         "recompute-method": "uniform block",
@@ -71,7 +74,7 @@ def megatron(path, devices, layers):
     if layout := given.pipeline_model_parallel_layout:
         for repeated in (r"\((.+?)\)\*(\d+)", r"(t)\*(\d+)"):
             layout = re.sub(repeated, lambda match: match[1] * int(match[2]), layout)
-        assert re.fullmatch(r"E[t|]*L", layout)
+        assert re.fullmatch(r"E[t|]*m*L", layout)
         chunks = [each.count("t") for each in layout.split("|")]
     else:
         count = pp * given.num_virtual_stages_per_pipeline_rank
@@ -112,33 +115,38 @@ Training = _config(
 def torchtitan_config(path):
     """What the written function makes of a config, with a mock in the framework's place."""
     package = mock.Mock(ParallelismConfig=Parallelism, apply_transforms=lambda config, _: config)
-    package.activation_remat.ActivationRematConfig = lambda save_regions: "selective"
+    package.activation_remat.ActivationRematConfig = lambda save_regions, recompute_regions: (
+        "selective"
+    )
     package.activation_remat.FullActivationRematConfig = lambda: "full"
     modules = "config.parallelism config.transform distributed distributed.context_parallel"
     modules += " models.common models.common.attention"
     names = {}
     with mock.patch.dict(sys.modules, {f"torchtitan.{each}": package for each in modules.split()}):
         exec(compile(path.read_bytes(), path, "exec"), names)
-    return names["planned"](SimpleNamespace(training=Training()), lambda _, **given: given, "8B")
+    config = SimpleNamespace(training=Training())
+    return names["planned"](config, lambda _, **given: SimpleNamespace(**given), "8B")
 
 
 def torchtitan(path, devices, layers):
     config = torchtitan_config(path)
     given, seq = config.parallelism, config.training.max_context_length
-    assert config.model["seq_len"] == seq and config.model["parallelism"] is given
+    assert config.model.seq_len == seq and config.model.parallelism is given
     dp = given.data_parallel_replicate_degree * given.data_parallel_shard_degree
     tp, cp = given.tensor_parallel_degree, given.context_parallel_degree
     pp, ep = given.pipeline_parallel_degree, given.expert_parallel_degree
     assert dp * tp * cp * pp == devices and given.data_parallel_shard_degree * cp * tp % ep == 0
     batch = config.training.num_tokens_per_train_step // seq
     micro_batch = config.training.num_tokens_per_microbatch_per_dp_rank // seq
-    chunks = [layers]
+    chunks, schedule = [layers], None
     if pp > 1:
         parts = given.pipeline_parallel_module_fqns_per_model_part
         modules = ["tok_embeddings", *(f"layers.{n}" for n in range(layers)), "norm", "lm_head"]
         assert [name for part in parts for name in part] == modules and all(parts)
         assert given.num_pp_microbatches * micro_batch * dp == batch
-        assert given.pipeline_parallel_schedule == "Interleaved" * (len(parts) > pp) + "1F1B"
+        usual = "Interleaved" * (len(parts) > pp) + "1F1B"
+        schedules = {usual: None, "InterleavedZeroBubble": "zero-bubble", "DualPipeV": "dualpipe-v"}
+        schedule = schedules[given.pipeline_parallel_schedule]
         chunks = [sum(name.startswith("layers") for name in part) for part in parts]
     zero = 0
     if given.data_parallel_shard_degree * cp > 1:
@@ -148,6 +156,7 @@ def torchtitan(path, devices, layers):
     recipe |= {"virtual_stages": len(chunks) // pp, "zero": zero}
     recipe["recompute"] = config.activation_remat or "none"
     recipe["sequence_parallel"] = given.enable_sequence_parallel
+    recipe |= {"schedule": schedule} if schedule else {}
     return Settings(recipe, batch, seq, chunks, config)
 
 

@@ -54,11 +54,12 @@ def test_each_stage_gets_the_layers_that_it_was_priced_with(export, tmp_path, la
 
 def test_a_plan_gives_the_quickest_recipe_that_a_framework_has(export, tmp_path):
     """Wide layers and few tokens favour --tp, which one KV head rules out for torchtitan."""
-    wide = {"hidden_size": 4096, "intermediate_size": 16384, "num_key_value_heads": 1}
-    graph, cluster = llama(tmp_path, batch=2, **wide), h100(2)
+    wide = {"hidden_size": 8192, "intermediate_size": 32768, "num_key_value_heads": 1}
+    graph, cluster = llama(tmp_path, batch=2, seq=256, **wide), h100(2)
     plan = sp.plan(graph, cluster, recompute="none", gap=0)
     recipes = [{axis: 2, "zero": zero} for axis in ("dp", "cp") for zero in range(4)]
     recipes += [{"pp": 2, "virtual_stages": chunks} for chunks in (1, 2)]
+    recipes += [{"pp": 2, "virtual_stages": chunks, "schedule": "zero-bubble"} for chunks in (1, 2)]
     recipes += [{"tp": 2}, {"tp": 2, "sequence_parallel": False}]
     for framework in FRAMEWORKS:
         price = partial(sp.estimate, graph, cluster, framework=find_engine(framework).profile)
@@ -108,7 +109,7 @@ def test_a_request_that_allows_no_recipe_says_why(export, tmp_path):
         ("megatron", {}, {"freeze": "lm_head.*"}, "train every parameter"),
         ("megatron", {}, {"decode": True, "context": 8}, "export it to vllm or sglang"),
         ("megatron", {}, {"lora": 8}, "no settings for adapters"),
-        ("torchtitan", {}, {"compute": "fp8"}, "no settings for quantised types"),
+        ("torchtitan", {}, {"compute": "fp8"}, "FP8 only up to release 0.3"),
         ("torchtitan", {}, {"weights": "fp8"}, "no settings for quantised types"),
         ("megatron", {}, {"allow_uneven": True}, "without --allow-uneven"),
         ("torchtitan", {}, {"tp": 4}, "divide the 2 KV heads"),

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import shardplan as sp
+from shardplan.request.profiles import PLAIN
 from tests.models import h100, llama
 
 MIB, GIB = 2**20, 2**30
@@ -49,8 +50,10 @@ def serving(folder, batch, context, cluster=None, model=(), verb=sp.plan, **flag
     ],
 )
 def test_the_optimisers_buffers_count(export, tmp_path, framework, flags, bytes_per_parameter):
-    priced = sp.estimate(llama(tmp_path, **WIDE), h100(4), **flags)
+    priced = sp.estimate(llama(tmp_path, seq=8, **WIDE), h100(4), framework=PLAIN, **flags)
     added = needed_bytes(export(priced, framework)[1]) - priced.peak_memory_bytes
+    if framework == "megatron" and bytes_per_parameter:  # its copy is made once the passes end
+        added += sum(map(priced.memory_bytes_by_kind.get, ("activations", "temporaries")))
     assert added == pytest.approx(bytes_per_parameter * priced.parameter_count, abs=6 * MIB)
 
 
@@ -88,8 +91,10 @@ def test_megatrons_fsdp_never_builds_a_model_whole(export, model, layers, device
     assert 2 * priced.parameter_count > 80 * GIB  # more than one device holds
     settings, verdict = export(priced, "megatron", layers=layers)
     assert settings.options.init_model_with_meta_device and settings.options.grad_reduce_in_bf16
-    copy = 4 * priced.parameter_count / devices
-    assert needed_bytes(verdict) == pytest.approx(priced.peak_memory_bytes + copy, rel=1e-3)
+    at_the_update = (16 + 4) * priced.parameter_count / devices
+    assert needed_bytes(verdict) == pytest.approx(
+        max(at_the_update, priced.peak_memory_bytes), 0.01
+    )
 
 
 def test_llama_70b_in_fp8_leaves_vllm_no_room_on_one_h100(export):

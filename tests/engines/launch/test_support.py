@@ -105,7 +105,7 @@ SERVED = "--decode --context 64"
     [
         ("megatron", "--inference", "without --inference", ""),
         ("megatron", "--lora 8", "without --lora", ""),
-        ("megatron", "--weights fp8", "without --weights or --compute", "--precision bf16-mixed"),
+        ("megatron", "--weights fp8", "without --weights", "--precision bf16-mixed"),
         ("megatron", "--optimizer sgd", "with --optimizer adamw", "--optimizer adamw"),
         ("megatron", "--freeze lm_head.*", "without --freeze", "--precision bf16-mixed"),
         ("megatron", "--optimizer-state bfloat16", "no other flag", "--precision fp16-mixed"),

@@ -11,6 +11,7 @@ from shardplan.units import show_bytes, show_seconds
 from tests.models import chain, h100, llama
 
 WIDE = {"hidden_size": 4096, "intermediate_size": 16384, "num_key_value_heads": 1}
+WIDER = WIDE | {"hidden_size": 8192, "intermediate_size": 32768}
 MIXTURE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
 JOBS = {"megatron": {}, "torchtitan": {}}
 JOBS |= {name: {"decode": True, "context": 512} for name in ("vllm", "sglang")}
@@ -21,13 +22,14 @@ def test_its_plan_is_the_quickest_recipe_that_it_accepts(tmp_path, target):
     graph, cluster = llama(tmp_path, batch=2, **WIDE), h100(2)
     recipes = [{axis: 2, "zero": zero} for axis in ("dp", "cp") for zero in range(4)]
     recipes += [{"pp": 2, "virtual_stages": chunks} for chunks in (1, 2)]
-    recipes += [{"tp": 2}, {"tp": 2, "sequence_parallel": False}]
+    recipes += [{"pp": 2, "virtual_stages": chunks, "schedule": "zero-bubble"} for chunks in (1, 2)]
+    recipes += [{"pp": 2, "micro_batch": 2}, {"tp": 2}, {"tp": 2, "sequence_parallel": False}]
     accepted, refused = [], []
     for recipe in recipes:
         try:
             accepted.append(sp.estimate(graph, cluster, target=target, **recipe).step_seconds)
         except sp.ShardplanError as error:
-            assert "can't express" in str(error)
+            assert "can't express" in str(error) or "no zero-bubble schedule" in str(error)
             refused.append(recipe)
     assert ({"tp": 2} in refused) == (target == "torchtitan")  # it has one KV head
     plan = sp.plan(graph, cluster, target=target, gap=0)
@@ -59,8 +61,15 @@ def test_any_plan_is_exported_as_its_targets_plan(tmp_path, target):
     assert free.export(target).partition("\n\n")[2] == held.export(target).partition("\n\n")[2]
 
 
+def test_a_recipe_is_found_that_is_quickest_without_sequence_parallelism(tmp_path):
+    graph = llama(tmp_path, batch=2, seq=1024, **WIDER)
+    plan = sp.plan(graph, h100(2), target="megatron", gap=0)
+    whole = sp.estimate(graph, h100(2), target="megatron", tp=2, sequence_parallel=False)
+    assert plan.recipe == whole.recipe and plan.step_seconds == whole.step_seconds
+
+
 def test_a_plan_for_one_engine_is_searched_again_for_another(export, tmp_path):
-    plan = sp.plan(llama(tmp_path, batch=2, **WIDE), h100(2), target="megatron")
+    plan = sp.plan(llama(tmp_path, batch=2, seq=256, **WIDER), h100(2), target="megatron")
     assert (plan.recipe["tp"], export(plan, "torchtitan")[0].recipe["tp"]) == (2, 1)
 
 

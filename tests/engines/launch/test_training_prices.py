@@ -49,7 +49,9 @@ def test_parameters_traffic_that_does_not_overlap_counts_whole(tmp_path):
 def test_narrow_matmuls_are_quicker_but_pay_for_casts(name, gain, size):
     rows, width = 65536, 4096
     graph, cluster = chain(3, rows, width), sp.Cluster.preset("b200", 1)
-    wide, narrow = (sp.estimate(graph, cluster, precision=each) for each in ("bf16", name))
+    wide, narrow = (
+        sp.estimate(graph, cluster, precision=each, framework=Profile()) for each in ("bf16", name)
+    )
     matmuls = wide.seconds_by_kind["compute"] / gain
     # Each of 3 inputs and 3 gradients is read in 2 bytes, and written twice.
     casts = 6 * rows * width * (2 + 2 * size) / (7.7e12 * cluster.device.fit.memory_efficiency)
@@ -62,7 +64,8 @@ def test_what_only_narrow_matmuls_keep_is_kept_narrow(tmp_path, name, size):
     def layer_bytes(precision):
         graphs = (llama(tmp_path, **WIDE, num_hidden_layers=layers) for layers in (2, 3))
         cluster = sp.Cluster.preset("b200", 4)
-        two, three = (sp.estimate(each, cluster, tp=4, precision=precision) for each in graphs)
+        asked = {"tp": 4, "precision": precision, "framework": Profile(keeps_narrow_inputs=True)}
+        two, three = (sp.estimate(each, cluster, **asked) for each in graphs)
         return three.peak_memory_bytes - two.peak_memory_bytes
 
     # Two norms' results and the MLP's gated product shrink. Attention's result gains a narrow
@@ -79,8 +82,8 @@ def test_a_power_limit_sets_the_pace_of_long_matmuls(tmp_path):
         plan = sp.estimate(chain(1, 65536, 16384), cluster, framework=profile)
         return plan.seconds_by_kind["compute"]
 
-    limited, flops = Profile(flops_per_joule=1e12), 2 * 2 * 65536 * 16384**2
-    assert seconds("400W", limited) == pytest.approx(flops / 400e12, rel=0.015)
+    limited = Profile(flops_per_joule=1e12)  # so 989 TFLOP/s take 989 W
+    assert seconds("247.25W", limited) == pytest.approx(2 * seconds("989W", limited), rel=1e-3)
     assert seconds("2 kW", limited) == seconds("0 W", limited) == seconds("400W", Profile())
     stated = [seconds("3 PFLOP/s", profile, "flops") for profile in (limited, Profile())]
     assert stated[0] == stated[1]  # the preset's 700 W says nothing of a device with another rate
@@ -125,7 +128,10 @@ def test_a_range_is_given_only_for_jobs_like_the_measured_ones(tmp_path):
     assert low < plan.step_seconds < high and f"to {show_seconds(high)}, to judge" in str(plan)
     plan.save(tmp_path / "plan.json")
     assert sp.Plan.load(tmp_path / "plan.json").step_seconds_range == [low, high]
-    others = [estimate(llama(tmp_path)), sp.estimate(large, h100(4), tp=4)]
+    others = [estimate(llama(tmp_path)), estimate(large, tp=4, framework="megatron-2022")]
+    others.append(sp.estimate(large, h100(4), tp=4, target="torch"))
+    others.append(sp.estimate(large, h100(4), tp=4, lora=8))
+    others.append(sp.estimate(large, h100(4), pp=2, micro_batch=1, schedule="zero-bubble"))
     others.append(sp.estimate(large, sp.Cluster.preset("l40s", 4), tp=4, target="megatron"))
     others.append(estimate(large, cp=4, micro_batch=1))  # 512 tokens a device
     slow = sp.Cluster.preset("h100", 4, per_node=1, network="10Gb/s")
@@ -169,8 +175,16 @@ def test_block_scaled_types_have_their_own_settings(export, tmp_path):
         ("--precision nvfp4", "no nvfp4 matmuls; use --precision bf16-mixed or fp8"),
         ("--precision fp8 --inference", "is for training"),
         ("--precision fp8 --target torch", "can't have --precision fp8"),
-        ("--target torchtitan --no-dp-overlap", "gets --tp-overlap"),
-        ("--tp-overlap", "needs a --target"),
+        ("--target torchtitan --no-dp-overlap", "gets --tp-overlap and --compile"),
+        ("--target megatron --compile", "gets --tp-overlap and --dp-overlap"),
+        ("--target megatron --pp 2 --schedule zero-bubble", "--schedule 1f1b or interleaved"),
+        ("--target torch --schedule 1f1b", "is one stage"),
+        ("--schedule zero-bubble", "give --pp 2 or more"),
+        ("--pp 2 --schedule gpipe", "dualpipe-v"),
+        ("--pp 2 --schedule 1f1b --inference", "no backward pass"),
+        ("--pp 2 --schedule dualpipe-v --virtual-stages 3", "needs --virtual-stages 2"),
+        ("--pp 2 --schedule dualpipe-v --batch 3", "two micro-batches for each stage"),
+        ("--pp 2 --schedule zero-bubble --batch 3", "to divide the number of micro-batches"),
         ("--target torch --no-dp-overlap", "no such setting"),
         ("--target megatron --tp 2 --no-sequence-parallel --tp-overlap", "sequence parallelism"),
         ("--target megatron --zero 3 --no-dp-overlap", "always overlaps"),

@@ -131,6 +131,7 @@ class Megatron(TrainingEngine):
             f"--pipeline-model-parallel-size {recipe.pp}",
             *_stages(run),
             *when(run.workload.has_experts, *_experts(run)),
+            *when(further := run.workload.further_tokens, f"--mtp-num-layers {further}"),
             f"--seq-length {run.workload.sequence}",
             f"--global-batch-size {run.workload.batch}",
             f"--micro-batch-size {run.micro_batch}",
@@ -160,7 +161,8 @@ def _stages(run: Run) -> list[str]:
     first, *middle, last = (f"t*{count}" if count > 1 else "t" * count for count in counts)
     runs = ((chunk, len(list(alike))) for chunk, alike in itertools.groupby(middle))
     between = "".join(f"({chunk}|)*{times}" if times > 1 else f"{chunk}|" for chunk, times in runs)
-    return [f"--pipeline-model-parallel-layout {shlex.quote(f'E{first}|{between}{last}L')}"]
+    layout = f"E{first}|{between}{last}{'m' * run.workload.further_tokens}L"
+    return [f"--pipeline-model-parallel-layout {shlex.quote(layout)}"]
 
 
 def _sends_tokens_once(run: Run) -> bool:

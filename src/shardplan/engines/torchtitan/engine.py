@@ -108,6 +108,8 @@ class Torchtitan(TrainingEngine):
         request = workload.request
         return super().unsupported(workload) + broken(
             {
+                "gets no settings for heads that predict further tokens; plan again with --target"
+                " megatron": workload.further_tokens,
                 "has no schedule that overlaps experts' traffic; plan again without --tp-overlap": (
                     request.tp_overlap and workload.has_experts
                 ),

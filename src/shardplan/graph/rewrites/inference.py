@@ -6,14 +6,22 @@ from shardplan.graph.writing import to_document
 
 
 def without_training_loss(graph: Graph) -> Graph:
-    """A final loss marked `training_only` goes, with its labels, and its logits are the output."""
-    loss = graph.nodes[-1]
-    if not loss.info.attributes.get("training_only") or len(graph.nodes) == 1:
+    """A final loss marked `training_only` goes, with its labels, and its logits are the output.
+
+    Heads that predict further tokens come after the first such loss, and go with it.
+    """
+    marked = [
+        at for at, node in enumerate(graph.nodes) if node.info.attributes.get("training_only")
+    ]
+    first = marked[0] if marked else 0
+    if not first or (len(marked) == 1 and first < len(graph.nodes) - 1):
         return graph
-    document = to_document(graph)
-    logits, labels = loss.inputs
-    document["nodes"].pop()
-    document["outputs"] = [logits if name == loss.name else name for name in document["outputs"]]
-    if labels not in document["outputs"] and not any(labels in n.inputs for n in graph.nodes[:-1]):
-        document["tensors"].pop(labels, None)
+    document, kept, dropped = to_document(graph), graph.nodes[:first], graph.nodes[first:]
+    logits, losses = dropped[0].inputs[0], {node.name for node in dropped}
+    document["nodes"] = document["nodes"][:first]
+    outputs = (logits if name in losses else name for name in document["outputs"])
+    document["outputs"] = list(dict.fromkeys(outputs))
+    needed = {logits, *document["outputs"], *(name for node in kept for name in node.inputs)}
+    for name in {name for node in dropped for name in node.inputs} - needed:
+        document["tensors"].pop(name, None)
     return from_document(document)

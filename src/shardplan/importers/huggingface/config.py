@@ -42,7 +42,8 @@ def from_config(content: dict[str, Any], name: str, batch: int, seq: int | None)
     graph._config = content | {"max_position_embeddings": config.positions}
     logits = config.build(graph, graph.input("input_ids", (batch, seq), "int64"))
     labels = graph.input("labels", (batch, seq), "int64")
-    graph.op("CrossEntropy", logits, labels, name="loss", training_only=True)
+    loss: Any = graph.op("CrossEntropy", logits, labels, name="loss", training_only=True)
+    config.add_further_tokens(graph, loss)
     return graph
 
 

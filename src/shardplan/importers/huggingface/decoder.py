@@ -40,6 +40,9 @@ class DecoderConfig(msgspec.Struct):
     def build(self, graph: Graph, input_ids: Tensor) -> Tensor:
         """Add everything up to the logits."""
 
+    def add_further_tokens(self, graph: Graph, loss: Tensor) -> None:
+        """Add any heads that predict further tokens, and add their losses to the next token's."""
+
     def slides(self, layer: int) -> bool:
         """Say whether a layer has the sliding window, in a config with no `layer_types`."""
         return self.all_layers_slide

@@ -1,6 +1,9 @@
 """The graphs of Llama and its relatives: Mistral, Qwen2 and Qwen3."""
 
-from typing import Any, ClassVar
+import string
+from typing import Annotated, Any, ClassVar
+
+import msgspec
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
@@ -16,6 +19,7 @@ from shardplan.importers.huggingface.decoder import (
 )
 
 ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+MAX_FURTHER_TOKENS = 8
 
 
 class Llama(DecoderConfig, kw_only=True):
@@ -36,6 +40,8 @@ class Llama(DecoderConfig, kw_only=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    # Megatron-LM's key. transformers trains no such head, whatever `num_nextn_predict_layers` says.
+    mtp_num_layers: Annotated[int, msgspec.Meta(ge=0, le=MAX_FURTHER_TOKENS)] | None = 0
 
     @property
     def positions(self) -> int:
@@ -49,15 +55,41 @@ class Llama(DecoderConfig, kw_only=True):
         layers = layer_numbers(self.num_hidden_layers)
         x = embedding(graph, "model.embed_tokens", input_ids, self.vocab_size, self.hidden_size)
         for layer in layers:
-            name = f"model.layers.{layer}"
-            normed = self.norm(graph, f"{name}.input_layernorm", x)
-            attended = self.attention(graph, f"{name}.self_attn", normed, layer)
-            x = graph.op("Add", x, attended, name=f"{name}.add_attention")
-            normed = self.norm(graph, f"{name}.post_attention_layernorm", x)
-            fed = self.feed_forward(graph, f"{name}.mlp", normed, layer)
-            x = graph.op("Add", x, fed, name=f"{name}.add_mlp")
+            x = self.layer(graph, f"model.layers.{layer}", x, layer)
         x = self.norm(graph, "model.norm", x)
         return output_head(graph, x, "model.embed_tokens.weight", tied=self.tie_word_embeddings)
+
+    def layer(self, graph: Graph, name: str, x: Tensor, layer: int) -> Any:
+        """Add attention and a feed-forward block, each with its norm and its residual sum."""
+        normed = self.norm(graph, f"{name}.input_layernorm", x)
+        attended = self.attention(graph, f"{name}.self_attn", normed, layer)
+        x = graph.op("Add", x, attended, name=f"{name}.add_attention")
+        normed = self.norm(graph, f"{name}.post_attention_layernorm", x)
+        fed = self.feed_forward(graph, f"{name}.mlp", normed, layer)
+        return graph.op("Add", x, fed, name=f"{name}.add_mlp")
+
+    def add_further_tokens(self, graph: Graph, loss: Any) -> None:
+        """As DeepSeek-V3 does: each head is one more layer, between the model's own two tables.
+
+        It reads the last hidden state and the next token's embedding. Its names have no number, so
+        it stays with the output head, as it does in Megatron-LM.
+        """
+        table, ids = "model.embed_tokens.weight", graph.tensors["input_ids"]
+        head = table if self.tie_word_embeddings else "lm_head.weight"
+        x: Any = graph.tensors["model.norm"]
+        for letter in string.ascii_lowercase[: self.mtp_num_layers or 0]:
+            name = f"mtp.{letter}"
+            shifted = graph.input(f"{name}.input_ids", ids.shape, ids.dtype)
+            embedded: Any = graph.op("Embedding", table, shifted, name=f"{name}.embed_tokens")
+            both = self.norm(graph, f"{name}.enorm", embedded), self.norm(graph, f"{name}.hnorm", x)
+            x = graph.op("Concat", *both, name=f"{name}.concat", axis=2)
+            x = linear(graph, f"{name}.eh_proj", x, self.hidden_size)
+            x = self.layer(graph, name, x, self.num_hidden_layers - 1)
+            x = self.norm(graph, f"{name}.norm", x)
+            logits = graph.op("MatMul", x, head, name=f"{name}.lm_head", transpose_b=True)
+            labels = graph.input(f"{name}.labels", ids.shape, ids.dtype)
+            own = graph.op("CrossEntropy", logits, labels, name=f"{name}.loss", training_only=True)
+            loss = graph.op("Add", loss, own, name=f"{name}.add_loss")
 
     def norm(self, graph: Graph, name: str, x: Tensor, heads: int = 1) -> Any:
         """Add an RMSNorm of each head."""

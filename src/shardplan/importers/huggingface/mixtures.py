@@ -96,7 +96,7 @@ class Qwen3MoE(Mixture):
 
 
 class DeepSeekV3(Mixture):
-    """`model_type: deepseek_v3`. Like transformers, it leaves out the multi-token prediction."""
+    """`model_type: deepseek_v3`."""
 
     max_position_embeddings: Size = 4096
     moe_intermediate_size: Size = 2048
