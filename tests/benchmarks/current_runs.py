@@ -6,7 +6,6 @@ SHARDPLAN_DATA=FOLDER python -m tests.benchmarks.current_runs
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,8 +40,8 @@ class Compared(NamedTuple):
     is_in_range: bool | None
 
 
-def estimate(run, profile=None, target=True):
-    return run.estimate(Path(os.environ["SHARDPLAN_DATA"], "configs"), profile, target)
+def estimate(run, profile=None):
+    return run.estimate(Path(os.environ["SHARDPLAN_DATA"], "configs"), profile)
 
 
 def is_dense(run):
@@ -61,10 +60,9 @@ def time_ratios(run):
     return ratios
 
 
-def compare(run, fitted, target=True):
+def compare(run, fitted):
     """The range is the shipped one, around the prediction with these constants."""
-    profile = engines_profile(run, fitted) if target else fitted
-    plan, shipped = estimate(run, profile, target), estimate(run, None, target)
+    plan, shipped = estimate(run, engines_profile(run, fitted)), estimate(run)
     time = plan.step_seconds / float(run.text("step_s"))
     memory = plan.peak_memory_bytes / GIB / float(run.text("peak_gib") or "nan")
     ends = shipped.step_seconds_range
@@ -102,13 +100,13 @@ def report_errors(compared):
     return all(kept)
 
 
-def report_ranges(compared, with_no_target):
+def report_ranges(compared):
     """Print the table, and say whether each range holds its share of the runs."""
     print("\n| Runs | Count | Error | 8 in 10 took | With a range | Inside |\n" + "|---" * 6 + "|")
     kinds = grouped(compared, lambda run: run.text("engine") + ", experts" * (not is_dense(run)))
     kinds = {name: list(map(compared.get, own)) for name, own in kinds.items()}
     shares = []
-    for name, own in (kinds | {"torchtitan, compiled, with no target": with_no_target}).items():
+    for name, own in kinds.items():
         times = np.array([each.time for each in own])
         ends = "{:.3f} to {:.3f}".format(*np.quantile(1 / times, [0.1, 0.9]))
         inside = [each.is_in_range for each in own if each.is_in_range is not None]
@@ -122,10 +120,8 @@ if __name__ == "__main__":
     folder = os.environ.get("SHARDPLAN_DATA") or sys.exit("Skipped: SHARDPLAN_DATA is not set.")
     runs = CurrentRun.read(Path(folder, "measurements", "modern-runs.csv"))
     runs = [run for run in runs if run.text("model") != "gpt-oss-120b"]  # it has no importer
-    fits = dict(zip(runs, fits_without_own_model(runs), strict=True))
-    compiled = [run for run in runs if "compiled" in run.text("notes")]
+    fits = fits_without_own_model(runs)
     with ProcessPoolExecutor(2) as pool:
-        compared = dict(zip(runs, pool.map(compare, runs, fits.values()), strict=True))
-        free = list(pool.map(partial(compare, target=False), compiled, map(fits.get, compiled)))
-    kept = report_errors(compared), report_ranges(compared, free)
+        compared = dict(zip(runs, pool.map(compare, runs, fits), strict=True))
+    kept = report_errors(compared), report_ranges(compared)
     sys.exit(0 if all(kept) else "An error is past its limit.")

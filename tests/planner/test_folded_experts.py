@@ -72,3 +72,9 @@ def test_a_search_with_that_ep_covers_it(tmp_path):
 def test_a_part_of_an_axis_is_refused(tmp_path):
     with pytest.raises(sp.ShardplanError, match="can't take all of --tp and --cp"):
         estimate(tmp_path, {"dp": 1, "cp": 4, "ep": 2})
+
+
+def test_the_best_recipe_may_fold_without_being_asked(tmp_path):
+    """torchtitan never slices an expert, so with one sequence only a folded --ep allows --tp."""
+    plan = sp.plan(llama(tmp_path, batch=1, **MIXTURE), h100(2), target="torchtitan", tp=2)
+    assert (plan.recipe["tp"], plan.recipe["ep"]) == (2, 2)

@@ -164,7 +164,7 @@ class CurrentRun(PublishedRun):
 
     required = ("engine", "model", "gpu", "seq", "global_batch")
 
-    def estimate(self, configs: Path, profile: Profile | None = None, target: bool = True) -> Plan:
+    def estimate(self, configs: Path, profile: Profile | None = None) -> Plan:
         """`configs` has a folder for each model. NVIDIA's runs overlap all that they can."""
         config = files.read_json_object(configs / self.text("model") / "config.json")
         if self.text("layers"):
@@ -185,7 +185,7 @@ class CurrentRun(PublishedRun):
             recompute=self.text("recompute") or None,
             precision=self.text("precision") or "bf16",
             gradients="float32" if "float32 gradients" in notes else None,
-            target=self.text("engine") if target else None,
+            target=self.text("engine"),
             framework=profile,
             **options,
         )

@@ -54,7 +54,7 @@ class Splitting:
         """Where there is one new token, `cp` splits the cache, and elsewhere adds to `tp`."""
         if isinstance(operator.info, Cached):
             return self
-        instead: dict[Purpose, Purpose] = {"cp": "tp"}
+        instead: dict[Purpose, Purpose] = {"cp": "tp", "cp_ep": "tp_ep"}
         if self.experts and _is_inside_experts(operator):
             instead |= _INSIDE_EXPERTS[self.experts]
         return replace(self, purposes=tuple(instead.get(p, p) for p in self.purposes))

@@ -29,5 +29,5 @@ MEGATRON_RUNS = (
 )
 TORCHTITAN_RUNS = (MeasuredRuns((0.92, 1.14), _HOPPER, 1 / 3),)
 SERVING_RUNS = (MeasuredRuns((0.9, 1.1), (*_HOPPER, "B200"), 1 / 2, decodes=True),)
-# torchtitan's compiled runs again, as they are predicted with no target.
-DEFAULT_RUNS = (MeasuredRuns((0.95, 1.2), _HOPPER, 1 / 3), *SERVING_RUNS)
+# With no target, kernels and collectives are priced as torchtitan's, or as a serving engine's.
+DEFAULT_RUNS = (*TORCHTITAN_RUNS, *SERVING_RUNS)

@@ -1,4 +1,4 @@
-"""How frameworks and serving engines depart from the plain prices: the one home of those constants.
+"""How engines' prices depart from a short benchmark's: the one home of those constants.
 
 The constants that `shardplan.calibration` lists as fitted come from published runs. The others are
 assumed, from how the framework works. `docs/results.md` gives the errors.
@@ -11,7 +11,7 @@ from shardplan.errors import unknown
 
 @dataclass(frozen=True)
 class Profile:
-    """One framework's constants in the cost model. The defaults are the plain prices."""
+    """One framework's constants in the cost model. The defaults add no overhead."""
 
     title: str = "no framework"
 

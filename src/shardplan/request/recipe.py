@@ -40,6 +40,11 @@ class Recipe:
         """How many ways training splits each expert. `ep` past `dp` takes the devices of `tp`."""
         return 1 if self.dp % self.ep else self.tp
 
+    @property
+    def attention_ranks(self) -> int:
+        """How many of `dp`'s replicas share one set of experts."""
+        return max(1, self.ep // (self.tp * self.cp)) if self.dp % self.ep else self.ep
+
     def __str__(self) -> str:
         """As flags, less those that change nothing."""
         plain = asdict(Recipe(sequence_parallel=self.sequence_parallel))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -65,8 +65,7 @@ class Space:
         """Those that a recipe can take. Four axes are tried only where nothing else is allowed."""
         fixed, every = asked.fixed, []
         for stages in self._stage_counts(asked):
-            for plain in self._recipe_meshes(stages):
-                candidate = self._folded(plain, fixed.get("ep", 1))
+            for candidate in self._with_folded(self._recipe_meshes(stages), fixed.get("ep")):
                 degrees = candidate.degrees()
                 if all(degrees[flag] == fixed.get(flag, degrees[flag]) for flag in DEGREES):
                     counts = self._micro_batch_counts(asked, stages, degrees["dp"])
@@ -142,6 +141,15 @@ class Space:
                     if not sizes.faults(dp, tp, cp, ep):
                         across = math.gcd(tp, sizes.kv_heads)  # then within each KV head's group
                         yield from self._laid_out(stages, dp // ep, ep, cp, across, tp // across)
+
+    def _with_folded(self, plain: Iterable[Candidate], ep: int | None) -> Iterator[Candidate]:
+        """A search in training also gives the experts all of `tp`'s and `cp`'s devices."""
+        for candidate in plain:
+            yield self._folded(candidate, ep or 1)
+            if ep is None and self.sizes.experts and not self.sizes.decodes:
+                degrees = candidate.degrees()
+                widest = self._folded(candidate, degrees["ep"] * degrees["tp"] * degrees["cp"])
+                yield from [widest] if widest != candidate else []
 
     def _folded(self, candidate: Candidate, ep: int) -> Candidate:
         """With the axes of `tp` and `cp` given to the experts, if `ep` needs their devices."""

@@ -89,7 +89,7 @@ class ModelSizes:
 
         Engines count ranks from `tp` through `cp` to `dp`, and give the experts the first `ep`.
         """
-        if self.decodes or dp % ep == 0:
+        if dp % ep == 0:
             return ()
         if ep == tp:
             return ("tp",)
@@ -98,8 +98,7 @@ class ModelSizes:
     def faults(self, dp: int, tp: int, cp: int, ep: int) -> list[str]:
         """Why these degrees don't suit the model."""
         heads, kv_heads, experts = self.heads, self.kv_heads, self.experts
-        can_fold = tp * cp > 1 and not self.decodes
-        or_folded = ", and can't take all of --tp and --cp with them" if can_fold else ""
+        or_folded = ", and can't take all of --tp and --cp with them" if tp * cp > 1 else ""
         faults = {
             f"--dp {dp} doesn't divide the batch of {self.rows}": self._misfits(self.rows, dp),
             f"--cp {cp} {self.sequence_fault(cp)}": self.sequence_fault(cp),

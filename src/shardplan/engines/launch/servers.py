@@ -34,12 +34,14 @@ class Replica:
 
     @classmethod
     def of(cls, run: Run) -> "Replica":
-        """A recipe has `dp / ep` of them."""
+        """A recipe has one for each set of experts."""
         recipe = run.recipe
         tensor_ways = recipe.tp * recipe.cp
-        stage = tensor_ways * recipe.ep
+        stage = tensor_ways * recipe.attention_ranks
         expert_ways = {None: recipe.ep, "whole": stage, "sliced": 1}[run.experts]
-        return cls(tensor_ways, recipe.ep, recipe.pp, expert_ways, stage // expert_ways)
+        return cls(
+            tensor_ways, recipe.attention_ranks, recipe.pp, expert_ways, stage // expert_ways
+        )
 
     @property
     def devices(self) -> int:

@@ -56,10 +56,10 @@ class Sglang(ServingEngine):
                 ),
                 f"has no pipeline for {model}": recipe.pp > 1 and model in _IN_ONE_STAGE,
                 f"has no data-parallel attention for {model}, which --ep needs": (
-                    recipe.ep > 1 and model in _WITHOUT_DATA_PARALLEL_ATTENTION
+                    recipe.attention_ranks > 1 and model in _WITHOUT_DATA_PARALLEL_ATTENTION
                 ),
                 f"needs a stage to have no more devices than the {workload.experts} experts": (
-                    0 < workload.experts < recipe.ep * recipe.tp * recipe.cp
+                    0 < workload.experts < recipe.attention_ranks * recipe.tp * recipe.cp
                     and model in _WITH_AN_EXPERT_FOR_EACH_DEVICE
                 ),
             }
@@ -76,7 +76,7 @@ class Sglang(ServingEngine):
         return super().variables(run) + when(run.workload.has_latent_attention, shared)
 
     def holds_replicas(self, run: Run) -> bool:
-        return run.recipe.ep == 1
+        return run.recipe.attention_ranks == 1
 
     def arguments(self, run: Run, replicas: int) -> list[str]:
         recipe, workload, replica = run.recipe, run.workload, Replica.of(run)
@@ -87,10 +87,14 @@ class Sglang(ServingEngine):
             f"--pp-size {recipe.pp}",
             *when(recipe.pp > 1, f"--pp-max-micro-batch-size {run.micro_batch}"),
             f"--dp-size {replicas}",
-            *when(recipe.ep > 1, f"--attn-dp-size {recipe.ep}", "--enable-dp-lm-head"),
+            *when(
+                recipe.attention_ranks > 1,
+                f"--attn-dp-size {recipe.attention_ranks}",
+                "--enable-dp-lm-head",
+            ),
             *when(_repeats_mlps(run), "--moe-dense-tp-size 1"),
             *when(workload.has_experts, f"--ep-size {replica.expert_ways}"),
-            f"--max-running-requests {load.sequences * recipe.ep}",
+            f"--max-running-requests {load.sequences * recipe.attention_ranks}",
             f"--context-length {load.longest}",
             f"--mem-fraction-static {sglang_memory.static_fraction(run, load)}",
         ]
@@ -98,7 +102,7 @@ class Sglang(ServingEngine):
 
 def _repeats_mlps(run: Run) -> bool:
     """Beside data-parallel attention, a dense MLP is whole, or else split over the whole stage."""
-    return run.recipe.ep > 1 and run.recipe.tp * run.recipe.cp == 1
+    return run.recipe.attention_ranks > 1 and run.recipe.tp * run.recipe.cp == 1
 
 
 ENGINE = Sglang()

@@ -146,7 +146,7 @@ class Torchtitan(TrainingEngine):
                 ),
                 "needs at least as many micro-batches as stages": run.micro_batches < recipe.pp,
                 "always shards over --cp and --ep, so they need --zero 1 or more": (
-                    run.zero == 0 and recipe.cp * recipe.ep > 1
+                    run.zero == 0 and min(recipe.cp * recipe.ep, recipe.cp * recipe.dp) > 1
                 ),
                 "keeps whole weights and gradients in a pipeline, as ZeRO-1 does": (
                     run.zero > 1 and recipe.pp > 1
