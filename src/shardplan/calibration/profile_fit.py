@@ -29,6 +29,8 @@ FITTED = {
 }
 _SHARES = ("exposed_share", "cache_efficiency")
 _NUDGE = 0.05
+# A fit starts away from the given constants. From one that is at its bound, it may never move.
+_FIRST_CHANGE = 0.2
 _SMOOTHING = 0.02  # errors under this count by their square, and larger ones by their size
 
 
@@ -66,7 +68,8 @@ class ProfileFit:
             1 / getattr(self._start, name) - 1 if name in _SHARES else np.inf
             for name in self._constants
         ]
-        return self._changed(least_squares(residuals, np.zeros(len(most)), bounds=(-1, most)).x)
+        first = np.full(len(most), -_FIRST_CHANGE)
+        return self._changed(least_squares(residuals, first, bounds=(-1, most)).x)
 
     def _changed(self, shares: Vector) -> Profile:
         """With each constant changed by some share of itself."""

@@ -21,6 +21,7 @@ from shardplan.cost.operator_prices import OperatorPrices, exposed_ns, least_ns
 from shardplan.cost.options import Options
 from shardplan.cost.recipes import factors_with
 from shardplan.graph.slots import INNER_ROLES
+from shardplan.hardware.collectives import CollectiveKind
 from shardplan.hardware.kernels import Amount
 from shardplan.operators.families.contraction import Contraction
 from shardplan.solver.problem import Table
@@ -81,9 +82,14 @@ class Overlap:
 
     def of_activation(self, kind: int, edge: Edge, traffic_ns: Table) -> Table:
         """Along any of its edges."""
+        compute_ns: Amount
         if matmuls := _overlapped_matmuls(self._step, kind):
             floors = sum(self._floors_ns[:, port.operator].sum() for port in matmuls)
-            compute_ns = floors * len(edge.redistributions) / _KERNELS
+            # An all-reduce has no pieces to overlap. It leaves the size as it was.
+            tensor = self._options.tensors[kind]
+            changes_size = tensor.elements(edge.earlier)[:, None] != tensor.elements(edge.later)
+            compute_ns = floors * len(edge.redistributions) / _KERNELS * changes_size
+            compute_ns = compute_ns[..., None] if edge.reruns else compute_ns
         elif _overlaps_experts(self._step, kind):
             trips = sum(name != "again" for name in edge.redistributions)
             compute_ns = self._layer_ns * trips / _TRIPS_TO_EXPERTS
@@ -137,13 +143,13 @@ class Overlap:
         return np.asarray(compute_ns[..., None] + (0 if is_forward else np.maximum(0, rerun_ns)))
 
 
-def may_hide(step: Step, name: str, virtual_stages: int | None) -> bool:
-    """Whether any of a tensor's traffic overlaps compute. `virtual_stages` is a pipeline's."""
+def may_hide(step: Step, name: str, collective: CollectiveKind, virtual_stages: int | None) -> bool:
+    """Whether a tensor's collective overlaps compute. `virtual_stages` is a pipeline's."""
     kind = step.kinds.of_tensor[name]
     if step.kinds.tensors[kind].storage:
         return step.profile.dp_overlap and step.pools.buckets > 1
     is_overlapped = _overlaps_experts(step, kind) and virtual_stages != 1
-    return is_overlapped or bool(_overlapped_matmuls(step, kind))
+    return is_overlapped or (collective != "all_reduce" and bool(_overlapped_matmuls(step, kind)))
 
 
 def _overlaps_experts(step: Step, kind: int) -> bool:

@@ -37,15 +37,10 @@ def _check_switches(request: Request) -> None:
     """An engine that has no setting for a switch takes it only as it already is."""
     engine = request.engine
     offered = SWITCHES if not (request.target or request.serving) else engine.switches
-    usual = {"tp_overlap": False, "dp_overlap": True, "compile": engine.compiles}
-    for keyword, is_on in request.switches.items():
-        if keyword not in offered and is_on != usual[keyword]:
-            flag = spelled(keyword if is_on else f"no_{keyword}")
-            whose = engine.title if request.target else "decoding"
-            settings = listed(list(map(spelled, offered))) if offered else "no such setting"
-            raise ShardplanError(
-                f"a plan can't have {flag}, since {whose} gets {settings}; plan without it"
-            )
+    if lacking := request.switches_lacking(offered, engine.compiles):
+        whose = engine.title if request.target else "a plan that decodes"
+        others = f", only {listed(list(map(spelled, offered)))}" if offered else ""
+        raise ShardplanError(f"{whose} takes no {lacking[0]}{others}; plan without it")
 
 
 def _check_matmul_format(request: Request, device: Device) -> None:

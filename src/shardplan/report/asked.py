@@ -173,6 +173,8 @@ def _features(plan: PlanRecord) -> str:
     most = {"pipeline stages": searched.most_stages, "micro-batches": searched.most_micro_batches}
     used = [f"up to {count:,} {feature}" for feature, count in most.items() if count > 1]
     unused = [feature for feature, count in most.items() if count <= 1]
+    if searched.most_stages > 1 and plan._context.request.constraints.schedule == "auto":
+        used.insert(1, f"{len(plan._context.request.engine.schedule_names)} schedules")
     if recompute == "none":
         unused.append("recomputation")
     else:

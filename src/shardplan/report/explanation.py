@@ -15,7 +15,7 @@ from shardplan.graph.parts import Tensor
 from shardplan.render.folding import fold
 from shardplan.render.tables import Column, Page, Table, count_column, seconds_column, signed
 from shardplan.render.text import by, compact, counted, listed
-from shardplan.report.plan_tables import axis_names, partial_sum, role_columns
+from shardplan.report.plan_tables import axis_names, partial_sum, per_stage, role_columns
 from shardplan.request.pins import name_of, show_pins
 from shardplan.request.recipe import Recipe
 from shardplan.result.record import PlanRecord, spelled
@@ -68,6 +68,11 @@ def _whole(plan: PlanRecord, opened: Alternatives) -> Page:
     return Page(facts, {"collectives": _collectives(plan, opened, None, "Costliest collectives")})
 
 
+def _waiting_for_the_slowest(plan: PlanRecord) -> float:
+    busy_seconds = [stage["seconds"] for stage in plan.pipeline]
+    return max(busy_seconds) - sum(busy_seconds) / plan.stages
+
+
 def _limit(plan: PlanRecord) -> Iterator[str]:
     parts = {kind: time for kind, time in plan.seconds_by_kind.items() if kind in _ADVICE and time}
     if not parts:
@@ -80,6 +85,8 @@ def _limit(plan: PlanRecord) -> Iterator[str]:
     limit, mode = (large or ranked)[0], plan._context.request.constraints.recompute
     if limit == "recomputation" and mode != "auto":
         yield f"--recompute {mode} asks for that; less would be quicker, if it fits."
+    elif limit == "bubble" and _waiting_for_the_slowest(plan) > parts["bubble"] / 2:
+        yield "Most of the bubble is a wait for the slowest stage. Only 1F1B plans move the cuts."
     elif limit == "compute" and plan.serving:
         yield "Reading the weights and the cache counts as compute, so narrower ones would help."
     else:
@@ -123,13 +130,14 @@ def _collectives(
     chunks = plan.virtual_stages if plan.stages > 1 else None
     for run, counts in by_form.items():
         kind, over = run.kind.replace("_", "-"), axis_names(plan, run.axes) or "stages"
-        inside = ["inside the operator", None] if run.axes else ["one stage", "the next"]
+        neighbour = "the next" if run.phase == "forward" else "the one before"
+        inside = ["inside the operator", None] if run.axes else ["one stage", neighbour]
         is_ring = run.kind == "permute" and not run.ends
         for label, names, rank in fold({n: len(plan.tensors[n]["shape"]) for n in counts}):
             count = sum(counts[name] for name in names)
             seconds = count * run.ns / NS_PER_SECOND / plan.stages
             if run.axes:
-                hides = is_ring or may_hide(opened.step, names[0], chunks)
+                hides = is_ring or may_hide(opened.step, names[0], run.kind, chunks)
             else:  # between stages
                 is_interleaved = run.kind == "permute" and plan.virtual_stages > 1
                 hides = is_interleaved and opened.step.profile.overlaps_stages
@@ -138,7 +146,7 @@ def _collectives(
             rows.append([label, *figures, kind, run.phase, over, *(ends or inside)])
     columns = [
         Column("tensor", "Tensor"),
-        seconds_column("seconds", "Time"),
+        seconds_column("seconds", per_stage(plan, "Time")),
         Column("can_hide", "Can hide"),
         count_column("count", "Runs"),
         Column("bytes", "Size", show_bytes),

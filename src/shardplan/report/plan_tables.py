@@ -59,6 +59,11 @@ def role_columns(plan: PlanRecord) -> dict[int, Column]:
     return {axis: Column(f"{plan.mesh_axes[axis]}_role", plan.mesh_axes[axis]) for axis in axes}
 
 
+def per_stage(plan: PlanRecord, title: str) -> str:
+    """The title of a column whose times are a mean over any stages."""
+    return f"{title} / stages" if plan.stages > 1 else title
+
+
 def operators(plan: PlanRecord) -> Table:
     """The operators in running order. `seconds` is a device's time in one, in a whole step."""
     roles, layouts, rows = role_columns(plan), operator_layouts(plan), []
@@ -98,7 +103,7 @@ def matmuls(plan: PlanRecord) -> tuple[Table, str]:
     ranked = sorted(range(len(groups)), key=lambda at: -seconds[at])
     rows = [[groups[i][0], *groups[i][2], seconds[i]] for i in sorted(ranked[:_MAX_MATMUL_ROWS])]
     columns = [Column("name", "Matmul"), Column("splits", "Splits"), *axes.values()]
-    columns += [Column("stored", "Stored"), seconds_column("seconds", "Compute")]
+    columns += [Column("stored", "Stored"), seconds_column("seconds", per_stage(plan, "Compute"))]
     left = sum(len(groups[at][1]) for at in ranked[_MAX_MATMUL_ROWS:])
     note = f"... and {left:,} more, which the plan's JSON lists" if left else ""
     return Table(columns, rows), note
@@ -148,6 +153,10 @@ def baselines(plan: PlanRecord) -> Table:
 
 def _tuned(recipe: Recipe) -> str:
     parts = [f"micro-batch {recipe.micro_batch}"] if recipe.micro_batch else []
+    if recipe.schedule:
+        parts.append(recipe.schedule)
+    if recipe.virtual_stages > 1:
+        parts.append(f"{recipe.virtual_stages} virtual stages")
     if recipe.recompute != "none":
         parts.append(f"recompute {recipe.recompute}")
     return ", ".join(parts)

@@ -10,7 +10,7 @@ from shardplan.errors import ShardplanError, either
 from shardplan.graph.graph import Graph
 from shardplan.planner.replan import graph_of
 from shardplan.request.engine import Engine
-from shardplan.request.recipe import Recipe
+from shardplan.request.recipe import SCHEDULES, Recipe
 from shardplan.request.recipe_engine import RecipeEngine
 from shardplan.result.record import PlanRecord
 from shardplan.units import show_seconds
@@ -54,6 +54,8 @@ def _export_command(engine: Engine) -> str:
 
 def _engines_with_calls_for(plan: PlanRecord) -> list[Engine]:
     """Those that may have the model. A config's is transformers', which is PyTorch's."""
+    if (plan._context.config or {}).get("mtp_num_layers") and plan._context.request.optimizer:
+        return []  # transformers' models have no such heads
     if "primitives" in plan._context.graph:
         return [find_engine("mindspore")]
     return list(map(find_engine, ("torch",) if plan._context.config else ("torch", "jax")))
@@ -85,7 +87,16 @@ def _by_call(plan: PlanRecord) -> str | None:
     model = "" if plan._context.config else ", if the graph was traced from that model"
     targets = either(engine.name for engine in engines)
     calls = either(engine.call for engine in engines)
-    return f"{calls}{model}. For that engine's own prices, plan with --target {targets}."
+    flags = f"--target {targets}{_without(_switches_that_differ(plan, engines[0]))}"
+    return f"{calls}{model}. For that engine's own prices, plan with {flags}."
+
+
+def _switches_that_differ(plan: PlanRecord, engine: Engine) -> list[str]:
+    return plan._context.request.switches_lacking(engine.switches, engine.compiles)
+
+
+def _without(flags: list[str]) -> str:
+    return f", and without any {either(flags)}" if flags else ""
 
 
 def _by_recipe(plan: PlanRecord, engines: dict[RecipeEngine, Graph]) -> str | None:
@@ -111,21 +122,25 @@ def _by_recipe(plan: PlanRecord, engines: dict[RecipeEngine, Graph]) -> str | No
 
 def _by_another_plan(plan: PlanRecord, engines: dict[RecipeEngine, Graph]) -> str:
     """How to change a request that no engine runs."""
-    if engines and (plan._is_estimate or plan.serving):
+    by_call = _engines_with_calls_for(plan)
+    if engines and (plan._is_estimate or plan.serving or not by_call):
         names = either(engine.name for engine in engines)
         return f"No engine runs this as it is. With --target {names}, an error says what to change."
     if plan.serving:
         names = recipe_engines(serving=True)
         return f"No engine serves this. shardplan export PLAN --to {names} says why."
-    request, dropped = plan._context.request, []
+    if not by_call:
+        return "No engine trains this. shardplan export PLAN --to megatron says why."
+    request, dropped = plan._context.request, _switches_that_differ(plan, by_call[0])
     if plan.stages > 1:
         dropped.append("--pp")
+    if request.constraints.schedule in SCHEDULES:
+        dropped.append("--schedule")
     if request.matmul_format:
         dropped.append(f"--precision {request.matmul_format}")
     elif request.fp8_matmuls:
         dropped.append("--compute fp8")
     if request.quantization and request.quantization.method is None:
         dropped.append("--weights")
-    names = either(engine.name for engine in _engines_with_calls_for(plan))
-    flags = f"--target {names}" + (f", and without any {either(dropped)}" if dropped else "")
+    flags = f"--target {either(engine.name for engine in by_call)}{_without(dropped)}"
     return f"Plan again with {flags}, for layouts that the engine runs as priced."

@@ -79,7 +79,7 @@ def _schedule(plan: PlanRecord) -> Iterator[str]:
     name = plan.schedule or usual_schedule(chunks)
     how = SCHEDULE_TITLES[name] if trains or chunks > 1 else "forward only"
     if chunks > 1:
-        how += f", with {chunks} chunks a stage"
+        how += f", with {chunks} virtual stages each"
     sizes = "1 layer" if words == ["1"] else f"{listed(words)} layers"
     yield f"{plan.stages} pipeline stages of {sizes} run {batches} ({how})."
 
@@ -178,4 +178,9 @@ def _traffic(plan: PlanRecord) -> str:
         for kind in sorted(runs, key=lambda kind: -seconds[kind])
     ]
     where = ", over all stages" if plan.stages > 1 else ""
+    sources = plan._context.graph["tensors"]
+    if plan._context.request.profile.bucket_bytes and any(
+        sources.get(each["tensor"], {}).get("parameter") for each in plan.collectives
+    ):
+        where += ", counted by tensor and timed in buckets"
     return f"A step runs {listed(parts)}{where}." if parts else "Nothing is sent."

@@ -136,11 +136,11 @@ SERVING = replace(
     attention_efficiency=_NATIVE_ATTENTION,
     bucket_bytes=0,
     title="a serving engine",
-    launch_share=0.715,
+    launch_share=0.745,
     cache_efficiency=1.0,
-    doubling_seconds=2.49e-6,
-    sequence_seconds=1.13e-5,
-    prompt_layer_seconds=6.15e-4,
+    doubling_seconds=2.06e-6,
+    sequence_seconds=1.15e-5,
+    prompt_layer_seconds=6.14e-4,
     step_tokens=8192,  # assumed: a usual budget for chunked prefill
 )
 
@@ -159,18 +159,18 @@ PROFILES = {
         _MEGATRON,
         title="Megatron-DeepSpeed",
         exposed_share=0.5,  # assumed: the measured runs hardly tell it from any other share
-        score_passes=4.76,
+        score_passes=4.6,
         host_seconds=_MEGATRON_HOST_SECONDS,
-        handover_seconds=7.04e-4,
+        handover_seconds=6.79e-4,
     ),
     "llm-foundry": replace(
         BUCKETED,
         title="LLM Foundry",
         elementwise_traffic=_PYTORCH_ELEMENTWISE_TRAFFIC,
-        attention_efficiency=0.696,
-        most_attention_flops_per_second=2.98e14,
-        attention_backward_time=2.29,
-        loop_seconds=0.0603,
+        attention_efficiency=0.646,
+        most_attention_flops_per_second=2.75e14,
+        attention_backward_time=2.09,
+        loop_seconds=0.055,
         exposed_share=0.864,
     ),
     # The measured memory is that of `tp_recompute_allgather` off, which is not its default.

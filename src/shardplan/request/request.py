@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -89,6 +89,15 @@ class Request:
         """Whether chains of elementwise operators, norms and losses each run as one kernel."""
         compiles = self.engine.compiles if self.compile is None else self.compile
         return compiles or self.engine.has_fused_kernels
+
+    def switches_lacking(self, offered: Collection[str], compiles: bool) -> list[str]:
+        """As flags: those that an engine has no setting for, and that differ from how it runs."""
+        usual = {"tp_overlap": False, "dp_overlap": True, "compile": compiles}
+        return [
+            spelled(keyword if is_on else f"no_{keyword}")
+            for keyword, is_on in self.switches.items()
+            if keyword not in offered and is_on != usual[keyword]
+        ]
 
     @property
     def switches(self) -> dict[str, bool]:

@@ -13,6 +13,8 @@ from shardplan.search.candidates import Space
 
 # An error lists this many recipes, and tries this many to find them.
 _NEAREST, _MAX_TRIED = 3, 40
+_NEEDS = dict.fromkeys(("interleaved", "zero-bubble"), "micro-batches in a multiple of its stages")
+_NEEDS["dualpipe-v"] = "two layers and two micro-batches for each stage"
 
 
 def refusal(
@@ -49,6 +51,14 @@ def _nearest(space: Space, asked: Constraints) -> list[dict[str, Any]]:
     return list(map(dict, sorted(distances, key=distances.__getitem__)[:_MAX_TRIED]))
 
 
+def _why_no_schedule(space: Space, asked: Constraints, dp: int) -> str:
+    flag, sizes = f"--schedule {asked.schedule}", space.sizes
+    if space.devices == (space.mesh.devices if space.mesh else 1):
+        return f"{flag} needs two stages or more, and one takes all of the {space.devices} devices"
+    has = f"{sizes.layers} layers, --dp {dp} and a batch of {sizes.batch}"
+    return f"{flag} needs {_NEEDS[str(asked.schedule)]}, and this step has {has}"
+
+
 def _why_not(space: Space, asked: Constraints) -> str:
     """The first rule that the flags break, from the simplest on."""
     fixed, devices, sizes, request = asked.fixed, space.devices, space.sizes, space.request
@@ -75,10 +85,8 @@ def _why_not(space: Space, asked: Constraints) -> str:
     if (chunks := recipe.pp * recipe.virtual_stages) > 1 and not sizes.has_chunks(chunks):
         return f"the model has {sizes.layers} layers to cut between, too few for {chunks} stages"
     if not space.recipes(asked):
-        if asked.schedule == "dualpipe-v":
-            return "--schedule dualpipe-v needs two layers and two micro-batches for each stage"
-        if asked.schedule in ("interleaved", "zero-bubble"):
-            return f"--schedule {asked.schedule} needs --pp to divide the number of micro-batches"
+        if asked.schedule in _NEEDS:
+            return _why_no_schedule(space, asked, recipe.dp)
         if recipe.virtual_stages > 1:
             return "--virtual-stages needs --pp, and a number of micro-batches that --pp divides"
         where = f"mesh {request.mesh}" if request.mesh else f"{devices} devices"

@@ -118,9 +118,10 @@ def torchtitan_config(path):
     package.activation_remat.ActivationRematConfig = lambda save_regions, recompute_regions: (
         "selective"
     )
+    package.CrossEntropyLoss.Config = lambda global_vocab_size: "whole"
     package.activation_remat.FullActivationRematConfig = lambda: "full"
     modules = "config.parallelism config.transform distributed distributed.context_parallel"
-    modules += " models.common models.common.attention"
+    modules += " components.loss models.common models.common.attention models.common.config_utils"
     names = {}
     with mock.patch.dict(sys.modules, {f"torchtitan.{each}": package for each in modules.split()}):
         exec(compile(path.read_bytes(), path, "exec"), names)
@@ -132,6 +133,7 @@ def torchtitan(path, devices, layers):
     config = torchtitan_config(path)
     given, seq = config.parallelism, config.training.max_context_length
     assert config.model.seq_len == seq and config.model.parallelism is given
+    assert config.loss == "whole"
     dp = given.data_parallel_replicate_degree * given.data_parallel_shard_degree
     tp, cp = given.tensor_parallel_degree, given.context_parallel_degree
     pp, ep = given.pipeline_parallel_degree, given.expert_parallel_degree

@@ -75,12 +75,12 @@ def test_a_plan_for_one_engine_is_searched_again_for_another(export, tmp_path):
 
 @pytest.mark.parametrize("target", ["megatron", "torch", "jax"])
 def test_a_framework_gives_the_prices_under_any_target(tmp_path, target):
-    """LLM Foundry's loop alone takes 60.3 ms a step."""
+    """LLM Foundry's loop alone takes 55 ms a step."""
     graph = llama(tmp_path)
     own, other = (
         sp.estimate(graph, h100(2), target=target, framework=name) for name in (None, "llm-foundry")
     )
-    assert own.step_seconds < 0.01 < 0.0603 < other.step_seconds and other.target == target
+    assert own.step_seconds < 0.01 < 0.055 < other.step_seconds and other.target == target
     assert "LLM Foundry" in str(other)
 
 

@@ -29,6 +29,13 @@ def test_tensor_parallel_traffic_hides_behind_the_matmuls_beside_it(tmp_path):
     assert overlapped.peak_memory_bytes == blocking.peak_memory_bytes
 
 
+def test_an_all_reduce_hides_behind_no_matmul(tmp_path):
+    graph, recipe = llama(tmp_path, **WIDE), {"tp": 2, "sequence_parallel": False}
+    off, on = (sp.estimate(graph, h100(2), tp_overlap=each, **recipe) for each in (False, True))
+    assert on.step_seconds == off.step_seconds and " yes " not in str(on.explain("model.norm"))
+    assert "without any --tp-overlap" in " ".join(str(on).split())
+
+
 def test_no_more_hides_than_the_matmuls_take(tmp_path):
     slow = sp.Cluster.preset("h100", 4, per_node=1)
     plan = sp.estimate(llama(tmp_path, **WIDE), slow, tp=4, target="megatron", tp_overlap=True)
@@ -175,17 +182,17 @@ def test_block_scaled_types_have_their_own_settings(export, tmp_path):
         ("--precision nvfp4", "no nvfp4 matmuls; use --precision bf16-mixed or fp8"),
         ("--precision fp8 --inference", "is for training"),
         ("--precision fp8 --target torch", "can't have --precision fp8"),
-        ("--target torchtitan --no-dp-overlap", "gets --tp-overlap and --compile"),
-        ("--target megatron --compile", "gets --tp-overlap and --dp-overlap"),
+        ("--target torchtitan --no-dp-overlap", "no --no-dp-overlap, only --tp-overlap and"),
+        ("--target megatron --compile", "no --compile, only --tp-overlap and --dp-overlap"),
         ("--target megatron --pp 2 --schedule zero-bubble", "--schedule 1f1b or interleaved"),
         ("--target torch --schedule 1f1b", "is one stage"),
         ("--schedule zero-bubble", "give --pp 2 or more"),
         ("--pp 2 --schedule gpipe", "dualpipe-v"),
         ("--pp 2 --schedule 1f1b --inference", "no backward pass"),
         ("--pp 2 --schedule dualpipe-v --virtual-stages 3", "needs --virtual-stages 2"),
-        ("--pp 2 --schedule dualpipe-v --batch 3", "two micro-batches for each stage"),
-        ("--pp 2 --schedule zero-bubble --batch 3", "to divide the number of micro-batches"),
-        ("--target torch --no-dp-overlap", "no such setting"),
+        ("--pp 2 --schedule dualpipe-v --batch 3", "12 layers, --dp 1 and a batch of 3"),
+        ("--pp 2 --schedule zero-bubble --batch 3", "a multiple of its stages"),
+        ("--target torch --no-dp-overlap", "takes no --no-dp-overlap"),
         ("--target megatron --tp 2 --no-sequence-parallel --tp-overlap", "sequence parallelism"),
         ("--target megatron --zero 3 --no-dp-overlap", "always overlaps"),
         ("--target megatron --zero 0 --precision fp8", "--zero 1 or more"),

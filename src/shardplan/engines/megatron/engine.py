@@ -86,6 +86,11 @@ class Megatron(TrainingEngine):
                 "overlaps experts' traffic only in 16 bits": (
                     _sends_tokens_once(run) and run.workload.compute == "float32"
                 ),
+                "can't rerun a second head for further tokens while experts' traffic overlaps": (
+                    _overlaps_experts(run)
+                    and recipe.recompute == "full"
+                    and run.workload.further_tokens > 1
+                ),
                 "needs sequence parallelism where experts meet --tp": (
                     run.workload.has_experts and recipe.tp > 1 and not recipe.sequence_parallel
                 ),

@@ -178,7 +178,8 @@ class Torchtitan(TrainingEngine):
         return [m for m in _ATTENTIONS if m != "all-to-all" or run.has_heads_for_all_to_all]
 
     def settings(self, run: Run, method: Method | None) -> str:
-        imports = {"config.parallelism": "ParallelismConfig"}
+        imports = {"config.parallelism": "ParallelismConfig", "components.loss": "CrossEntropyLoss"}
+        imports["models.common.config_utils"] = "decoder_vocab_size"
         if run.recipe.recompute != "none":
             imports["distributed"] = "activation_remat"
         model = ["flavor", "parallelism=config.parallelism", f"seq_len={run.workload.sequence}"]
@@ -210,6 +211,9 @@ class Torchtitan(TrainingEngine):
             _listed("config.model = build_model_config(", model, ")"),
             _listed("config.training = replace(", ["config.training", *_training(run)], ")"),
             f"config.activation_remat = {_RECOMPUTATIONS[run.recipe.recompute]}",
+            "# The loss was priced whole. Inside a ChunkedLossWrapper, it takes less memory.",
+            "classes = decoder_vocab_size(config.model)",
+            "config.loss = CrossEntropyLoss.Config(global_vocab_size=classes)",
             *ending,
             "return config",
         ]

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from shardplan.counts import read_count
-from shardplan.errors import ShardplanError
+from shardplan.errors import ShardplanError, warn
 from shardplan.graph.graph import Graph
 from shardplan.importers.huggingface.checkpoint import with_quantization
 from shardplan.importers.huggingface.decoder import DEFAULT_SEQUENCE, DecoderConfig
@@ -32,7 +32,10 @@ def from_config(content: dict[str, Any], name: str, batch: int, seq: int | None)
     content = with_quantization(content)
     model_type = str(content["model_type"]).lower()
     named = str(content.get("architectures") or "ForCausalLM")
-    if model_type not in MODEL_TYPES or not re.search("ForCausalLM|LMHeadModel", named):
+    is_built_here = model_type in MODEL_TYPES and re.search("ForCausalLM|LMHeadModel", named)
+    if content.get("mtp_num_layers") and not (is_built_here and model_type != "gpt2"):
+        warn(f"{name} is planned without its mtp_num_layers, which a {model_type} model can't have")
+    if not is_built_here:
         from shardplan.importers.huggingface.pretrained import from_transformers
 
         return from_transformers(content, name, batch, seq)

@@ -100,24 +100,24 @@ class Schedule(NamedTuple):
         paths = paths + self.to_stage(stages, costs, up_to - costs)
         return float(max(paths.max(), up_to[-1] / self.stages))
 
-    def to_stage(self, stage: Amount, own: Amount, before: Amount) -> Table:
+    def to_stage(self, stage: Amount, cost: Amount, earlier_cost: Amount) -> Table:
         """The part of a stage's path that lies in the earlier ones, given their total cost."""
         deferred = self._deferred_share
-        both_ways = (1 - deferred) * before - stage * deferred * own
-        longest = np.maximum(self.shares.forward * before, both_ways)
+        both_ways = (1 - deferred) * earlier_cost - stage * deferred * cost
+        longest = np.maximum(self.shares.forward * earlier_cost, both_ways)
         return np.asarray(longest / self.virtual_stages / self.passes)
 
-    def from_stage(self, stage: Amount, own: Amount, after: Amount) -> Table:
+    def from_stage(self, stage: Amount, cost: Amount, later_cost: Amount) -> Table:
         """The rest of it: the stage's own work, and its waits for the later stages."""
         stages, micro_batches, chunks, name, (forward, _) = self
         ahead = (stages - 1 - stage) * (2 if name == "interleaved" else 1)
         # With so few micro-batches that it runs them all ahead, it waits only once. So it does with
         # no backward pass, and then nothing fills that wait.
         most_ahead = (micro_batches - stages) * chunks + stages - 1 if forward < 1 else 0
-        round_trip = (1 - self._deferred_share) * after
-        first_wait = np.maximum(0, round_trip - np.minimum(ahead, most_ahead) * forward * own)
-        last_wait = np.maximum(0, round_trip - ahead * (1 - forward) * own) * (ahead < most_ahead)
-        return np.asarray((micro_batches * own + (first_wait + last_wait) / chunks) / self.passes)
+        round_trip = (1 - self._deferred_share) * later_cost
+        first_wait = np.maximum(0, round_trip - np.minimum(ahead, most_ahead) * forward * cost)
+        last_wait = np.maximum(0, round_trip - ahead * (1 - forward) * cost) * (ahead < most_ahead)
+        return np.asarray((micro_batches * cost + (first_wait + last_wait) / chunks) / self.passes)
 
     def cost_for(self, step_ns: float, stage: int, costs: Sequence[float]) -> float:
         """A cost at which one stage makes the step take so long, beside the others' `costs`.
@@ -125,9 +125,16 @@ class Schedule(NamedTuple):
         Its own work alone does so at some cost. The step is convex in the cost, so following its
         slope down from there never passes the least such cost.
         """
-        changed, enough = np.array(costs, dtype=float), step_ns * self.passes / self.micro_batches
-        changed[stage] = enough
+        changed, high_cost = (
+            np.array(costs, dtype=float),
+            step_ns * self.passes / self.micro_batches,
+        )
+        changed[stage] = high_cost
         longest_ns = self._longest_ns(changed)
-        changed[stage] = enough * (1 + _NUDGE)
+        changed[stage] = high_cost * (1 + _NUDGE)
         rise_ns = self._longest_ns(changed) - longest_ns
-        return enough - (longest_ns - step_ns) / rise_ns * enough * _NUDGE if rise_ns else enough
+        return (
+            high_cost - (longest_ns - step_ns) / rise_ns * high_cost * _NUDGE
+            if rise_ns
+            else high_cost
+        )
