@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import shardplan as sp
-from shardplan.request.profiles import PLAIN
+from shardplan.request.profiles import Profile
 from tests.models import h100, llama
 from tests.operators.examples import EXAMPLES
 
@@ -46,7 +46,7 @@ def test_a_chain_plans_as_the_graph_built_by_hand(options):
 
 
 def test_one_operator_in_inference_takes_the_quickest_strategy_that_it_lists():
-    plan = sp.plan(UP, h100(8), inference=True, framework=PLAIN)  # a list has no power limit
+    plan = sp.plan(UP, h100(8), inference=True, framework=Profile())  # a list has no power limit
     assert plan.strategy("MatMul0").seconds == UP.strategies(h100(8))[0].seconds
     assert plan.step_seconds == pytest.approx(plan.strategy("MatMul0").seconds, abs=1e-9)
     assert sp.estimate(UP, h100(8), tp=8).strategy("MatMul0").splits == ((1, 1), (8, 1))

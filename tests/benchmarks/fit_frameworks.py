@@ -13,13 +13,12 @@ import numpy as np
 
 from shardplan.calibration.profile_fit import FITTED, ProfileFit
 from shardplan.calibration.published_runs import TrainingRun
-from shardplan.request.profiles import PLAIN, PROFILES
+from shardplan.request.profiles import PROFILES
 from shardplan.result.restore import under_profiles
 from shardplan.units import GIB, NS_PER_SECOND
 from tests.benchmarks.accuracy_plot import Panel, plot
 
 MOST_FITTED_ROWS = 200  # of one set, so that the largest neither decides alone nor takes long
-PLAIN_ROWS = 20
 ERROR_LIMITS = {
     "llm-foundry": 0.05,
     "vtrain-single": 0.08,
@@ -135,13 +134,6 @@ def report(runs, predicted):
     return all(kept)
 
 
-def report_plain_prices(runs):
-    print("\n| Set | With no framework: median of predicted over measured |\n|---|---|")
-    for name, own in grouped(sample(runs, PLAIN_ROWS), lambda run: run.set).items():
-        ratios = [run.predict(PLAIN) / run.measured for run in own]
-        print(f"| {name} | {np.median(ratios):.2f} |")
-
-
 def panels(runs, predicted):
     for name, own in grouped(runs, lambda run: run.set).items():
         error = relative_errors(own, predicted)
@@ -158,7 +150,6 @@ if __name__ == "__main__":
     runs = list(map(Run, TrainingRun.read(Path(folder, "measurements", "training-runs.csv"))))
     predicted = held_out_predictions(runs)
     within_limits = report(runs, predicted)
-    report_plain_prices(runs)
     for path in sys.argv[1:]:
         Path(path).write_text(plot(list(panels(runs, predicted))))
     sys.exit(0 if within_limits else "An error is past its limit.")

@@ -24,6 +24,7 @@ WORKLOADS = [
     ("llama3-8b", "h100:7", 8, 4096, {}),
     # Slow networks
     ("llama3-8b", "h100:32", 32, 4096, {"network": "25Gb/s"}),
+    ("llama3-8b", "h100:16", 64, 2048, {"network": "50Gb/s"}),
     ("llama3-3b", "rtx4090:8", 16, 2048, {}),
     # Tight memory
     ("llama3-8b", "h100:8", 8, 8192, {"memory": "24GiB"}),
@@ -31,7 +32,7 @@ WORKLOADS = [
     ("llama3-8b", "h100:64", 8, 131072, {}),
     # Other models, from the worked problems
     ("resnet50", "a100-40gb:8", None, None, {"optimizer": "momentum"}),
-    ("recommender", "h100:8", None, None, {"optimizer": {"table": "lazy_adam"}}),
+    ("recommender", "h100:16", None, None, {"optimizer": {"table": "lazy_adam"}}),
     ("mlp", "h100:8", None, None, {}),
 ]
 

@@ -3,7 +3,7 @@
 import pytest
 
 import shardplan as sp
-from shardplan.request.profiles import PLAIN
+from shardplan.request.profiles import Profile
 
 SIZE = 16384
 PRODUCT = sp.operator_info("MatMul", [(SIZE, SIZE), (SIZE, SIZE)], dtype="float32")
@@ -17,7 +17,7 @@ def test_a_large_product_runs_near_its_makers_rate(device, float32_tflops, tf32_
     cluster = sp.Cluster.preset(device, 1)
     asked = [({}, float32_tflops), ({"compute": "TF32"}, tf32_tflops)]
     for options, nominal in (*asked, ({"precision": "tf32"}, tf32_tflops)):
-        plan = sp.estimate(PRODUCT, cluster, inference=True, framework=PLAIN, **options)
+        plan = sp.estimate(PRODUCT, cluster, inference=True, framework=Profile(), **options)
         share = 2 * SIZE**3 / plan.step_seconds / (nominal * 1e12)
         assert 0.7 < share < 0.9 and plan.utilization == pytest.approx(share, rel=0.02)
         assert ("add --compute tf32" in " ".join(str(plan).split())) == (not options)

@@ -10,7 +10,7 @@ from msgspec import structs
 
 import shardplan as sp
 from shardplan.hardware.kernels import Kernel, kernel_seconds
-from shardplan.request.profiles import PLAIN
+from shardplan.request.profiles import Profile
 from shardplan.result.readout import Readout
 from shardplan.result.restore import restored
 from tests.cost.walk import Walk
@@ -33,7 +33,7 @@ GPT2 = {"model_type": "gpt2", "vocab_size": 4099, "n_embd": 768, "n_layer": 2, "
 def assert_walks_alike(plan, micro_batch=None):
     """The plan's layouts are priced again as the walk takes them."""
     assert plan.fits
-    request = replace(plan._context.request, framework=PLAIN, dp_overlap=False)
+    request = replace(plan._context.request, framework=Profile(), dp_overlap=False)
     plan = structs.replace(plan, _context=structs.replace(plan._context, request=request))
     walk, (solution, stages) = Walk(plan, micro_batch), restored(plan)
     priced = Readout(solution, stages)
@@ -204,7 +204,7 @@ def test_a_chain_is_one_kernel_each_way_and_keeps_only_its_inputs():
     graph, cluster, size = sp.Graph(), sp.Cluster.preset("h100", 1), 2 * 4096 * 4096
     gate, up = (graph.input(name, (4096, 4096), requires_grad=True) for name in ("gate", "up"))
     graph.op("Mul", graph.op("SiLU", gate), up)
-    plan = sp.plan(graph, cluster, framework=PLAIN)
+    plan = sp.plan(graph, cluster, framework=Profile())
     forward, backward = Kernel((2 + 1) * size), Kernel((1 + 2 + 2) * size)
     seconds = kernel_seconds(cluster.device, forward) + kernel_seconds(cluster.device, backward)
     assert 0 <= plan.step_seconds - seconds < 2e-9  # each operator's part is rounded up

@@ -10,7 +10,7 @@ import shardplan as sp
 from shardplan.graph.document import from_document
 from shardplan.graph.writing import to_document
 from shardplan.hardware.kernels import Kernel, kernel_seconds
-from shardplan.request.profiles import PLAIN
+from shardplan.request.profiles import Profile
 from tests.cost.test_walk import assert_walks_alike
 from tests.models import MLP, h100, saved
 
@@ -47,7 +47,9 @@ def test_the_cost_is_the_repeated_work_and_the_gathers():
     cluster, size = h100(4), 8192 * 4096 * 2
     pins = {name: [[4, 1], [1, 1]] for name in ("matmul_0", "down")}
     graph = sandwich("Wobble", shape=(8192, 4096))
-    plan, warning = warned(graph, cluster, mesh=(4,), pins=pins, inference=True, framework=PLAIN)
+    plan, warning = warned(
+        graph, cluster, mesh=(4,), pins=pins, inference=True, framework=Profile()
+    )
     (gather,) = plan.collectives
     expected = 3 / 4 * kernel_seconds(cluster.device, Kernel(2 * size)) + gather["seconds"]
     assert (gather["kind"], gather["bytes"]) == ("all_gather", size)

@@ -87,7 +87,6 @@ class Profile:
     step_tokens: int = 0
 
 
-PLAIN = Profile()
 # What training frameworks share. The largest bucket is assumed: about one layer of a model of a few
 # billion parameters.
 BUCKETED = Profile(bucket_bytes=2e8, reruns_whole_layers=True)
@@ -152,8 +151,8 @@ PROFILES = {
         _MEGATRON,
         title="Megatron-LM of 2022",
         exposed_share=1.0,
-        matmul_time=0.92,
-        score_passes=5.8,
+        matmul_time=0.916,
+        score_passes=5.88,
     ),
     "megatron-deepspeed": replace(
         _MEGATRON,
@@ -167,9 +166,9 @@ PROFILES = {
         BUCKETED,
         title="LLM Foundry",
         elementwise_traffic=_PYTORCH_ELEMENTWISE_TRAFFIC,
-        attention_efficiency=0.646,
-        most_attention_flops_per_second=2.75e14,
-        attention_backward_time=2.09,
+        attention_efficiency=0.653,
+        most_attention_flops_per_second=2.79e14,
+        attention_backward_time=2.11,
         loop_seconds=0.055,
         exposed_share=0.864,
     ),

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import shardplan as sp
-from shardplan.request.profiles import PLAIN
+from shardplan.request.profiles import Profile
 from tests.models import h100, llama
 
 MIB, GIB = 2**20, 2**30
@@ -50,7 +50,7 @@ def serving(folder, batch, context, cluster=None, model=(), verb=sp.plan, **flag
     ],
 )
 def test_the_optimisers_buffers_count(export, tmp_path, framework, flags, bytes_per_parameter):
-    priced = sp.estimate(llama(tmp_path, seq=8, **WIDE), h100(4), framework=PLAIN, **flags)
+    priced = sp.estimate(llama(tmp_path, seq=8, **WIDE), h100(4), framework=Profile(), **flags)
     added = needed_bytes(export(priced, framework)[1]) - priced.peak_memory_bytes
     if framework == "megatron" and bytes_per_parameter:  # its copy is made once the passes end
         added += sum(map(priced.memory_bytes_by_kind.get, ("activations", "temporaries")))
