@@ -60,9 +60,10 @@ class Overlap:
         """
         stages = self._options.collective_costs.cluster.devices // self._options.mesh.devices
         first_share = min(1.0, stages / self._step.pools.buckets)
+        hides = self._profile.dp_overlap and edge.earlier == "source"
 
         def waiting_ns(traffic_ns: Amount, compute_ns: Amount) -> Table:
-            if not self._profile.dp_overlap or edge.earlier != "source":
+            if not hides:
                 return np.asarray(traffic_ns)
             return exposed_ns(traffic_ns, compute_ns, self._profile.exposed_share, first_share)
 
@@ -72,7 +73,7 @@ class Overlap:
             once = [name for name in in_pass if name in self._step.engine.once_a_step]
             repeated = (times[name] for name in in_pass if name not in once)
             repeated_ns = sum(repeated, start=0.0 if is_forward else rerun_ns)
-            compute_ns = self._compute_beside_parameter(kind, edge, is_forward)
+            compute_ns = self._compute_beside_parameter(kind, edge, is_forward) if hides else 0.0
             in_pass_ns = waiting_ns(repeated_ns, compute_ns)
             usual_ns = usual_ns + in_pass_ns
             if once:  # it joins the first micro-batch's forward pass, or the last's backward pass
