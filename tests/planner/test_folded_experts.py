@@ -78,3 +78,40 @@ def test_the_best_recipe_may_fold_without_being_asked(tmp_path):
     """torchtitan never slices an expert, so with one sequence only a folded --ep allows --tp."""
     plan = sp.plan(llama(tmp_path, batch=1, **MIXTURE), h100(2), target="torchtitan", tp=2)
     assert (plan.recipe["tp"], plan.recipe["ep"]) == (2, 2)
+
+
+def test_expert_tp_folds_an_ep_that_the_replicas_could_hold(tmp_path):
+    recipe = {"dp": 4, "tp": 2, "ep": 4, "expert_tp": 1}
+    plan, _ = estimate(tmp_path, recipe, zero=1)
+    assert recipe.items() <= plan.recipe.items()
+    assert plan.operators[DOWN]["splits"][1] == [4, 1, 1]
+    assert estimate(tmp_path, recipe | {"expert_tp": 2})[0].operators[DOWN]["splits"][1] == [
+        4,
+        1,
+        2,
+    ]
+    plan.save(tmp_path / "plan.json")
+    plan = sp.Plan.load(tmp_path / "plan.json")
+    assert "model-parallel-size 4\n  --expert-tensor-parallel-size 1" in plan.export("megatron")
+    assert "expert_parallel_degree=4" in plan.export("torchtitan")
+
+
+def test_a_search_chooses_expert_tp_and_its_recipe_repeats(tmp_path):
+    graph = llama(tmp_path, **MIXTURE)
+    plan = sp.plan(graph, h100(8), target="torchtitan", dp=4, tp=2, ep=4)
+    assert plan.recipe["expert_tp"] == 1
+    again = sp.estimate(graph, h100(8), target="torchtitan", **plan.recipe)
+    assert again.step_seconds == pytest.approx(plan.step_seconds, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ({"dp": 2, "tp": 4, "ep": 2, "expert_tp": 2}, "neither 1 nor --tp 4"),
+        ({"dp": 2, "tp": 4, "ep": 2, "expert_tp": 1}, "takes all the devices of --tp 4"),
+        ({"dp": 2, "tp": 2, "ep": 4, "expert_tp": 2}, "which --ep 4 takes beyond --dp 2"),
+    ],
+)
+def test_an_expert_tp_that_the_other_flags_rule_out(tmp_path, recipe, message):
+    with pytest.raises(sp.ShardplanError, match=f"{message}; the nearest that work"):
+        estimate(tmp_path, recipe)

@@ -24,7 +24,7 @@ from shardplan.hardware.names import preset_key
 from shardplan.importers.huggingface.config import from_config
 from shardplan.planner.serving import at_the_hosts_pace
 from shardplan.request.constraints import COUNTS
-from shardplan.request.profiles import PROFILES, SERVING, Profile
+from shardplan.request.profiles import PROFILES, SERVING, SGLANG, VLLM, Profile
 
 MAX_ROWS = 100_000
 _PER_NODE = 8
@@ -35,6 +35,7 @@ _PRESETS = r"[abh][12]00(?!\d)|mi300x|l40s|4090|910b|v[456][ep]?\b"
 _PROFILES = {"deepspeed": "megatron-deepspeed", "megatron": "megatron-2022"}
 _PROFILES |= {"composer": "llm-foundry", "foundry": "llm-foundry"}
 _PROFILES |= {"torchtitan": "torchtitan", "nanotron": "nanotron"}
+_SERVERS = {"trt|tensorrt": PROFILES["tensorrt-llm"], "vllm": VLLM, "sglang": SGLANG}
 # The first pattern that a row's weights hold gives their format. Any other is 16 bits wide.
 _FORMATS = {"fp4|nf4|int4|w4|awq|gptq": "int4", "fp8|float8|e4m3": "fp8", "int8|w8": "int8"}
 _INT4_GROUP = 128
@@ -180,7 +181,7 @@ class CurrentRun(PublishedRun):
             config,
             self.count("global_batch"),
             self.count("seq"),
-            **{flag: self.count(flag) for flag in COUNTS},
+            **{flag: self.count(flag) for flag in COUNTS if flag != "expert_tp"},
             zero=self.count("zero", 0, least=0),
             recompute=self.text("recompute") or None,
             precision=self.text("precision") or "bf16",
@@ -199,9 +200,8 @@ class ServingRun(PublishedRun):
     @property
     def profile(self) -> Profile:
         """Its engine's."""
-        return (
-            PROFILES["tensorrt-llm"] if re.search("trt|tensorrt", self.text("engine")) else SERVING
-        )
+        named = (each for words, each in _SERVERS.items() if re.search(words, self.text("engine")))
+        return next(named, SERVING)
 
     def token_seconds(self, profile: Profile | None = None) -> float:
         """Layers are alike, so models of one and two give a deep one's time, many times sooner."""

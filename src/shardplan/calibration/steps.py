@@ -21,7 +21,7 @@ from shardplan.importers.load import load
 
 MAX_ROWS = 100
 
-_COUNTS = ("dp", "tp", "cp", "ep", "pp", "micro_batch", "virtual_stages")
+_COUNTS = ("dp", "tp", "cp", "ep", "pp", "micro_batch", "virtual_stages", "expert_tp")
 _WORDS = ("recompute", "precision", "optimizer", "framework", "schedule")
 _MEASUREMENT = ("model", "batch", "seq", "step_seconds", "devices", "notes")
 _COLUMNS = (*_MEASUREMENT, *_COUNTS, "zero", "sequence_parallel", *_WORDS)

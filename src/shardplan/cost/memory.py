@@ -70,9 +70,17 @@ def _stored_bytes(
         is_narrow = storage.gradient_bytes < master_bytes
         return parameter.elements("source", gradient=True) * master_bytes * is_narrow
     if holding.content == "state":
-        stages = options.collective_costs.cluster.devices // options.mesh.devices
-        buffers = options.step.engine.optimizer_buffer_bytes(storage, parameter.stored, stages)
-        return parameter.elements("source", gradient=True) * (storage.state_bytes + buffers)
+        return parameter.elements("source", gradient=True) * storage.state_bytes
+    stages = options.collective_costs.cluster.devices // options.mesh.devices
+    buffers = options.step.engine.gradient_buffer_bytes(storage, parameter.stored, stages)
+    buffer_bytes = parameter.elements("source", gradient=True) * buffers
+    return summed_gradient_bytes(options, parameter, storage) + buffer_bytes
+
+
+def summed_gradient_bytes(options: Options, parameter: TensorOptions, storage: Storage) -> Table:
+    """What each micro-batch adds its gradient to."""
+    if options.step.engine.updates_one_tensor:
+        return parameter.elements("source", gradient=True) * element_bytes(storage.master_weights)
     if parameter.kind.looked_up:
         return looked_up_elements(options, parameter) * storage.gradient_bytes
     elements = parameter.gradients.shard_elements[parameter.gradient_buffers("source")]

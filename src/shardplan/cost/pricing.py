@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan.cost.engine_masks import runnable_pairs
-from shardplan.cost.memory import held_bytes, looked_up_elements
+from shardplan.cost.memory import held_bytes, looked_up_elements, summed_gradient_bytes
 from shardplan.cost.operator_prices import OperatorPrices, kernel_ns
 from shardplan.cost.options import Options
 from shardplan.cost.overlap import Overlap
@@ -39,7 +39,7 @@ from shardplan.step.keys import (
     UseKey,
 )
 from shardplan.step.kinds import Edge
-from shardplan.step.lifetimes import Holding, only_in
+from shardplan.step.lifetimes import only_in
 from shardplan.step.operator_work import kept_bytes
 from shardplan.units import NS_PER_SECOND
 
@@ -172,7 +172,7 @@ class Pricing:
         moved_bytes = gradient_elements * gradient_bytes + updated_elements * storage.update_bytes
         adding_ns = np.zeros(len(moved_bytes))
         if self.step.micro_batches > 1:
-            summed = held_bytes(self.options, parameter, Holding("source", "gradient", "gradients"))
+            summed = summed_gradient_bytes(self.options, parameter, storage)
             adding_ns = kernel_ns(self._device, Kernel(2 * summed, launches=0))
         return Cost(adding_ns, kernel_ns(self._device, Kernel(moved_bytes, launches=0)))
 

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from shardplan.errors import ShardplanError
 from shardplan.planner.outcome import make_recipe_plan
-from shardplan.planner.stage_memory import stage_memories
+from shardplan.planner.stage_memory import parameter_memories, stage_memories
 from shardplan.request.recipe_engine import RecipeEngine, Run
 from shardplan.result.readout import Readout
 from shardplan.result.record import PlanRecord
@@ -57,8 +57,8 @@ class EngineRuns:
 
 
 def with_memory(run: Run, solution: Solution, stages: Stages) -> Run:
-    """With its peak and, if it decodes, the parts of each stage's memory."""
-    run = replace(run, peak_bytes=solution.peak_bytes)
-    if not run.workload.request.serving:
-        return run
-    return replace(run, stages=stage_memories(Readout(solution, stages), stages.step, run))
+    """With its peak, and the parts of each stage's memory."""
+    run, readout = replace(run, peak_bytes=solution.peak_bytes), Readout(solution, stages)
+    if run.workload.request.serving:
+        return replace(run, stages=stage_memories(readout, stages.step, run))
+    return replace(run, parameters=parameter_memories(readout))

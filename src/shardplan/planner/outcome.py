@@ -168,6 +168,5 @@ def ideal_seconds(tables: Tables) -> float:
 
 def _recipe_record(solution: Solution, tables: Tables) -> RecipeRecord:
     flags = asdict(recipe_of_solution(tables.space, solution))
-    if flags["schedule"] is None:
-        del flags["schedule"]
-    return cast(RecipeRecord, flags)
+    implied = [flag for flag in ("schedule", "expert_tp") if flags[flag] is None]
+    return cast(RecipeRecord, {flag: flags[flag] for flag in flags if flag not in implied})

@@ -52,12 +52,13 @@ def serving_record(solution: Solution, tables: Tables) -> ServingRecord | None:
         first_token = _prefill_seconds(solution, tables, readout, ranks, asked.prompt_tokens)
         if asked.output_tokens:
             # In that time each rank took a prompt, and a prompt on any rank holds up its replica.
-            prompt_seconds = max(0.0, first_token - _reading_seconds(solution, readout))
-            prompt_seconds *= replicas / ranks
+            spared_seconds = _reading_seconds(solution, readout) if engine.mixes_prompts else 0.0
+            prompt_seconds = max(0.0, first_token - spared_seconds) * replicas / ranks
             # While a request lasts, each place in its replica's batch takes one new prompt.
             sequences, added = batch / replicas, prompt_seconds / asked.output_tokens
             # Its own comes before its first token, with half a step of others on each side.
-            together = min(sequences, 1 + engine.step_tokens / asked.prompt_tokens)
+            step_tokens = engine.step_tokens_on(tables.cluster.device)
+            together = min(sequences, 1 + step_tokens / asked.prompt_tokens)
             shared, busy = seconds + (sequences - together) * added, seconds + sequences * added
             host = engine, layers, seconds, asked.output_tokens
             shared = max(shared, at_the_hosts_pace(sequences - 1, *host))

@@ -1,4 +1,4 @@
-"""A decoding recipe's memory, read from its priced tables in the parts that an engine budgets."""
+"""A recipe's memory, read from its priced tables in the parts that an engine budgets."""
 
 import math
 
@@ -6,7 +6,7 @@ from shardplan.graph.graph import Graph
 from shardplan.graph.linears import linears
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.cached_attention import Cached
-from shardplan.request.recipe_engine import LayerCache, Run, StageMemory
+from shardplan.request.recipe_engine import LayerCache, ParameterMemory, Run, StageMemory
 from shardplan.result.readout import Readout
 from shardplan.result.stage_readout import StageReadout
 from shardplan.step.step import Step
@@ -21,12 +21,19 @@ def stage_memories(readout: Readout, step: Step, run: Run) -> tuple[StageMemory,
     return tuple(
         StageMemory(
             weight_bytes=int(stage.parameter_profile().max()),
+            weight_elements=stage.parameter_elements(),
             caches=_caches(stage, step, run.workload.graph, sequences),
             token_bytes=stage.activation_profile(logits).max() * run.micro_batches / sequences,
             has_head=head.name in stage.tensors,
         )
         for stage in readout.stages
     )
+
+
+def parameter_memories(readout: Readout) -> tuple[ParameterMemory, ...]:
+    """Of a training step's stages, as it starts."""
+    profiles = (stage.memory_profile() for stage in readout.stages)
+    return tuple(ParameterMemory(int(p["weights"][0]), int(p["gradients"][0])) for p in profiles)
 
 
 def _caches(

@@ -91,6 +91,8 @@ def estimate_request(
     defaults = {"tp": 1, "cp": 1, "ep": 1, "pp": 1, "recompute": "none"}
     constraints = checked_constraints(graph, request.engine, defaults | given)
     constraints = with_a_schedule(constraints)
+    if constraints.expert_tp == "auto":
+        constraints = replace(constraints, expert_tp=None)
     if request.serving and constraints.micro_batch == "auto":
         micro_batch = _one_for_each_stage(graph, cluster, constraints)
         constraints = replace(constraints, micro_batch=micro_batch)

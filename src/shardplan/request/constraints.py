@@ -16,7 +16,8 @@ Auto = Literal["auto"]
 
 DEGREES = ("dp", "tp", "cp", "ep")
 _STAGING = ("pp", "virtual_stages")
-COUNTS = (*DEGREES, *_STAGING, "micro_batch")
+_MATTER_AT_ONE = ("micro_batch", "expert_tp")
+COUNTS = (*DEGREES, *_STAGING, *_MATTER_AT_ONE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Constraints:
     micro_batch: int | Auto | None = None  # None for the whole batch at once
     recompute: Mode | Auto = "none"
     schedule: ScheduleName | Auto | None = None  # None for the one that `virtual_stages` implies
+    expert_tp: int | Auto | None = None  # None for `tp`, unless `ep` needs those devices
 
     @property
     def fixed(self) -> dict[str, int]:
@@ -42,7 +44,7 @@ class Constraints:
     def flags(self) -> str:
         """The fixed counts as they are typed, less those that a plain step has."""
         counts = self.fixed.items()
-        flags = [f"{spelled(f)} {n}" for f, n in counts if n > 1 or f == "micro_batch"]
+        flags = [f"{spelled(f)} {n}" for f, n in counts if n > 1 or f in _MATTER_AT_ONE]
         if self.schedule in SCHEDULES:
             flags.append(f"--schedule {self.schedule}")
         return " ".join(flags)
@@ -50,13 +52,17 @@ class Constraints:
     @property
     def shapes_matmuls(self) -> bool:
         """Whether matmuls must split as a recipe does."""
-        return not self.fixed.keys().isdisjoint([*DEGREES, "micro_batch"])
+        return not self.fixed.keys().isdisjoint([*DEGREES, *_MATTER_AT_ONE])
 
 
 def checked_constraints(graph: Graph, engine: Engine, options: Mapping[str, object]) -> Constraints:
     """Decoding and a config's training leave all flags open. Other steps keep the caller's loop."""
     given = {key: _count(key, options[key]) for key in COUNTS if options.get(key) is not None}
     training = not (options.get("inference") or options.get("decode"))
+    if not options.get("decode"):
+        given.setdefault("expert_tp", "auto")
+    elif "expert_tp" in given:
+        raise ShardplanError("in decoding, --ep says how experts are split; leave out --expert-tp")
     schedule = _schedule(options.get("schedule"), engine, training, given)
     if engine.schedules:
         is_open = options.get("decode") or (graph._config and training)
@@ -141,8 +147,8 @@ def _in_one_stage(engine: Engine, given: dict[str, int | Auto]) -> dict[str, int
             f"a plan for {engine.title} is over one batch; leave out --micro-batch and plan for"
             " the micro-batch's size, or leave out --target"
         )
-    taken = (*DEGREES, "micro_batch") if engine.accumulates else DEGREES
-    return {flag: value for flag, value in given.items() if flag in taken}
+    lacked = _STAGING if engine.accumulates else (*_STAGING, "micro_batch")
+    return {flag: value for flag, value in given.items() if flag not in lacked}
 
 
 def _count(flag: str, value: object) -> int | Auto:

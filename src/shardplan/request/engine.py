@@ -66,10 +66,10 @@ class Engine:
     updates_one_tensor = False
     widens_gradients = False  # its update copies 16-bit gradients to the master weights' type
 
-    def optimizer_buffer_bytes(
+    def gradient_buffer_bytes(
         self, storage: Storage, options: Sequence[Stored], stages: int
     ) -> Amount:
-        """What it holds besides the optimiser's state, for each element that a device updates.
+        """What it holds besides the gradient itself, for each element that a device updates.
 
         The answer is one number, or one for each of the ways to store the parameter.
         """

@@ -44,6 +44,7 @@ _FRAMEWORK = f"{', '.join(PROFILES)}: price the step as that framework runs it, 
 _TP_OVERLAP = "Whether tensor-parallel and expert traffic overlaps compute. Default: no."
 _DP_OVERLAP = "Whether parameters' traffic overlaps the passes. Default: yes."
 _COMPILE = "Whether the engine compiles the model. Default: as that engine does."
+_EXPERT_TP = "Ways to split each expert: --tp, or 1 to give those devices to --ep."
 _UNEVEN = "Let operators take splits that don't divide."
 _OPTIMIZER = (
     f"{', '.join(OPTIMIZERS)}. For some parameters only: 'table*=lazy_adam'. Repeatable."
@@ -76,6 +77,7 @@ class StepOptions(TypedDict, total=False):
     tp: Annotated[Count, Flag("N", "Ways to split heads, features and the vocabulary.")]
     cp: Annotated[Count, Flag("N", "Ways to split the sequence.")]
     ep: Annotated[Count, Flag("N", "Ways to split experts, among the replicas.")]
+    expert_tp: Annotated[Count, Flag("N", _EXPERT_TP)]
     pp: Annotated[Count, Flag("N", f"Pipeline stages.{_SEARCHED}")]
     virtual_stages: Annotated[Count, Flag("N", _CHUNKS)]
     schedule: Annotated[str | None, Flag("NAME", _SCHEDULE)]

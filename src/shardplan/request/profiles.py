@@ -7,6 +7,8 @@ assumed, from how the framework works. `docs/results.md` gives the errors.
 from dataclasses import dataclass, replace
 
 from shardplan.errors import unknown
+from shardplan.hardware.device import Device
+from shardplan.units import GIB
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Profile:
 
     # The host's time from launching one matmul to the next. The device waits out the difference.
     host_seconds: float = 0.0
+    # Whether a training step is replayed as a CUDA graph, which needs no host. One with experts
+    # can't be, since the host reads the sizes of their all-to-all.
+    replays_steps: bool = False
     # What each transfer between two stages adds, by draining the device's queue.
     handover_seconds: float = 0.0
     # What the training loop does between steps: loading, metrics and logging.
@@ -85,13 +90,22 @@ class Profile:
     prompt_layer_seconds: float = 0.0
     # One step takes prompts of this many tokens in all, which then don't wait for each other.
     step_tokens: int = 0
+    # The same for devices with less memory than so many GiB, smallest first.
+    step_tokens_under: tuple[tuple[int, int], ...] = ()
+    # Whether a step with prompts also decodes, so that both share one reading of the weights.
+    mixes_prompts: bool = True
+
+    def step_tokens_on(self, device: Device) -> int:
+        """The tokens of prompts that one step takes on this device."""
+        smaller = (n for size, n in self.step_tokens_under if device.memory_bytes < size * GIB)
+        return next(smaller, self.step_tokens)
 
 
 # What training frameworks share. The largest bucket is assumed: about one layer of a model of a few
 # billion parameters.
 BUCKETED = Profile(bucket_bytes=2e8, reruns_whole_layers=True)
 # Two constants that older runs determine, and that current engines inherit with those runs' code.
-_MEGATRON_HOST_SECONDS = 1.08e-4  # from Megatron-DeepSpeed
+_PYTORCH_HOST_SECONDS = 1.08e-4  # from Megatron-DeepSpeed
 _PYTORCH_ELEMENTWISE_TRAFFIC = 1.65  # from LLM Foundry
 # FlashAttention-2 reaches 35% of an H100's nominal rate, where its matmuls reach 78.3%. Kernels
 # that are written for that chip are 1.5 to 2 times as quick (Shah et al., 2024).
@@ -114,7 +128,7 @@ CURRENT_MEGATRON = replace(
     title="Megatron-LM",
     elementwise_traffic=1.0,
     attention_efficiency=_NATIVE_ATTENTION,
-    host_seconds=_MEGATRON_HOST_SECONDS,
+    host_seconds=_PYTORCH_HOST_SECONDS,
     overlaps_stages=True,
     reruns_whole_layers=True,
     keeps_narrow_inputs=True,
@@ -124,11 +138,13 @@ CURRENT_MEGATRON = replace(
 CURRENT_TORCHTITAN = replace(
     COMPILED,
     title="torchtitan",
+    host_seconds=_PYTORCH_HOST_SECONDS,
+    replays_steps=True,
     reruns_alternate_matmuls=True,
     logit_copies=3,
     keeps_gathered=True,
 )
-# vLLM, SGLang and TensorRT-LLM share it: the measured runs support no constant for one alone.
+# Serving engines share their fitted constants, and differ in how they schedule prompts.
 SERVING = replace(
     COMPILED,
     elementwise_traffic=1.0,
@@ -141,6 +157,16 @@ SERVING = replace(
     sequence_seconds=1.15e-5,
     prompt_layer_seconds=6.14e-4,
     step_tokens=8192,  # assumed: a usual budget for chunked prefill
+)
+# See `get_batch_defaults` in vllm/engine/arg_utils.py.
+VLLM = replace(SERVING, title="vLLM", step_tokens_under=((70, 2048),))
+# See sglang/srt/arg_groups: `enable_mixed_chunk`, and `chunked_prefill_size` in memory_hook.py.
+SGLANG = replace(
+    SERVING,
+    title="SGLang",
+    step_tokens=16384,
+    step_tokens_under=((20, 2048), (60, 4096), (160, 8192)),
+    mixes_prompts=False,
 )
 
 # Its loss keeps the widened logits and their exponentials.
@@ -159,7 +185,7 @@ PROFILES = {
         title="Megatron-DeepSpeed",
         exposed_share=0.5,  # assumed: the measured runs hardly tell it from any other share
         score_passes=4.6,
-        host_seconds=_MEGATRON_HOST_SECONDS,
+        host_seconds=_PYTORCH_HOST_SECONDS,
         handover_seconds=6.79e-4,
     ),
     "llm-foundry": replace(

@@ -34,11 +34,12 @@ class Recipe:
     recompute: Mode = "none"
     sequence_parallel: bool = True
     schedule: ScheduleName | None = None  # None for the one that `virtual_stages` implies
+    expert_tp: int | None = None  # None for what `ep` and `dp` imply
 
     @property
     def expert_slices(self) -> int:
         """How many ways training splits each expert. `ep` past `dp` takes the devices of `tp`."""
-        return 1 if self.dp % self.ep else self.tp
+        return self.expert_tp or (1 if self.dp % self.ep else self.tp)
 
     @property
     def attention_ranks(self) -> int:

@@ -32,9 +32,17 @@ class StageMemory:
     """What one device of a pipeline stage holds."""
 
     weight_bytes: int
+    weight_elements: int
     caches: tuple[LayerCache, ...]
     token_bytes: float  # the layers' activations at their peak, for each token in a step
     has_head: bool
+
+
+class ParameterMemory(NamedTuple):
+    """What one device of a pipeline stage holds of its parameters, besides the optimiser's part."""
+
+    weight_bytes: int
+    gradient_bytes: int
 
 
 @dataclass(frozen=True)
@@ -44,9 +52,10 @@ class Run:
     workload: Workload
     recipe: Recipe
     experts: ExpertLayout = None
-    # Once it has been priced: its peak and, if it decodes, the parts of each stage's memory.
+    # Once it has been priced: its peak, and the parts of each stage's memory.
     peak_bytes: int = 0
-    stages: tuple[StageMemory, ...] = ()
+    stages: tuple[StageMemory, ...] = ()  # if it decodes
+    parameters: tuple[ParameterMemory, ...] = ()  # if it trains
 
     @property
     def micro_batch(self) -> int:
@@ -57,6 +66,11 @@ class Run:
     def micro_batches(self) -> int:
         """In one step."""
         return self.workload.batch // (self.recipe.dp * self.micro_batch)
+
+    @property
+    def tokens(self) -> int:
+        """Of one micro-batch, on the devices of one tensor-parallel group."""
+        return self.micro_batch * self.workload.sequence // self.recipe.cp
 
     @property
     def zero(self) -> int:

@@ -41,6 +41,7 @@ class Workload:
     layers: int
     kv_heads: int
     vocabulary: int
+    hidden: int
     is_tied: bool  # the output head reads the embedding's table
     experts: int  # in a layer
     has_window: bool
@@ -75,6 +76,7 @@ class Workload:
             layers=len(layers),
             kv_heads=math.gcd(*(each.size for each in factors if each.name == "KV_heads")),
             vocabulary=graph.tensors[tables[0]].shape[0],
+            hidden=graph.tensors[tables[0]].shape[1],
             is_tied=sum(tables[0] in node.inputs for node in graph.nodes) > tables.count(tables[0]),
             experts=math.gcd(*(each.inputs[1][0] for each in grouped)),
             has_window=any(each.window for each in attentions),

@@ -1,6 +1,7 @@
 """The records that a plan lists, put together from its stages."""
 
 from collections import Counter
+from functools import cached_property
 from typing import get_args
 
 from shardplan.cost import rings
@@ -29,7 +30,10 @@ class Readout:
         self._solution, self._pricing = solution, solution.pricing
         self._step = solution.pricing.step
         self.stages = [StageReadout(solution, stages, at) for at in range(len(solution.cuts))]
-        self._ns = [each.ns_by_kind() for each in self.stages]
+
+    @cached_property
+    def _ns(self) -> list[dict[TimeKind, int]]:
+        return [each.ns_by_kind() for each in self.stages]
 
     def operators(self) -> dict[str, OperatorRecord]:
         """Each operator's splits, in running order."""

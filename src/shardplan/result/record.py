@@ -86,6 +86,7 @@ class RecipeRecord(TypedDict):
     recompute: Mode
     sequence_parallel: bool
     schedule: NotRequired[ScheduleName]  # unless it is the one that `virtual_stages` implies
+    expert_tp: NotRequired[int]  # unless it is what `ep` and `dp` imply
 
 
 class BaselineRecord(TypedDict):

@@ -1,5 +1,6 @@
 """What the choices of one pipeline stage mean: its collectives, its time and its memory."""
 
+import math
 from collections import Counter
 from collections.abc import Container, Iterator
 from functools import cache, cached_property
@@ -271,6 +272,15 @@ class StageReadout:
         tensors, keys = self._step.kinds.tensors, self._stage.use_keys
         return self._profile(
             [isinstance(k, OnTensor) and bool(tensors[k.tensor].storage) for k in keys]
+        )
+
+    def parameter_elements(self) -> int:
+        """How many weights a device stores, whatever their type."""
+        stored = (name for name in self.tensors if self._step.kind_of(name).storage)
+        sizes = self._options.mesh.sizes
+        return sum(
+            math.prod(self.source(name).shard_shape(self._step.kind_of(name).shape, sizes))
+            for name in stored
         )
 
     def activation_profile(self, without: Container[int]) -> Table:

@@ -29,6 +29,11 @@ class Candidate(NamedTuple):
     micro_batches: int
     purposes: tuple[Purpose, ...] | None = None
 
+    @property
+    def is_folded(self) -> bool:
+        """Whether the experts are dealt out over the devices of `tp` or `cp`."""
+        return any(purpose in FOLDED.values() for purpose in self.purposes or ())
+
     def degrees(self) -> dict[str, int]:
         """Under a recipe: dp, tp, cp and ep."""
         sizes, purposes, folded = dict.fromkeys(DEGREES, 1), self.purposes or (), 1
@@ -65,7 +70,7 @@ class Space:
         """Those that a recipe can take. Four axes are tried only where nothing else is allowed."""
         fixed, every = asked.fixed, []
         for stages in self._stage_counts(asked):
-            for candidate in self._with_folded(self._recipe_meshes(stages), fixed.get("ep")):
+            for candidate in self._with_folded(self._recipe_meshes(stages), asked):
                 degrees = candidate.degrees()
                 if all(degrees[flag] == fixed.get(flag, degrees[flag]) for flag in DEGREES):
                     counts = self._micro_batch_counts(asked, stages, degrees["dp"])
@@ -142,25 +147,28 @@ class Space:
                         across = math.gcd(tp, sizes.kv_heads)  # then within each KV head's group
                         yield from self._laid_out(stages, dp // ep, ep, cp, across, tp // across)
 
-    def _with_folded(self, plain: Iterable[Candidate], ep: int | None) -> Iterator[Candidate]:
-        """A search in training also gives the experts all of `tp`'s and `cp`'s devices."""
+    def _with_folded(self, plain: Iterable[Candidate], asked: Constraints) -> Iterator[Candidate]:
+        """Each as it is, and with its experts dealt out over `tp`'s and `cp`'s devices too."""
         for candidate in plain:
-            yield self._folded(candidate, ep or 1)
-            if ep is None and self.sizes.experts and not self.sizes.decodes:
-                degrees = candidate.degrees()
-                widest = self._folded(candidate, degrees["ep"] * degrees["tp"] * degrees["cp"])
-                yield from [widest] if widest != candidate else []
+            degrees = candidate.degrees()
+            if asked.expert_tp in (None, "auto", degrees["tp"]):
+                yield candidate
+            widest = degrees["ep"] * degrees["tp"] * degrees["cp"]
+            ep = asked.fixed.get("ep", 1 if self.sizes.decodes else widest)
+            if not self.sizes.experts or ep == 1 or asked.expert_tp not in (None, "auto", 1):
+                continue
+            is_chosen = asked.expert_tp is not None and degrees["tp"] > 1
+            if (is_chosen or degrees["dp"] % ep) and (folded := self._folded(candidate, ep)):
+                yield folded
 
-    def _folded(self, candidate: Candidate, ep: int) -> Candidate:
-        """With the axes of `tp` and `cp` given to the experts, if `ep` needs their devices."""
+    def _folded(self, candidate: Candidate, ep: int) -> Candidate | None:
+        """With the axes of `tp` and `cp` given to the experts, if that makes `ep` ways."""
         degrees = candidate.degrees()
         over = self.sizes.folded_over(degrees["dp"], degrees["tp"], degrees["cp"], ep)
-        if not over or candidate.purposes is None:
-            return candidate
-        purposes = tuple(FOLDED[each] if each in over else each for each in candidate.purposes)
+        purposes = tuple(FOLDED[p] if p in over else p for p in candidate.purposes or ())
         folded = candidate._replace(purposes=purposes)
-        is_as_asked = folded.degrees()["ep"] == ep and not self.sizes.faults(**folded.degrees())
-        return folded if is_as_asked else candidate
+        is_as_asked = folded.is_folded and folded.degrees()["ep"] == ep
+        return folded if is_as_asked and not self.sizes.faults(**folded.degrees()) else None
 
     def _laid_out(self, stages: int, replicas: int, *inner: int) -> Iterator[Candidate]:
         """The replicas on one axis, and on two: across nodes, and within one."""

@@ -85,12 +85,10 @@ class ModelSizes:
         return ""
 
     def folded_over(self, dp: int, tp: int, cp: int, ep: int) -> tuple[str, ...]:
-        """The flags whose devices `ep` takes whole, where those of `dp` alone won't do.
+        """The flags whose devices `ep` takes whole, if it is folded over them.
 
         Engines count ranks from `tp` through `cp` to `dp`, and give the experts the first `ep`.
         """
-        if dp % ep == 0:
-            return ()
         if ep == tp:
             return ("tp",)
         return ("tp", "cp") if ep % (tp * cp) == 0 and dp * tp * cp % ep == 0 else ()

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 from shardplan.errors import ShardplanError
@@ -39,10 +39,12 @@ def _nearest(space: Space, asked: Constraints) -> list[dict[str, Any]]:
     fixed, distances = asked.fixed, {}
     has_stages = space.request.engine.schedules
     looser = Constraints(pp="auto" if has_stages else 1, micro_batch=asked.micro_batch and "auto")
+    looser = replace(looser, expert_tp=asked.expert_tp and "auto")
     for candidate in space.recipes(looser):
         for schedule in space.schedules(looser, candidate.stages, candidate.micro_batches):
             every = candidate.degrees() | {"micro_batch": space.micro_batch(candidate) or 1}
             every |= {"pp": schedule.stages, "virtual_stages": schedule.virtual_stages}
+            every["expert_tp"] = 1 if candidate.is_folded else every["tp"]
             flags = {flag: every[flag] for flag in fixed}
             distances[tuple(flags.items())] = (
                 bool(space.sizes.sequence_fault(flags.get("tp", 1) * flags.get("cp", 1))),
@@ -59,6 +61,17 @@ def _why_no_schedule(space: Space, asked: Constraints, dp: int) -> str:
     return f"{flag} needs {_NEEDS[str(asked.schedule)]}, and this step has {has}"
 
 
+def _expert_tp_fault(space: Space, recipe: Recipe) -> str | None:
+    flag, (dp, tp, cp, ep) = f"--expert-tp {recipe.expert_tp}", astuple(recipe)[:4]
+    if recipe.expert_tp not in (1, tp):
+        return f"{flag} is neither 1 nor --tp {tp}"
+    if recipe.expert_tp == 1 < tp and not space.sizes.folded_over(dp, tp, cp, ep):
+        return f"{flag} needs an --ep that takes all the devices of --tp {tp}"
+    if recipe.expert_tp != 1 and dp % ep:
+        return f"{flag} needs the devices of --tp, which --ep {ep} takes beyond --dp {dp}"
+    return None
+
+
 def _why_not(space: Space, asked: Constraints) -> str:
     """The first rule that the flags break, from the simplest on."""
     fixed, devices, sizes, request = asked.fixed, space.devices, space.sizes, space.request
@@ -72,6 +85,8 @@ def _why_not(space: Space, asked: Constraints) -> str:
     recipe = replace(Recipe(dp=devices // product if knows_dp else fixed.get("ep", 1)), **fixed)  # type: ignore[arg-type]
     if faults := sizes.faults(recipe.dp, recipe.tp, recipe.cp, recipe.ep):
         return " and ".join(faults)
+    if fault := "expert_tp" in fixed and _expert_tp_fault(space, recipe):
+        return fault
     if size := recipe.micro_batch:
         if sizes.batch is None:
             return "micro-batches need an input with a batch of one size"

@@ -195,7 +195,7 @@ def gradient_spans(
         yield Holding("source", "gradient", "gradients"), None, 0, clock.moments
         yield Holding("source", "state", "optimizer"), None, 0, clock.moments
         if clock.has_update:
-            yield Holding("source", "widened", "optimizer"), None, clock.moments - 1, clock.moments
+            yield Holding("source", "widened", "gradients"), None, clock.moments - 1, clock.moments
         if clock.copies_gradients:
             copy = tensor.copies[-1] if "shared" in tensor.copies else readings[0].port
             landing = clock.backward(readings[0].early)

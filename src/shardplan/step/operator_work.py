@@ -1,6 +1,7 @@
 """The time of an operator's kernels, and what they keep, as a framework runs them."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from shardplan.hardware.kernels import (
     with_tf32,
     within_power_limit,
 )
+from shardplan.hardware.makers import family_of
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.families.cross_entropy import CrossEntropy
@@ -49,6 +51,8 @@ def work_seconds(
         matmul = unsplit_grouped_matmul(info)
         gradients = replace(matmul, count=matmul.count * len(usage.gradients))
         kernels = [replace(k, matmul=p) for k, p in zip(kernels, (matmul, gradients), strict=False)]
+    if profile.replays_steps and family_of(device) is None:  # only NVIDIA's GPUs have such graphs
+        profile = _without_host(profile)
     if profile.launch_share != 1:
         launch_seconds = profile.launch_share * device.fit.launch_seconds
         device = replace(device, fit=replace(device.fit, launch_seconds=launch_seconds))
@@ -77,6 +81,11 @@ def work_seconds(
         copying = 2 * _logit_copy_bytes(shard, profile)
         kernels = [replace(each, moved_bytes=each.moved_bytes + copying) for each in kernels]
     return sum((_seconds(each, device, profile) for each in kernels), start=0.0)
+
+
+@cache
+def _without_host(profile: Profile) -> Profile:
+    return replace(profile, host_seconds=0.0)
 
 
 def kept_bytes(operator: OperatorKind, shard: Shard, profile: Profile) -> Amount:

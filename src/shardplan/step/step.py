@@ -10,7 +10,7 @@ The structure is the same on every mesh, so it is built once for a request, in t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from shardplan.graph.graph import Graph
@@ -83,7 +83,10 @@ class Step:
     @cached_property
     def profile(self) -> Profile:
         """The constants that price it."""
-        return self.request.profile
+        profile, infos = self.request.profile, (each.info for each in self.kinds.operators)
+        if profile.replays_steps and any(isinstance(info, Dispatch) for info in infos):
+            return replace(profile, replays_steps=False)
+        return profile
 
     @cached_property
     def decodes(self) -> bool:

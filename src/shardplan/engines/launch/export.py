@@ -74,6 +74,8 @@ def _check_recipe(plan: PlanRecord, recipe: Recipe) -> None:
     request, devices = plan._context.request, plan._context.cluster.devices
     asked = replace(recipe, **request.constraints.fixed)  # type: ignore[arg-type]
     schedule = recipe.pp, recipe.virtual_stages, recipe.dp * recipe.tp * recipe.cp * recipe.pp
+    if asked.expert_slices == recipe.expert_slices:  # a recipe states it only if it must
+        asked = replace(asked, expert_tp=recipe.expert_tp)
     is_as_asked = recipe == asked and request.zero in (None, recipe.zero)
     if not is_as_asked or schedule != (plan.stages, plan.virtual_stages, devices):
         raise ShardplanError(

@@ -8,10 +8,11 @@ import shlex
 
 from shardplan.engines.launch.trainers import TrainingEngine
 from shardplan.engines.literals import bash_array, when
+from shardplan.engines.megatron.memory import dispatcher, fit
 from shardplan.request.measured import MEGATRON_RUNS
 from shardplan.request.profiles import CURRENT_MEGATRON
 from shardplan.request.recipe import Method
-from shardplan.request.recipe_engine import Run, broken
+from shardplan.request.recipe_engine import Fit, Run, broken
 from shardplan.request.workload import Workload
 
 _STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
@@ -31,7 +32,6 @@ _MATMUL_FORMATS = {
     "mxfp8": ["--fp8-format e4m3", "--fp8-recipe mxfp8", "--fp8-param-gather"],
     "nvfp4": ["--fp4-format e2m1", "--fp4-recipe nvfp4", "--fp4-param-gather"],
 }
-_HOST_DEVICES = 8
 # It has no list of models. These are the types whose layers the arguments of pretrain_gpt.py build.
 _MODEL_TYPES = (
     "deepseek_v2 deepseek_v3 glm4_moe gpt2 gpt_bigcode gpt_oss kimi_k2 llama ministral mistral"
@@ -50,7 +50,13 @@ class Megatron(TrainingEngine):
     # See `_copy_model_grads_to_main_grads` in megatron/core/optimizer, and Megatron-FSDP's
     # `update_main_grads`. The next step's `zero_grad` frees the copy.
     widens_gradients = True
-    counted = "Memory counts the float32 copy that its update makes of any 16-bit gradients."
+    counted = (
+        "Memory counts the float32 copy that its update makes of any 16-bit gradients, its buffers"
+        " for overlapped traffic, and its peak at start-up."
+    )
+
+    def fit(self, run: Run) -> Fit:
+        return fit(run)
 
     def has_model(self, model_type: str) -> bool:
         return model_type in _MODEL_TYPES
@@ -84,7 +90,7 @@ class Megatron(TrainingEngine):
                     request.dp_overlap is False and run.zero > 1
                 ),
                 "overlaps experts' traffic only in 16 bits": (
-                    _sends_tokens_once(run) and run.workload.compute == "float32"
+                    dispatcher(run) and run.workload.compute == "float32"
                 ),
                 "can't rerun a second head for further tokens while experts' traffic overlaps": (
                     _overlaps_experts(run)
@@ -115,7 +121,7 @@ class Megatron(TrainingEngine):
     def remarks(self, run: Run) -> list[str]:
         return broken(
             {
-                f"Install DeepEP, for the {_dispatcher(run)} dispatcher.": _sends_tokens_once(run),
+                f"Install DeepEP, for the {dispatcher(run)} dispatcher.": dispatcher(run),
                 "Set both dropouts to 0: it can't replay them while experts' traffic overlaps.": (
                     _overlaps_experts(run) and run.recipe.recompute == "full"
                 ),
@@ -170,26 +176,17 @@ def _stages(run: Run) -> list[str]:
     return [f"--pipeline-model-parallel-layout {shlex.quote(layout)}"]
 
 
-def _sends_tokens_once(run: Run) -> bool:
-    return bool(run.workload.request.tp_overlap) and run.recipe.ep > 1
-
-
 def _overlaps_experts(run: Run) -> bool:
     """It runs one micro-batch's forward pass beside another's backward pass, as 1F1B never does."""
     has_both = run.micro_batches > 1 and (run.recipe.pp == 1 or run.recipe.virtual_stages > 1)
-    return _sends_tokens_once(run) and has_both
-
-
-def _dispatcher(run: Run) -> str:
-    """Only HybridEP has NVLink between hosts."""
-    return "hybridep" if run.workload.cluster.per_node > _HOST_DEVICES else "deepep"
+    return has_both and dispatcher(run) is not None
 
 
 def _experts(run: Run) -> list[str]:
     dispatch = ["--moe-token-dispatcher-type alltoall"]
-    if _sends_tokens_once(run):
+    if dispatcher(run):
         dispatch = ["--moe-token-dispatcher-type flex", "--moe-router-dtype fp32"]
-        dispatch.append(f"--moe-flex-dispatcher-backend {_dispatcher(run)}")
+        dispatch.append(f"--moe-flex-dispatcher-backend {dispatcher(run)}")
     return [
         f"--expert-model-parallel-size {run.recipe.ep}",
         f"--expert-tensor-parallel-size {run.recipe.expert_slices}",

@@ -8,6 +8,7 @@ from shardplan.engines.launch.servers import Replica, ServingEngine
 from shardplan.engines.literals import when
 from shardplan.engines.sglang import memory as sglang_memory
 from shardplan.hardware.makers import family_of
+from shardplan.request.profiles import SGLANG
 from shardplan.request.recipe_engine import Fit, Run, StageMemory, broken
 from shardplan.request.workload import Workload
 
@@ -23,6 +24,7 @@ class Sglang(ServingEngine):
     """Its `--tp-size` is all of a stage's devices, which its other sizes divide."""
 
     name, title = "sglang", "SGLang 1.0"
+    profile = SGLANG
     command = "sglang serve --model-path MODEL"
     joining = "--node-rank and --dist-init-addr"
     layers_variable = "SGLANG_PP_LAYER_PARTITION"
@@ -66,7 +68,14 @@ class Sglang(ServingEngine):
         )
 
     def stage_fit(self, run: Run, stage: StageMemory, load: Load) -> Fit:
-        return sglang_memory.stage_fit(run, stage, load)
+        fits = sglang_memory.stage_fit(run, stage, load), sglang_memory.loading_fit(run, stage)
+        return fits[1] if fits[1].spare_bytes < 0 else fits[0]
+
+    def remedies(self, run: Run) -> list[str]:
+        loading = (sglang_memory.loading_fit(run, stage) for stage in run.stages)
+        if any(fit.spare_bytes < 0 for fit in loading):
+            return ["a checkpoint stored in FP8, since SGLang loads all the wide weights first"]
+        return super().remedies(run)
 
     def mlp_slices(self, replica: Replica) -> int:
         return 1 if replica.tensor_ways == 1 else replica.tensor_ways * replica.batch_ways

@@ -10,14 +10,21 @@ every figure here comes.
 import math
 
 from shardplan.engines.launch.load import Load
-from shardplan.engines.launch.servers import CONTEXT_BYTES, Replica, memory_share
+from shardplan.engines.launch.servers import (
+    CONTEXT_BYTES,
+    Replica,
+    memory_share,
+    quantises_as_it_loads,
+)
+from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.makers import family_of
+from shardplan.request.profiles import SGLANG
 from shardplan.request.recipe_engine import Fit, Run, StageMemory
 from shardplan.units import GIB
 
 _MIB = GIB // 1024
-# For a device under each size: the tokens in a chunk of prompts, and the graphs captured for them.
-_CHUNKS = ((20 * GIB, 2048, 42), (60 * GIB, 4096, 50), (160 * GIB, 8192, 58), (math.inf, 16384, 74))
+# By the tokens in a chunk of prompts: the graphs that are captured for them.
+_PROMPT_GRAPHS = {2048: 42, 4096: 50, 8192: 58, 16384: 74}
 # On AMD's GPUs, its default attention scales the share down for requests past this length.
 _AMD_LONG_TOKENS, _AMD_LONG_SHARE = 8192, 0.85
 
@@ -43,12 +50,21 @@ def stage_fit(run: Run, stage: StageMemory, load: Load) -> Fit:
     return Fit(math.ceil(needed), math.floor(fraction * (device.memory_bytes - CONTEXT_BYTES)))
 
 
+def loading_fit(run: Run, stage: StageMemory) -> Fit:
+    """At start-up. It quantises only once it has loaded every weight: see its loader.py."""
+    workload, needed = run.workload, stage.weight_bytes
+    if quantises_as_it_loads(workload):
+        needed = stage.weight_elements * element_bytes(workload.compute)
+    return Fit(needed, workload.cluster.device.memory_bytes - CONTEXT_BYTES)
+
+
 def _reserved_bytes(run: Run, load: Load) -> float:
     memory_bytes, replica = run.workload.cluster.device.memory_bytes, Replica.of(run)
-    chunk_tokens, prompt_graphs = next(own for size, *own in _CHUNKS if memory_bytes < size)
+    chunk_tokens = SGLANG.step_tokens_on(run.workload.cluster.device)
     metadata_mib, activations_mib = 512, 1.5 * chunk_tokens
     communication_mib = 128 * replica.devices
-    graphs_mib: float = 1536 if run.workload.has_latent_attention else 8 * prompt_graphs
+    is_latent = run.workload.has_latent_attention
+    graphs_mib: float = 1536 if is_latent else 8 * _PROMPT_GRAPHS[chunk_tokens]
     graphs_mib += 2 * load.sequences  # it captures every batch up to the largest
     if replica.batch_ways > 1:  # data-parallel attention pads them
         graphs_mib += load.sequences * replica.batch_ways * (4.5 if load.sequences > 300 else 3)

@@ -18,7 +18,7 @@ from shardplan.request.measured import TORCHTITAN_RUNS
 from shardplan.request.precision import Storage
 from shardplan.request.profiles import CURRENT_TORCHTITAN
 from shardplan.request.recipe import Method, usual_schedule
-from shardplan.request.recipe_engine import Run, broken
+from shardplan.request.recipe_engine import Fit, Run, broken
 from shardplan.request.workload import Workload
 
 _TYPES = {"bfloat16", "float32"}
@@ -73,7 +73,7 @@ class Torchtitan(TrainingEngine):
     families = ("AMD GPUs",)
     counted = "Memory counts FSDP2's own shards beside any whole weights and gradients."
 
-    def optimizer_buffer_bytes(
+    def gradient_buffer_bytes(
         self, storage: Storage, options: Sequence[Stored], stages: int
     ) -> Amount:
         """FSDP2 has a shard of the weights and of the gradient in the master type, all step long.
@@ -92,6 +92,14 @@ class Torchtitan(TrainingEngine):
             for weights, gradient, state in options
         ]
         return np.array([max(0, shard_bytes - counted) for counted in counted_bytes])
+
+    def fit(self, run: Run) -> Fit:
+        """Its fused collectives keep room for two shards in symmetric memory."""
+        (needed, room), workload = super().fit(run), run.workload
+        if workload.request.tp_overlap and run.is_sequence_parallel:
+            shard_elements = run.tokens // run.recipe.tp * workload.hidden
+            needed += 2 * shard_elements * element_bytes(workload.compute)
+        return Fit(needed, room)
 
     def has_model(self, model_type: str) -> bool:
         return model_type in _MODEL_TYPES
@@ -138,7 +146,7 @@ class Torchtitan(TrainingEngine):
                 f"needs --tp to divide the vocabulary of {workload.vocabulary}": (
                     workload.vocabulary % recipe.tp
                 ),
-                "never splits an expert, as --tp does unless --ep takes its devices": (
+                "never splits an expert, as --tp does without --expert-tp 1": (
                     workload.has_experts and recipe.expert_slices > 1
                 ),
                 "can't tie the output head to the embedding across stages": (

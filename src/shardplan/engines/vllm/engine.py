@@ -9,6 +9,7 @@ from shardplan.engines.launch.servers import Replica, ServingEngine, quantises_a
 from shardplan.engines.literals import when
 from shardplan.engines.vllm import memory as vllm_memory
 from shardplan.hardware.makers import lacks_fp8
+from shardplan.request.profiles import VLLM
 from shardplan.request.recipe_engine import Fit, Run, StageMemory, broken
 from shardplan.request.workload import Workload
 
@@ -17,6 +18,7 @@ class Vllm(ServingEngine):
     """A server's data-parallel ranks share the experts, and are independent without any."""
 
     name, title = "vllm", "vLLM 0.35"
+    profile = VLLM
     command = "vllm serve MODEL"
     joining = "--node-rank and --master-addr; on all but the first, also --headless"
     layers_variable = "VLLM_PP_LAYER_PARTITION"

@@ -12,13 +12,12 @@ from shardplan.engines.launch.load import Load
 from shardplan.engines.launch.servers import CONTEXT_BYTES, Replica, memory_share
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.makers import family_of
-from shardplan.request.profiles import SERVING
+from shardplan.request.profiles import VLLM
 from shardplan.request.recipe_engine import Fit, Run, StageMemory
 from shardplan.request.workload import Workload
 from shardplan.units import GIB
 
-# `get_batch_defaults` in vllm/engine/arg_utils.py gives a device under this size fewer tokens.
-_SMALL_DEVICE_BYTES, _SMALL_STEP_TOKENS = 70 * GIB, 2048
+_LEAST_PROMPT_TOKENS = 2048  # that a step has room for, beside a large batch
 _BLOCK_TOKENS = 64  # `DEFAULT_BLOCK_SIZE` in vllm/config/cache.py
 # Assumed: CUDA graphs and kernels' workspaces. vLLM has put its graphs at 1 to 3 GiB.
 _GRAPH_BYTES = 2 * GIB
@@ -32,9 +31,8 @@ _MOST_EXPANDED_TOKENS = 64 * 1024
 
 def step_tokens(workload: Workload, load: Load) -> int:
     """For `--max-num-batched-tokens`, which must be no fewer than the sequences."""
-    is_small = workload.cluster.device.memory_bytes < _SMALL_DEVICE_BYTES
-    usual = _SMALL_STEP_TOKENS if is_small else SERVING.step_tokens
-    return max(usual, load.sequences + _SMALL_STEP_TOKENS if load.sequences > usual else 0)
+    usual = VLLM.step_tokens_on(workload.cluster.device)
+    return max(usual, load.sequences + _LEAST_PROMPT_TOKENS if load.sequences > usual else 0)
 
 
 def utilization(workload: Workload) -> float:
