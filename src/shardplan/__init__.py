@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from shardplan.api.planning import estimate, plan
     from shardplan.engines.jax.function import to_jax
     from shardplan.engines.mindspore.net import to_mindspore
-    from shardplan.engines.torch.entry import to_torch
+    from shardplan.engines.torch.entry import clip_grad_norm_, forward_backward, to_torch
     from shardplan.errors import NoPlanFitsError, ShardplanError
     from shardplan.graph.graph import Graph
     from shardplan.graph.parts import Tensor
@@ -32,7 +32,9 @@ __all__ = [
     "ShardplanError",
     "Strategy",
     "Tensor",
+    "clip_grad_norm_",
     "estimate",
+    "forward_backward",
     "from_jax",
     "from_torch",
     "load",
@@ -54,7 +56,9 @@ _MODULES = {
     "ShardplanError": "errors",
     "Strategy": "operators.strategy",
     "Tensor": "graph.parts",
+    "clip_grad_norm_": "engines.torch.entry",
     "estimate": "api.planning",
+    "forward_backward": "engines.torch.entry",
     "from_jax": "importers.jax.function",
     "from_torch": "importers.torch.exported",
     "load": "importers.load",

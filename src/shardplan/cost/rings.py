@@ -43,6 +43,11 @@ def as_rings(
     return [each for each, ways in pieces if ways > 1 and length % ways == 0]
 
 
+def swaps_halves(info: OperatorInfo, tokens: int) -> bool:
+    """Whether a ring with so many tokens on each device can even out its work by halves."""
+    return isinstance(info, Attention) and info.causal and not info.window and tokens % 2 == 0
+
+
 def with_keys_split(info: OperatorInfo, index: int, strategy: Layout, layout: Layout) -> Layout:
     """A key's or a value's layout, or its gradient's, cut as the queries are."""
     dimension, _ = info.rule.places[index][_factor(info, "keys")]

@@ -10,9 +10,9 @@ from shardplan.result.restore import check_plan
 
 
 def execution_plan(
-    plan: PlanRecord, engine: Engine | None = None, *, any_layout: bool = False
+    plan: PlanRecord, engine: Engine | None = None, stage: int = 0, *, any_layout: bool = False
 ) -> ExecutionPlan:
-    """The steps for an engine to follow. With no engine, they need only lie on one mesh.
+    """The steps for an engine to follow in one stage. With no engine, there must be no other.
 
     `any_layout` is for a caller that deals itself with layouts which its engine's plans never have.
     """
@@ -25,7 +25,7 @@ def execution_plan(
             f"one mesh can't describe a plan with {plan.stages} pipeline stages; plan again with"
             f" --pp 1{_or_export(plan)}"
         )
-    execution = ExecutionPlan(plan, engine)
+    execution = ExecutionPlan(plan, engine, stage)
     if engine and not any_layout and (refused := execution.beyond(engine)):
         raise ShardplanError(
             f"{engine.title} can't split {first_few(refused)} as the plan does; plan with"
@@ -72,7 +72,7 @@ def _check_job(plan: PlanRecord, engine: Engine) -> None:
 def _check_schedule(plan: PlanRecord, engine: Engine) -> None:
     target = plan._context.request.engine
     # A plan for an engine that doesn't schedule reduces its gradients at every call.
-    is_called_for_each = engine.accumulates and not target.schedules
+    is_called_for_each = engine.accumulates and "reduce" not in target.once_a_step
     how = " whose gradients are reduced once a step" if engine.accumulates else ""
     is_used = {
         f"{plan.stages} pipeline stages": plan.stages > 1,

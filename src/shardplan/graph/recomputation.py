@@ -100,16 +100,24 @@ class Recomputation:
 
 
 def logits(graph: Graph) -> list[str]:
-    """The tensors from the output head's matmul to the loss, if nothing else reads them."""
+    """The tensors from the output head's matmul to the loss, if they can be made a few rows at a
+    time: nothing else reads them, and each row comes from one row before it.
+    """
     loss = graph.nodes[-1]
     readers = [name for node in graph.nodes for name in node.inputs] + graph.outputs
     makers = {node.name: node for node in graph.nodes}
     chain, name = [], loss.inputs[0] if isinstance(loss.info, CrossEntropy) else ""
     while (node := makers.get(name)) and readers.count(name) == 1:
         chain.append(name)
-        if isinstance(node.info, Contraction):
+        info, (first, *others) = node.info, node.info.inputs
+        if type(info) is MatMul and not info.transpose_a and len(others[0]) == 2:
             return chain[::-1]
-        if not (node.info.elementwise or node.info.view):
+        merges_rows = info.type == "Reshape" and 1 < len(info.outputs[0]) <= len(first)
+        merges_rows = merges_rows and info.outputs[0][-1] == first[-1]
+        by_element = (
+            info.elementwise and first == info.outputs[0] and all(len(x) < 2 for x in others)
+        )
+        if not (merges_rows or by_element):
             break
         name = node.inputs[0]
     return []

@@ -65,7 +65,7 @@ def checked_constraints(graph: Graph, engine: Engine, options: Mapping[str, obje
         raise ShardplanError("in decoding, --ep says how experts are split; leave out --expert-tp")
     schedule = _schedule(options.get("schedule"), engine, training, given)
     if engine.schedules:
-        is_open = options.get("decode") or (graph._config and training)
+        is_open = options.get("decode") or (graph._config and training and engine.searches_stages)
         is_staged = "virtual_stages" in given or schedule is not None
         stages = given.setdefault("pp", "auto" if is_open or is_staged else 1)
         if training and stages != 1:

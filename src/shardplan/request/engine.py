@@ -31,6 +31,8 @@ class Engine:
 
     # What it can run.
     schedules = True  # a step's whole loop: pipeline stages, ring attention and a loss in chunks
+    searches_stages = True  # and micro-batches, for a config's step, without being asked to
+    chunks_loss = True
     schedule_names = SCHEDULES  # of a training pipeline
     accumulates = True  # micro-batches; if it doesn't schedule, the caller gives it one at a time
     least_micro_batch = 1  # sequences, over all the replicas
@@ -54,7 +56,6 @@ class Engine:
     profile: Profile | None = None
     compiles = True  # by default. That fuses chains of elementwise operators, norms and losses.
     has_fused_kernels = False  # which do the same without a compiler
-    prefetches_parameters = False  # without buckets: one matmul ahead
     shares_gathers = True  # one gather of a weight serves recomputation and the backward pass
     # Which of a parameter's redistributions happen once, however many micro-batches there are.
     once_a_step: tuple[str, ...] = ("reduce", "update")
@@ -74,6 +75,10 @@ class Engine:
         The answer is one number, or one for each of the ways to store the parameter.
         """
         return 0
+
+    def with_stages(self) -> "Engine":
+        """What it is like for a request that allows a pipeline."""
+        return self
 
     def check(self, graph: Graph, devices: int) -> None:
         """Raise `ShardplanError` for a graph or a number of devices that no mesh would suit."""

@@ -122,7 +122,6 @@ COMPILED = replace(
     attention_efficiency=_FLASH_ATTENTION_2,
     reruns_whole_layers=False,
 )
-UNBUCKETED = replace(COMPILED, title="PyTorch", bucket_bytes=0)
 CURRENT_MEGATRON = replace(
     COMPILED,
     title="Megatron-LM",

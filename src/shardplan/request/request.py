@@ -71,7 +71,8 @@ class Request:
     @property
     def engine(self) -> Engine:
         """The target, or else an engine that can run anything."""
-        return self.target or NO_ENGINE
+        engine = self.target or NO_ENGINE
+        return engine if self.constraints.pp == 1 else engine.with_stages()
 
     @property
     def profile(self) -> Profile:

@@ -15,11 +15,12 @@ from shardplan.operators.work import Usage
 from shardplan.request.engine import Engine
 from shardplan.request.parameters import trained
 from shardplan.request.precision import Storage
+from shardplan.result.pipeline import Pipeline
 from shardplan.result.record import PlanRecord
 from shardplan.result.restore import restored
-from shardplan.result.stage_readout import StageReadout
 from shardplan.step.kinds import Copy
 from shardplan.step.micro_batches import graph_of
+from shardplan.step.timeline import prefetching
 
 Moves = tuple[Move, ...]
 
@@ -51,6 +52,7 @@ class PlannedOperator:
     reads: tuple[Read, ...]
     outputs: tuple[Layout, ...]
     reruns_in: str | None  # the layer whose backward pass runs it again
+    is_ring: bool = False  # an attention whose keys and values pass from device to device
 
 
 @dataclass(frozen=True)
@@ -63,17 +65,19 @@ class PlannedTensor:
     to_shared: Redistributions
     update: Moves
     dropped: bool  # it is made again, instead of kept for the backward pass
+    reduce: Moves = ()  # once a step, from where a parameter's gradient accumulates
 
 
 class ExecutionPlan:
-    """`operators` are in running order, and `outputs` are the caller's reads.
+    """One stage's steps. `operators` are in running order, and `outputs` are the caller's reads.
 
-    The plan has one stage. `engines/support.py` checks that, and what else an engine needs.
+    `graph` is the whole model's. `engines/support.py` checks that an engine can run the plan.
     """
 
-    def __init__(self, plan: PlanRecord, engine: Engine | None = None) -> None:
+    def __init__(self, plan: PlanRecord, engine: Engine | None = None, stage: int = 0) -> None:
         solution, stages = restored(plan, engine)
-        self._readout = StageReadout(solution, stages, 0)
+        self.pipeline = Pipeline(solution, stages, stage)
+        self._readout = self.pipeline.readouts[stage]
         self._step, self._options = solution.pricing.step, solution.pricing.options
         self.graph, self.mesh, self.collective_costs = (
             graph_of(self._step),
@@ -84,21 +88,30 @@ class ExecutionPlan:
         self.trained = trained(self.graph, self._step.request)  # parameters and inputs
         self._choices = self._readout.choices
         self._reads: dict[int, dict[int, Read]] = defaultdict(dict)
-        self.tensors = {name: self._tensor(name) for name in self.graph.tensors}
+        own = set(self._readout.tensors)
+        self.tensors = {name: self._tensor(name) for name in self.graph.tensors if name in own}
         nodes, step = self.graph.nodes, self._step
         self.operators = {
             node.name: self._operator(node, kind, number)
             for node, kind, number in zip(
                 nodes, step.kinds.of_operator, step.nodes.of_operator, strict=False
             )
+            if self._readout.owns(number)
         }
-        callers = (self._reads[number][0] for number in step.nodes.of_operator[len(nodes) :])
-        self.outputs = {read.tensor: read for read in callers}
-
-    @property
-    def fingerprint(self) -> object:
-        """Its text is equal for two plans that run alike."""
-        return self.mesh, self.graph.tensors, self.tensors, self.operators, self.outputs
+        callers = filter(self._readout.owns, step.nodes.of_operator[len(nodes) :])
+        self.outputs = {read.tensor: read for read in (self._reads[n][0] for n in callers)}
+        self.bucket_bytes, self.engine = step.pools.bucket_bytes, step.engine
+        self.windows = prefetching(step.graph, step.blocks, step.request)
+        self.loss_chunks = plan.loss_chunks if step.nodes.loss_switch is not None else 1
+        choices = plan._context.stages, plan.recomputed, plan.loss_chunks, plan._context.storages
+        # Its text is equal for two plans that run alike.
+        self.fingerprint = (
+            self.mesh,
+            self.graph.tensors,
+            solution.schedule[:4],
+            plan.target,
+            choices,
+        )
 
     def beyond(self, engine: Engine) -> list[str]:
         """The tensors that an engine can't make, or can't take, as the plan lays them out."""
@@ -130,7 +143,8 @@ class ExecutionPlan:
         self.operators = {name: renamed(own) for name, own in self.operators.items()}
         self.tensors = {new(name): own for name, own in self.tensors.items()}
         self.trained, self.graph = set(map(new, self.trained)), copy.copy(self.graph)
-        self.graph.nodes = [each.node for each in self.operators.values()]
+        self.graph.nodes = [replace(n, inputs=tuple(map(new, n.inputs))) for n in self.graph.nodes]
+        self.pipeline.planned_names = {new: old for old, new in names.items()}
         self.graph.tensors = {
             new(n): replace(t, name=new(n)) for n, t in self.graph.tensors.items()
         }
@@ -146,6 +160,7 @@ class ExecutionPlan:
             tuple(self._reads[number][position] for position in range(len(node.inputs))),
             tuple(each[choice] for each in options.outputs),
             self._step.blocks[block].name if reruns else None,
+            choice >= options.first_ring,
         )
 
     def _tensor(self, name: str) -> PlannedTensor:
@@ -154,13 +169,12 @@ class ExecutionPlan:
         options, kind = self._options.tensors[placed.kind], self._step.kind_of(name)
         arriving: dict[tuple[Copy, int], dict[str, Moves]] = defaultdict(dict)  # by copy and node
         update: Moves = ()
-        for edge in placed.edges:
+        reduce: Moves = ()
+        for edge in self._readout.edges(name):
             moves = dict(self._readout.moves(placed.kind, edge))
-            update = moves.pop("update", update)
-            if "reduce" in moves:
-                moves["gradient"] += moves.pop("reduce")
+            update, reduce = moves.pop("update", update), moves.pop("reduce", reduce)
             arriving[edge.edge.later, edge.later].update(moves.items())
-        for port, node in placed.readers:
+        for port, node in (each for each in placed.readers if self._readout.owns(each[1])):
             values, gradients = options.copies[port]
             layout, to_reader = values[choices[node]], Redistributions(**arriving[port, node])
             if kind.held_whole and not kind.constant:
@@ -178,4 +192,5 @@ class ExecutionPlan:
             Redistributions(**shared),
             update,
             self._readout.is_in(kind.dropped, block),
+            reduce,
         )

@@ -94,9 +94,10 @@ class StageReadout:
     def chunks_loss(self) -> bool:
         """Whether it has the loss, and computes it in chunks."""
         switch = self._step.nodes.loss_switch
-        return switch is not None and self._owns(switch) and bool(self.choices[switch])
+        return switch is not None and self.owns(switch) and bool(self.choices[switch])
 
-    def _owns(self, node: int) -> bool:
+    def owns(self, node: int) -> bool:
+        """Whether a decision is this stage's."""
         return self._step.nodes.block_of[node] in self._blocks
 
     def _reads(self, name: str) -> bool:
@@ -143,9 +144,15 @@ class StageReadout:
                 choices[placed.copies["source"]]
             ]
         for port, node in placed.readers[-1:]:
-            if self._step.kinds.operators[port.operator].ends_graph and self._owns(node):
+            if self._step.kinds.operators[port.operator].ends_graph and self.owns(node):
                 layouts["output"] = tensor.copies[port].values[choices[node]]
         return layouts
+
+    def edges(self, name: str) -> list[PlacedEdge]:
+        """Those of a tensor that lead to this stage's readers."""
+        is_read = len(self.blocks) == self._stages.count or self._reads(name)
+        every = self._step.nodes.of_tensor[name].edges if is_read else ()
+        return [each for each in every if isinstance(each.edge.later, str) or self.owns(each.later)]
 
     def moves(self, kind: int, placed: PlacedEdge) -> EdgeMoves:
         """The steps of each redistribution along an edge of a kind of tensor."""
@@ -172,18 +179,15 @@ class StageReadout:
 
     def _redistributions(self, name: str) -> Iterator[tuple[Collective, int]]:
         step, placed = self._step, self._step.nodes.of_tensor[name]
-        is_read = len(self.blocks) == self._stages.count or self._reads(name)
-        for placed_edge in placed.edges if is_read else ():
-            edge, _, later = placed_edge
-            if isinstance(edge.later, str) or self._owns(later):
-                moves = self.moves(placed.kind, placed_edge)
-                for kind in moves:
-                    count = 1 if kind in step.engine.once_a_step else self._micro_batches
-                    yield from ((run, count) for run in _runs(_PHASES[kind], name, moves[kind]))
-                block = step.nodes.recomputed_with(placed, placed_edge) if edge.reruns else 0
-                if self.is_in(self._options.tensors[placed.kind].modes_that_repeat(edge), block):
-                    again = _runs("backward", name, moves["forward"])
-                    yield from ((run, self._micro_batches) for run in again)
+        for placed_edge in self.edges(name):
+            edge, moves = placed_edge.edge, self.moves(placed.kind, placed_edge)
+            for kind in moves:
+                count = 1 if kind in step.engine.once_a_step else self._micro_batches
+                yield from ((run, count) for run in _runs(_PHASES[kind], name, moves[kind]))
+            block = step.nodes.recomputed_with(placed, placed_edge) if edge.reruns else 0
+            if self.is_in(self._options.tensors[placed.kind].modes_that_repeat(edge), block):
+                again = _runs("backward", name, moves["forward"])
+                yield from ((run, self._micro_batches) for run in again)
 
     def _exchanges(
         self, name: str, block: int, kind: int, at: int

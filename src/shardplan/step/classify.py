@@ -114,8 +114,10 @@ class Classifier:
     @cached_property
     def _logits(self) -> list[str]:
         """The tensors that a loss in chunks would hold only a chunk of, if it may be chosen."""
-        request = self.request
-        is_searched = request.constraints.recompute == "auto" and request.engine.schedules
+        request, engine = self.request, self.request.engine
+        is_searched = (
+            request.constraints.recompute == "auto" and engine.schedules and engine.chunks_loss
+        )
         if not (is_searched and self.gradients) or request.profile.logit_copies:
             return []
         names = logits(self.graph)

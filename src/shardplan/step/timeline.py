@@ -25,13 +25,12 @@ class Timeline(NamedTuple):
 def prefetching(graph: Graph, blocks: Sequence[Block], request: Request) -> list[tuple[int, int]]:
     """For each operator, the first and the last during which its parameters may be in flight.
 
-    An engine with buckets works a layer ahead, and any other that prefetches one matmul ahead.
+    An engine with buckets works a layer ahead, or outside the layers, one matmul ahead.
     """
-    has_buckets = bool(request.profile.bucket_bytes)
-    if not (has_buckets or request.engine.prefetches_parameters):
+    if not request.profile.bucket_bytes:
         return []
     windows = list(zip(*neighbouring_matmuls(graph), strict=True))
-    if has_buckets and sum(block.name is not None for block in blocks) > 1:
+    if sum(block.name is not None for block in blocks) > 1:
         padded = [blocks[0], *blocks, blocks[-1]]
         for before, block, after in zip(padded, blocks, padded[2:], strict=False):
             if block.name:

@@ -1,21 +1,59 @@
-"""`shardplan.to_torch`."""
+"""`shardplan.to_torch`, and the functions of a training loop. torch loads only when one is called."""
 
+from collections.abc import Callable
 from typing import Any
 
 from shardplan.errors import ShardplanError
 from shardplan.extras import require
+from shardplan.files import PathLike
 from shardplan.result.record import PlanRecord
 
 
-def to_torch(plan: PlanRecord, module: Any) -> Any:
+def to_torch(plan: PlanRecord, module: Any, *, weights: PathLike | None = None) -> Any:
     """A copy of a `torch.nn.Module` that runs as the plan says. Call it on every rank.
 
     Its parameters and outputs are DTensors, and its inputs are whole tensors or DTensors. It also
     has `device_mesh`, and `from_share(name, tensor)` to make an input from this rank's part of it.
+    `weights` is a safetensors file, or a folder of them, from which each rank reads its own shards.
     """
     torch = require("torch", "torch", "to_torch")
     if not isinstance(module, torch.nn.Module):
         raise ShardplanError(f"to_torch takes a torch.nn.Module, not a {type(module).__name__}")
+    if hasattr(module, "_orig_mod"):
+        raise ShardplanError("give to_torch the plain module, and torch.compile what it returns")
     from shardplan.engines.torch.module import sharded
 
-    return sharded(plan, module)
+    return sharded(plan, module, weights)
+
+
+def forward_backward(
+    model: Any, /, *arguments: Any, loss_fn: Callable[..., Any] | None = None, **keywords: Any
+) -> Any:
+    """Run a step's whole batch through the plan's micro-batches and stages. Call it on every rank.
+
+    It adds the mean loss's gradients to `.grad`, and returns that loss as a plain tensor. The loss
+    is the module's scalar result or its `.loss`, or else what `loss_fn` makes of a micro-batch's
+    outputs, and of its part of any `target=`. Under `torch.no_grad()` it gives only the loss.
+    """
+    require("torch", "torch", "forward_backward")
+    from shardplan.engines.torch.running.runtime import runtime_of
+    from shardplan.engines.torch.running.step import run_step
+
+    runtime, compiler = runtime_of(model, "forward_backward"), getattr(model, "dynamo_ctx", None)
+    return run_step(runtime, compiler, arguments, keywords, loss_fn)
+
+
+def clip_grad_norm_(model: Any, max_norm: float, norm_type: float = 2.0) -> Any:
+    """As torch's own, over all the stages of a module from `to_torch`. Call it on every rank.
+
+    It returns the gradients' norm before clipping, as a plain tensor.
+    """
+    require("torch", "torch", "clip_grad_norm_")
+    from shardplan.engines.torch.running.clipping import clip
+    from shardplan.engines.torch.running.runtime import runtime_of
+
+    if not (max_norm >= 0 and norm_type > 0):
+        raise ShardplanError(
+            f"max_norm is {max_norm} and norm_type {norm_type}; give positive numbers, like 1.0 and 2"
+        )
+    return clip(runtime_of(model, "clip_grad_norm_"), float(max_norm), float(norm_type))

@@ -1,4 +1,4 @@
-"""First values for a module's shards: the first rank's, or else its own initialisers'."""
+"""First values for a module's shards: a checkpoint's, the first rank's, or its own initialisers'."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,12 +12,19 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from shardplan.engines.torch.shards.ranks import Ranks, lengths, number_for, seeded, taken
-from shardplan.engines.torch.stand_in import (
+from shardplan.engines.torch.calls.stand_in import (
     copy_with,
     is_from_transformers,
     like,
     tensors_of,
+)
+from shardplan.engines.torch.pretrained import Checkpoint
+from shardplan.engines.torch.shards.ranks import (
+    Ranks,
+    lengths,
+    number_for,
+    seeded,
+    taken,
     unobserved,
 )
 from shardplan.errors import first_few, warn
@@ -67,7 +74,10 @@ class Initializer:
     If its initialiser does more than fill it, it is made whole, one tensor at a time.
     """
 
-    def __init__(self, module: nn.Module, ranks: Ranks, seed: int) -> None:
+    def __init__(
+        self, module: nn.Module, ranks: Ranks, seed: int, checkpoint: Checkpoint | None
+    ) -> None:
+        self._checkpoint = checkpoint
         self._ranks, self._seed, self._recorder = ranks, seed, _Recorder()
         self._unset: list[str] = []
         if any(each.is_meta for each in tensors_of(module).values()):
@@ -83,6 +93,10 @@ class Initializer:
     def shard(self, name: str, old: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
         """Return this device's part of a parameter or a buffer."""
         ranks, share = self._ranks, self._ranks.share(tuple(old.shape), layout)
+        if self._checkpoint and name in self._checkpoint:
+            return (
+                self._checkpoint.read(name, share).to(ranks.device, dtype, copy=True).contiguous()
+            )
         if old.is_meta:
             fills = self._recorder.fills[self._blanks[name].untyped_storage()]
             if fills and all(fills):
@@ -93,10 +107,21 @@ class Initializer:
                 return shard
             whole = self._whole(name, old)
         else:
-            whole = old.detach().to(ranks.device, memory_format=torch.contiguous_format, copy=True)
-            if not is_fake(whole):
-                dist.broadcast(whole, 0)
+            whole = self._first_ranks(old)
         return taken(whole, share).to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def pass_on(self, name: str, old: Tensor) -> None:
+        """Take part in sending a tensor that only other stages keep."""
+        if not (old.is_meta or (self._checkpoint and name in self._checkpoint)):
+            self._first_ranks(old)
+
+    def _first_ranks(self, old: Tensor) -> Tensor:
+        whole = old.detach().to(
+            self._ranks.device, memory_format=torch.contiguous_format, copy=True
+        )
+        if not is_fake(whole):
+            dist.broadcast(whole, 0)
+        return whole
 
     def _whole(self, name: str, old: Tensor) -> Tensor:
         path, _, attribute = name.rpartition(".")

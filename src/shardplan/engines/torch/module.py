@@ -1,8 +1,12 @@
 """Check that a module is a plan's, then copy it with every tensor where the plan puts it."""
 
+import math
 from collections import OrderedDict
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -10,56 +14,116 @@ from shardplan.engines.matching import check_parameters
 from shardplan.engines.sizes import input_names
 from shardplan.engines.support import execution_plan
 from shardplan.engines.torch.adapters import names_in
-from shardplan.engines.torch.calls import Calls
+from shardplan.engines.torch.calls.agreement import refusing_together
+from shardplan.engines.torch.calls.calls import Calls
+from shardplan.engines.torch.calls.padding import Padding
+from shardplan.engines.torch.calls.stand_in import StandIn, copy_with, is_from_transformers, like
 from shardplan.engines.torch.engine import ENGINE
-from shardplan.engines.torch.forward import Forward
 from shardplan.engines.torch.initial import Initializer
-from shardplan.engines.torch.shards.placements import dtensor_layout
-from shardplan.engines.torch.shards.ranks import Ranks, agreed_seed, check_world, this_device
+from shardplan.engines.torch.pretrained import Checkpoint, save_pretrained
+from shardplan.engines.torch.running.forward import Forward
+from shardplan.engines.torch.running.runtime import Runtime
+from shardplan.engines.torch.shards.ranks import (
+    Ranks,
+    agreed_seed,
+    check_world,
+    choose_device,
+    this_device,
+    unobserved,
+)
 from shardplan.engines.torch.shards.weights import Weight
-from shardplan.engines.torch.stand_in import StandIn, copy_with, like, unobserved
 from shardplan.errors import ShardplanError, first_few
-from shardplan.layout.shares import has_empty_shards
+from shardplan.files import PathLike
+from shardplan.layout.shares import has_empty_shards, tiled
 from shardplan.result.execution_plan import ExecutionPlan
 from shardplan.result.record import PlanRecord
+from shardplan.result.restore import check_plan
 
 
-def sharded(plan: PlanRecord, module: nn.Module) -> nn.Module:
-    """Make the sharded copy. Nothing is sent before the module has passed every check."""
-    execution = execution_plan(plan, ENGINE, any_layout=True)
-    check_world(execution.mesh)
-    if plan._context.request.adapters:
-        execution.rename(names_in(module, execution.graph.tensors))
-    _check_module(execution, module)
-    calls = Calls(execution, StandIn(module, execution, this_device()))
-    calls.check_default_call(module)
+def sharded(plan: PlanRecord, module: nn.Module, weights: PathLike | None = None) -> nn.Module:
+    """Make the sharded copy. Nothing is sent before every rank's module has passed every check."""
+    check_plan(plan)
+    check_world(math.prod(plan.mesh) * plan.stages)
+    choose_device()
+    with refusing_together():
+        stage = dist.get_rank() // math.prod(plan.mesh)
+        execution = execution_plan(plan, ENGINE, stage, any_layout=True)
+        if plan._context.request.adapters:
+            execution.rename(names_in(module, execution.graph.tensors))
+        _check_module(execution, module)
+        calls = Calls(execution, StandIn(module, execution, this_device()))
+        calls.check_default_call(module)
+        checkpoint = None if weights is None else Checkpoint(weights, module)
     with unobserved():
-        seed, ranks = agreed_seed(execution.fingerprint), Ranks.on(execution.mesh)
-    weights = {
-        name: Weight(ranks, tensor, execution.tensors[name])
-        for name, tensor in execution.graph.tensors.items()
-        if tensor.parameter
-    }
-    initial, inputs = Initializer(module, ranks, seed), input_names(execution.graph)
+        seed, ranks = agreed_seed(execution.fingerprint), Ranks.on(execution.mesh, plan.stages)
+    parameters = [name for name, each in execution.graph.tensors.items() if each.parameter]
+    holders = {name: execution.pipeline.stages_with(name) for name in parameters}
+    for stages in sorted({tuple(each) for each in holders.values() if each[1:]}):
+        ranks.across(stages)
+    own = {name: Weight(ranks, execution, name) for name in holders if stage in holders[name]}
+    copy = _placed(module, execution, ranks, own, Initializer(module, ranks, seed, checkpoint))
+    config, names = getattr(module, "config", None), list(calls.signature.parameters)
+    padding = Padding.of(execution.graph, names, config) if plan._context.config else None
+    _take_over(copy, module, Runtime(copy, calls, ranks, own, seed, padding))
+    return copy
 
-    def placed(name: str, old: Tensor) -> Tensor:
+
+def _placed(
+    module: nn.Module,
+    execution: ExecutionPlan,
+    ranks: Ranks,
+    weights: dict[str, Weight],
+    initial: Initializer,
+) -> nn.Module:
+    """Copy the module, with None for the tensors of other stages."""
+    inputs, planned = input_names(execution.graph), execution.graph.tensors
+
+    def is_here(name: str, old: Tensor) -> bool:
+        """A buffer goes with the parameters of the smallest part around it that has any."""
+        if isinstance(old, nn.Parameter):
+            return name in weights or name not in planned
+        while name and name not in inputs:
+            name = name.rpartition(".")[0]
+            if beside := [id(x) for x in module.get_submodule(name).parameters()]:
+                return not name or not own_ids.isdisjoint(beside)
+        return name not in inputs or name in execution.tensors
+
+    def placed(name: str, old: Tensor) -> Tensor | None:
         """A buffer is whole, unless it is so large that the plan takes it for an input."""
         shape, layout, dtype = tuple(old.shape), ranks.replicated, old.dtype
+        if not is_here(name, old):
+            initial.pass_on(name, old)
+            return None
         if weight := weights.get(name):
             layout, dtype = weight.layout, weight.master_dtype
         elif name in inputs:
-            layout = dtensor_layout(execution.tensors[name], shape, ranks.sizes)
+            layout = tiled(shape, execution.tensors[name].copies["source"], ranks.sizes)
         shard = initial.shard(name, old, layout, dtype)
         new = ranks.dtensor(shard, shape, layout) if weight or name in inputs else shard
         return like(old, new, old.requires_grad and name in execution.trained)
 
+    own_ids = {id(x) for name, x in module.named_parameters() if name in weights}
     with torch.inference_mode(False), torch.no_grad():
         copy = copy_with(module, placed)
     initial.warn_of_unset()
-    forward = Forward(copy, calls, ranks, weights, seed)
-    vars(copy).update(forward=forward, from_share=forward.from_share, device_mesh=ranks.device_mesh)
-    copy._forward_hooks, copy._forward_pre_hooks = OrderedDict(), OrderedDict()  # they are traced
     return copy
+
+
+def _take_over(copy: nn.Module, module: nn.Module, runtime: Runtime) -> None:
+    forward, mesh = Forward(runtime), runtime.ranks.device_mesh
+    vars(copy).update(forward=forward, from_share=forward.from_share, device_mesh=mesh)
+    copy._forward_hooks, copy._forward_pre_hooks = OrderedDict(), OrderedDict()  # they are traced
+    if any(map(is_from_transformers, module.modules())) and hasattr(module, "save_pretrained"):
+        vars(copy)["save_pretrained"] = partial(save_pretrained, runtime)
+    for part in filter(is_from_transformers, copy.modules()) if hasattr(module, "generate") else ():
+        vars(copy)["generate"] = vars(part)["generate"] = _refuse_to_generate
+
+
+def _refuse_to_generate(*_: Any, **__: Any) -> NoReturn:
+    raise ShardplanError(
+        "a sharded module can't generate, since its plan has no KV cache; call its save_pretrained,"
+        " and generate from that model, or serve it with a plan made with --decode"
+    )
 
 
 def _check_module(execution: ExecutionPlan, module: nn.Module) -> None:

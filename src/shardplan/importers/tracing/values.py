@@ -83,6 +83,7 @@ class Value:
     stored: bool = False  # a constant that is, or is made from, a buffer big enough to be a weight
     elements: NDArray[Any] | None = None  # of a constant, where they are known
     maker: Any = None  # of any other constant: how its framework makes it
+    same_as: "Value | None" = None  # an equal, which a rewrite put in its place for other readers
 
     def __repr__(self) -> str:
         return f"{self.name or self.type or 'constant'}{list(self.shape)}"

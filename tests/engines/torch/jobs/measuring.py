@@ -10,6 +10,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import shardplan as sp
 from tests.engines.torch.jobs import models
@@ -24,7 +25,7 @@ class Collectives(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.counts = Counter()
+        self.counts, self.launches = Counter(), 0
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         if DTensor in types:
@@ -32,7 +33,12 @@ class Collectives(TorchDispatchMode):
         result, name = function(*arguments, **keywords or {}), function.__name__.partition(".")[0]
         if "c10d" in function.namespace and name not in ("wait_tensor", "_wrap_tensor_autograd"):
             size = _resolve_process_group(arguments[-1]).size()
-            self.counts[KINDS[name], size, max(arguments[0].nbytes, result.nbytes)] += 1
+            self.launches += 1
+            pairs = zip(tree_leaves(arguments[0]), tree_leaves(result), strict=True)
+            for x, y in pairs:  # a bucket's tensors share a launch
+                self.counts[
+                    KINDS[name.removesuffix("_coalesced")], size, max(x.nbytes, y.nbytes)
+                ] += 1
         return result
 
 

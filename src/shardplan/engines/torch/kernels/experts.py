@@ -1,21 +1,17 @@
-"""A mixture of experts that drops no token, however uneven its router is.
-
-A round's choices fill its slots in their sorted order, so a slot may hold another expert's row.
-Each matmul therefore finds its rows' experts from the choices.
-"""
+"""A mixture of experts that drops no token. `shards/rows.py` says which rows a device has."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
+from torch.nn import functional
 
 from shardplan.engines.torch.shards.local import Kernel, Local, wide
-from shardplan.engines.torch.shards.moves import moved, unpriced
-from shardplan.engines.torch.shards.ranks import taken
-from shardplan.layout.layout import PARTIAL, REPLICATED
+from shardplan.engines.torch.shards.rows import Mixture
+from shardplan.layout.layout import Layout
+
+_ALIGNED_ELEMENTS = 8  # torch's grouped matmul needs rows of whole 16-byte words
 
 
 def _router(local: Local, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,95 +30,79 @@ def _router(local: Local, logits: Tensor) -> tuple[Tensor, Tensor]:
     return weights * exact.get("scale", 1), choices
 
 
-def _slots(choices: Tensor, shards: int) -> list[Tensor]:
-    """Return each slot's expert and origin, as (shards, ..., slots)."""
-    rounds = choices.flatten(-2).unflatten(-1, (-1, math.lcm(shards, choices.shape[-1])))
-    ordered = rounds.sort(dim=-1, stable=True)
-    return [each.unflatten(-1, (shards, -1)).movedim(-2, 0).flatten(-2) for each in ordered]
-
-
-def _places(origins: Tensor, shards: int, k: int) -> Tensor:
-    """Return where each slot's choice is among all that this device has, flattened."""
-    size = math.lcm(shards, k)
-    slots = torch.arange(origins[0].numel(), device=origins.device)
-    return (origins.flatten(1) + slots // (size // shards) * size).flatten()
+def _layout(local: Local, operand: int) -> Layout:
+    (layout,) = local.info.rule.input_layouts(operand, [local.strategy])
+    return Layout(layout)
 
 
 def _dispatch(local: Local, x: Tensor, weights: Tensor, choices: Tensor) -> tuple[Tensor, ...]:
-    shards, k = local.info.outputs[0][0], choices.shape[-1]
-    origins = _slots(choices, shards)[1][local.tensor(local.outputs[0][0])]
-    places = _places(origins, shards, k)
-    rows = x.flatten(0, -2).index_select(0, places // k).view(local.shape)
-    return rows, weights.flatten().index_select(0, places).view(origins.shape), origins
+    """A row's origin is its expert. The mixture knows the rest."""
+    info, context, chosen = local.info, local.context, local.call.inputs[2]
+    if chosen not in context.mixtures:  # a layer that runs again keeps its first routes
+        sizes = chosen.shape, info.outputs[1], info.experts
+        context.mixtures[chosen] = Mixture(
+            context.ranks, choices, _layout(local, 2), *sizes, context.is_fake
+        )
+    (layout,) = info.rule.output_layouts(0, [local.strategy])
+    experts, places = context.mixtures[chosen].rows(layout)
+    rows = x.flatten(0, -2).index_select(0, places // choices.shape[-1])
+    return rows, weights.flatten().index_select(0, places), experts
 
 
-def _combine(local: Local, rows: Tensor, weights: Tensor, origins: Tensor) -> Tensor:
+def _combine(local: Local, rows: Tensor, weights: Tensor, _: Tensor) -> Tensor:
     """Rows are put back and then summed, since adding them in place would round after each."""
-    *tokens, hidden = local.shape
-    k, weighted = local.info.k, (rows * weights[..., None].to(rows.dtype)).flatten(0, -2)
+    (*tokens, hidden), k = local.shape, local.info.k
+    mixture = local.context.mixtures[local.call.inputs[2].inputs[2]]
     by_token = rows.new_zeros(math.prod(tokens) * k, hidden)
-    by_token.index_put_((_places(origins, local.count([0]), k),), weighted)
+    weighted = rows * weights[:, None].to(rows.dtype)
+    by_token.index_put_((mixture.rows(_layout(local, 0)).places,), weighted)
     return by_token.view(*tokens, k, hidden).sum(-2)
 
 
-def _with_all_experts(local: Local, x: Tensor, *, back: bool = False) -> Tensor:
-    """A weight whose experts are split is gathered, and its gradient goes `back` to the shards."""
-    (split,) = local.info.rule.input_layouts(1, [local.strategy])
-    axes, shape = split.axes(3)[0], local.info.inputs[1]
-    if back:
-        moves = unpriced("reduce_scatter", split.with_axes(axes, PARTIAL), split)
-    else:
-        moves = unpriced("all_gather", split, split.with_axes(axes, REPLICATED))
-    return moved(local.context.ranks, shape, moves, x)
+@torch.library.custom_op("shardplan::grouped_mm", mutates_args=())
+def _one_by_one(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """torch's `grouped_mm`, for the types and sizes that it lacks."""
+    cuts = ends[:-1].tolist()
+    if b.dim() == 3:
+        return torch.cat([x @ w for x, w in zip(a.tensor_split(cuts), b, strict=True)])
+    pairs = zip(a.tensor_split(cuts, 1), b.tensor_split(cuts), strict=True)
+    return torch.stack([x @ y for x, y in pairs])
 
 
-def _matmuls(x: Tensor, matrices: Tensor, groups: Sequence[Tensor]) -> Tensor:
-    result = x.new_empty(len(x), matrices.shape[2])
-    for rows, matrix in zip(groups, matrices, strict=True):
-        result[rows] = x[rows] @ matrix
+@_one_by_one.register_fake
+def _(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return a.new_empty(*([] if b.dim() == 3 else ends.shape), a.shape[0], b.shape[-1])
+
+
+def _multiplied(a: Tensor, b: Tensor, ends: Tensor, is_aligned: bool) -> Tensor:
+    if is_aligned and a.dtype == torch.bfloat16:
+        return functional.grouped_mm(a, b, offs=ends)
+    result: Tensor = _one_by_one(a, b, ends)
     return result
 
 
 class _Grouped(torch.autograd.Function):
-    """The grouped matmul keeps its operands as they came, and no sorted or gathered copy."""
-
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, groups: Sequence[Tensor], local: Local
-    ) -> Tensor:
-        ctx.groups, ctx.local, (to_x, to_weight, *_) = groups, local, ctx.needs_input_grad
-        ctx.save_for_backward(x if to_weight else None, weight if to_x else None)
-        result = _matmuls(x.flatten(0, -2), _with_all_experts(local, weight).mT, groups)
-        return result.view(*x.shape[:-1], -1)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        to_x, to_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if to_weight else None, weight if to_x else None, ends)
+        ctx.is_aligned = not any(size % _ALIGNED_ELEMENTS for size in weight.shape[1:])
+        return _multiplied(x.contiguous(), weight.contiguous().mT, ends, ctx.is_aligned)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), flat, to_x, to_weight = ctx.saved_tensors, gradient.flatten(0, -2), None, None
+        (x, weight, ends), gradient = ctx.saved_tensors, gradient.contiguous()
+        to_x = to_weight = None
         if weight is not None:
-            to_x = _matmuls(flat, _with_all_experts(ctx.local, weight), ctx.groups)
-            to_x = to_x.unflatten(0, gradient.shape[:-1])
+            to_x = _multiplied(gradient, weight.contiguous(), ends, ctx.is_aligned)
         if x is not None:
-            x, whole = x.flatten(0, -2), x.new_empty(len(ctx.groups), flat.shape[1], x.shape[-1])
-            for rows, matrix in zip(ctx.groups, whole, strict=True):
-                torch.mm(flat[rows].T, x[rows], out=matrix)
-            to_weight = _with_all_experts(ctx.local, whole, back=True)
-        return to_x, to_weight, None, None
-
-
-def _groups(local: Local) -> Sequence[Tensor]:
-    """This device's rows of each expert. Fake tensors have no choices, and get an even load."""
-    choices, count = local.context.part(local.call.exact["choices"]), local.info.inputs[1][0]
-    by_slot = _slots(choices, local.count([0]))[0]
-    experts, order = taken(by_slot, local.inputs[0][:-1]).flatten().sort()
-    ends = torch.searchsorted(experts, torch.arange(1, count, device=experts.device))
-    groups: Sequence[Tensor] = order.tensor_split(count if is_fake(ends) else ends.tolist())
-    return groups
+            to_weight = _multiplied(gradient.mT, x.contiguous(), ends, ctx.is_aligned)
+        return to_x, to_weight, None
 
 
 def _grouped_matmul(local: Local, x: Tensor, weight: Tensor) -> Any:
-    where = (local.call.exact["choices"], *(each.tobytes() for each in local.inputs[0][:-1]))
-    groups = local.context.once(where, lambda: _groups(local))
-    return _Grouped.apply(x, weight, groups, local).chunk(local.info.output_num, -1)
+    ends = local.context.mixtures[local.call.exact["choices"]].ends(_layout(local, 0))
+    return _Grouped.apply(x, weight, ends).chunk(local.info.output_num, -1)
 
 
 KERNELS: dict[str, Kernel] = {

@@ -125,7 +125,8 @@ def _batch_norm(local: Local, x: Tensor, *given: Tensor) -> Tensor:
         arguments = *_pair(running, wide(x)), *_pair(vectors, wide(x))
         y = functional.batch_norm(x, *arguments, info.training, momentum, info.epsilon)
     for buffer, new in zip(buffers, running, strict=True) if info.training else ():
-        buffer.copy_(local.gathered(new, 1))
+        if not local.context.is_rerun:
+            buffer.copy_(local.gathered(new, 1))
     return y
 
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from shardplan.engines.torch.shards.moves import all_reduce, moved, unpriced
-from shardplan.engines.torch.shards.ranks import Ranks, Share, lengths
+from shardplan.engines.torch.shards.ranks import Ranks, Share, lengths, on_device
+from shardplan.engines.torch.shards.rows import Mixture
 from shardplan.importers.tracing.values import Call, Value
 from shardplan.layout.layout import Layout
 
@@ -20,12 +21,18 @@ class Context(Protocol):
     """One call of the module."""
 
     ranks: Ranks
+    mixtures: dict[Value, Mixture]  # by their routers' choices
+    is_fake: bool  # the module's tensors have no values
+    is_rerun: bool  # the operator has run before, in the forward pass
 
-    def part(self, value: Value, share: Share | None = None, *, keep: bool = True) -> Tensor:
-        """Compute some or all of a tensor that the plan doesn't move. It may be kept for others."""
+    def part(self, value: Value, share: Share | None = None) -> Tensor:
+        """Compute some or all of a tensor that the plan doesn't move."""
 
-    def once(self, key: Hashable, make: Callable[[], Any], *, lasting: bool = False) -> Any:
-        """Make what many operators share once for this call, or once for all calls if `lasting`."""
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Make what many operators share once for this call."""
+
+    def holds_now(self, key: Hashable, test: Callable[["Context"], bool]) -> bool:
+        """Test the module's constants once for all calls, in a context that computes at once."""
 
     def random(self, origin: Call | Value, shard: Hashable = ()) -> AbstractContextManager[None]:
         """Seed random numbers by nothing but the call's number, `origin` and `shard`."""
@@ -40,6 +47,7 @@ class Local:
     inputs: Sequence[Share]
     outputs: Sequence[Share]
     context: Context
+    is_ring: bool = False
 
     @property
     def info(self) -> Any:
@@ -70,13 +78,8 @@ class Local:
         return len(self.inputs[0][dimension]) == self.call.inputs[0].shape[dimension]
 
     def tensor(self, positions: np.ndarray) -> Tensor:
-        """Copy positions to the device, where they stay for later calls."""
-        tensor: Tensor = self.context.once(
-            positions.tobytes(),
-            lambda: torch.as_tensor(positions, device=self.context.ranks.device),
-            lasting=True,
-        )
-        return tensor
+        """Return positions as a tensor on the device."""
+        return on_device(positions, self.context.ranks.device)
 
     def located(
         self, indices: Tensor, dimension: int, wraps: bool = False

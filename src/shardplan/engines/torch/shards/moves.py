@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,39 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardplan.engines.torch.shards.ranks import Ranks, Share, lengths, taken
+from shardplan.engines.torch.shards.flights import Collective, Transfer, awaited
+from shardplan.engines.torch.shards.ranks import Ranks, Share, lengths, on_device, taken
 from shardplan.layout.layout import REPLICATED, Layout, Shape
 from shardplan.layout.moves import StepKind
 from shardplan.layout.resharding import Move
 from shardplan.layout.shares import cuts, positions, share
 
-# It yields whenever a collective is under way, and returns the tensor that arrives.
-Transfer = Generator[None, None, Tensor]
-
-_COLLECTIVES = torch.ops._c10d_functional
 _KEPT = 4096
-
-
-class InFlight:
-    """A transfer whose first collective starts now, and runs beside whatever comes next."""
-
-    def __init__(self, transfer: Transfer) -> None:
-        self._transfer = transfer
-        self._arrived: Tensor | None = None
-        self._advance()
-
-    def _advance(self) -> None:
-        try:
-            with torch.no_grad():
-                next(self._transfer)
-        except StopIteration as end:
-            self._arrived = end.value
-
-    def result(self) -> Tensor:
-        """Wait for the whole transfer."""
-        while self._arrived is None:
-            self._advance()
-        return self._arrived
 
 
 def unpriced(kind: StepKind, source: Layout, target: Layout) -> tuple[Move, ...]:
@@ -55,70 +30,82 @@ def unpriced(kind: StepKind, source: Layout, target: Layout) -> tuple[Move, ...]
 
 def all_reduce(ranks: Ranks, axes: tuple[int, ...], x: Tensor, reduction: str = "sum") -> Tensor:
     """All-reduce over some mesh axes, and wait for the result."""
-    started = _COLLECTIVES.all_reduce(x.contiguous(), reduction, ranks.group(axes))
-    return InFlight(_awaited(started)).result()
+
+    def steps() -> Transfer:
+        return (yield Collective("all_reduce", axes, x.contiguous(), reduction=reduction))
+
+    return awaited(ranks, steps())
 
 
 def moved(ranks: Ranks, shape: Shape, moves: Iterable[Move], x: Tensor) -> Tensor:
     """Run a `transfer`, and wait for the result."""
-    return InFlight(transfer(ranks, shape, moves, x)).result()
+    return awaited(ranks, transfer(ranks, shape, moves, x))
+
+
+def collectives_in(moves: Iterable[Move]) -> tuple[tuple[StepKind, tuple[int, ...]], ...]:
+    """List the kind and the axes of each step that sends something."""
+    return tuple((m.kind, m.axes) for m in moves if m.kind not in ("slice", "zero_fill"))
 
 
 def transfer(ranks: Ranks, shape: Shape, moves: Iterable[Move], x: Tensor) -> Transfer:
     """Run resharding steps on this device's shard. `shape` is the whole tensor's."""
     for move in moves:
-        if move.kind in ("slice", "zero_fill"):
+        if not collectives_in([move]):
             x = _without_traffic(ranks, shape, x, move)
             continue
-        group, count = ranks.group(move.axes), len(ranks.peers(move.axes))
         left = _Pieces.of(ranks, shape, move.source, move.axes)
         entered = _Pieces.of(ranks, shape, move.target, move.axes)
         if move.kind == "all_reduce":
-            x = _COLLECTIVES.all_reduce(x.contiguous(), "sum", group)
-            x = yield from _awaited(x)
+            x = yield Collective("all_reduce", move.axes, x.contiguous())
+        elif move.kind == "all_gather" and left.lie_end_to_end:
+            x = yield Collective("all_gather", move.axes, x.contiguous())
         elif move.kind == "all_gather":
-            x = _COLLECTIVES.all_gather_into_tensor(left.padded(x)[None], count, group)
-            x = left.joined((yield from _awaited(x)))
+            x = left.joined((yield Collective("all_gather", move.axes, left.padded(x)[None])))
+        elif move.kind == "reduce_scatter" and entered.lie_end_to_end:
+            x = yield Collective("reduce_scatter", move.axes, x.contiguous())
         elif move.kind == "reduce_scatter":
-            x = _COLLECTIVES.reduce_scatter_tensor(entered.stacked(x), "sum", count, group)
-            x = entered.trimmed((yield from _awaited(x))[0])
+            x = yield Collective("reduce_scatter", move.axes, entered.stacked(x))
+            x = entered.trimmed(x[0])
         elif move.kind == "all_to_all" and left.cut.keys().isdisjoint(entered.cut):
-            ones = [1] * count
-            x = _COLLECTIVES.all_to_all_single(entered.stacked(left.padded(x)), ones, ones, group)
-            x = entered.trimmed(left.joined((yield from _awaited(x))))
+            ones = [1] * len(ranks.peers(move.axes))
+            x = entered.stacked(left.padded(x))
+            x = yield Collective("all_to_all", move.axes, x, (ones, ones))
+            x = entered.trimmed(left.joined(x))
         else:
             x = yield from _exchanged(ranks, shape, x, move)
     return x
 
 
-def _awaited(started: Tensor) -> Transfer:
-    """In torch 2.13, two all-gathers under way in one gloo group can corrupt the heap."""
-    if not started.is_cpu:
-        yield
-    arrived: Tensor = _COLLECTIVES.wait_tensor(started)
-    if started.is_cpu:
-        yield
-    return arrived
+def as_one_term(ranks: Ranks, move: Move, x: Tensor) -> Tensor:
+    """Of devices with the same values, all but the first bring zeros to a sum.
+
+    They still read `x`. Otherwise a compiler would drop the collectives that made it, on some ranks.
+    """
+    repeating = [axis for axis in move.axes if move.source[axis] == REPLICATED]
+    if not repeating:
+        return x
+    is_later = np.array(any(ranks.coordinate[axis] for axis in repeating))
+    return x.masked_fill(on_device(is_later, x.device), 0)
 
 
-def _within(part: Share, holder: Share) -> Share:
+def within(part: Share, holder: Share) -> Share:
+    """Return where some positions are among those that a device holds."""
     return [np.searchsorted(held, at) for at, held in zip(part, holder, strict=True)]
 
 
 def _put(whole: Tensor, at: Share, part: Tensor) -> None:
-    whole[tuple(torch.as_tensor(each, device=whole.device) for each in np.ix_(*at))] = part
+    whole[tuple(on_device(each, whole.device) for each in np.ix_(*at))] = part
 
 
 def _without_traffic(ranks: Ranks, shape: Shape, x: Tensor, move: Move) -> Tensor:
     source, target = (ranks.share(shape, each) for each in (move.source, move.target))
     if move.kind == "slice":  # a copy, so that a part doesn't keep the whole alive
-        return taken(x, _within(target, source)).clone(memory_format=torch.contiguous_format)
-    repeats = any(ranks.coordinate[a] for a in move.axes if move.source[a] == REPLICATED)
-    if not repeats and x.shape == lengths(target):
+        return taken(x, within(target, source)).clone(memory_format=torch.contiguous_format)
+    x = as_one_term(ranks, move, x)
+    if x.shape == lengths(target):
         return x
     filled = x.new_zeros(lengths(target))
-    if not repeats:
-        _put(filled, _within(source, target), x)
+    _put(filled, within(source, target), x)
     return filled
 
 
@@ -155,6 +142,12 @@ class _Pieces(NamedTuple):
             indices = (None, None) if in_order else (to_pieces, from_pieces)
             by_dimension[dimension] = _Cut(order, longest, len(mine[dimension]), *indices)
         return _Pieces(by_dimension, {axis: ranks.sizes[axis] for axis in axes})
+
+    @property
+    def lie_end_to_end(self) -> bool:
+        """Whether the whole is the pieces' rows in the group's order, as collectives take it."""
+        first = self.cut.get(0)
+        return bool(first and first.axes == list(self.sizes) and first.to_pieces is None)
 
     def padded(self, x: Tensor) -> Tensor:
         for dimension, cut in self.cut.items():
@@ -200,18 +193,17 @@ class _Pieces(NamedTuple):
 def _reordered(x: Tensor, dimension: int, order: np.ndarray | None) -> Tensor:
     if order is None:
         return x
-    return x.index_select(dimension, torch.as_tensor(order, device=x.device))
+    return x.index_select(dimension, on_device(order, x.device))
 
 
 def _exchanged(ranks: Ranks, shape: Shape, x: Tensor, move: Move) -> Transfer:
     """Each device sends each other one just the elements that it needs."""
-    sent, received = _messages(ranks, shape, move)
+    sent, received = messages_of(ranks, shape, move)
     sizes = [[math.prod(lengths(at)) if at else 0 for at in side] for side in (received, sent)]
     messages = [taken(x, where).flatten() for where in sent if where]
     x = torch.cat(messages) if len(messages) > 1 else messages[0].contiguous()
     del messages
-    x = _COLLECTIVES.all_to_all_single(x, *sizes, ranks.group(move.axes))
-    x = yield from _awaited(x)
+    x = yield Collective("all_to_all", move.axes, x, sizes)
     wanted = lengths(ranks.share(shape, move.target))
     if move.kind == "permute":
         return x.view(wanted)
@@ -222,7 +214,7 @@ def _exchanged(ranks: Ranks, shape: Shape, x: Tensor, move: Move) -> Transfer:
 
 
 @lru_cache(maxsize=_KEPT)
-def _messages(ranks: Ranks, shape: Shape, move: Move) -> tuple[list[Share], list[Share]]:
+def messages_of(ranks: Ranks, shape: Shape, move: Move) -> tuple[list[Share], list[Share]]:
     """For each peer, the positions in this device's shards of what it sends and receives."""
     peers = ranks.peers(move.axes)
     me = peers.index(ranks.coordinate)
@@ -234,7 +226,7 @@ def _messages(ranks: Ranks, shape: Shape, move: Move) -> tuple[list[Share], list
     def message(sender: int, receiver: int, holder: Share) -> Share:
         if suppliers and suppliers[receiver] != sender:
             return []
-        return _within(list(map(np.intersect1d, held[sender], wanted[receiver])), holder)
+        return within(list(map(np.intersect1d, held[sender], wanted[receiver])), holder)
 
     return (
         [message(me, peer, held[me]) for peer in range(len(peers))],

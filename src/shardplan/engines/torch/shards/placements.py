@@ -3,9 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from shardplan.layout.layout import PARTIAL, REPLICATED, Layout, Shape
-from shardplan.layout.shares import tiled
-from shardplan.result.execution_plan import PlannedTensor
+from shardplan.layout.layout import PARTIAL, REPLICATED, Layout
 
 # The name of a class of placement, then its arguments.
 PlacementCall = tuple[str, dict[str, int]]
@@ -23,8 +21,3 @@ def placement_calls(layout: Layout, mesh_sizes: Sequence[int]) -> list[Placement
         strides = {"split_factor": left} if left > 1 else {}
         calls.append(("_StridedShard" if strides else "Shard", {"dim": dimension, **strides}))
     return calls
-
-
-def dtensor_layout(tensor: PlannedTensor, shape: Shape, mesh_sizes: Sequence[int]) -> Layout:
-    """Optimiser state copies its parameter's placements, so the parameter takes the state's."""
-    return tiled(shape, tensor.copies.get("state", tensor.copies["source"]), mesh_sizes)

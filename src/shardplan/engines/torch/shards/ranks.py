@@ -1,9 +1,11 @@
 """This process's place on a plan's mesh, and the groups that it belongs to."""
 
 import hashlib
+import itertools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, placement_types
+from torch.utils._python_dispatch import _disable_current_modes
 
 from shardplan.engines.torch.shards.placements import placement_calls
 from shardplan.errors import ShardplanError
@@ -24,7 +27,8 @@ from shardplan.layout.shares import Coordinate, Positions, as_slice, share
 Share = list[Positions]
 
 # Making a process group is slow and never undone, so plans on one mesh share them.
-_KNOWN: WeakKeyDictionary[Any, dict[Mesh, "Ranks"]] = WeakKeyDictionary()
+_KNOWN: WeakKeyDictionary[Any, dict[tuple[Mesh, int], "Ranks"]] = WeakKeyDictionary()
+_KEPT_TABLES = 4096
 
 
 def this_device() -> torch.device:
@@ -35,17 +39,34 @@ def this_device() -> torch.device:
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
-def check_world(mesh: Mesh) -> None:
+def choose_device() -> None:
+    """Make this process's accelerator the current one, if its program has left that at the first.
+
+    Otherwise all of a host's processes would share one, which NCCL refuses or hangs on.
+    """
+    if this_device().index == 0:
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Leave the caller's dispatch modes, which count, fake or change the operators that run."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def check_world(devices: int) -> None:
     """Refuse a job of another size."""
     if not dist.is_initialized():
         raise ShardplanError(
             "to_torch needs a process group; call torch.distributed.init_process_group first, and"
-            f" start {mesh.devices} processes with torchrun"
+            f" start {devices} processes with torchrun"
         )
-    if (ranks := dist.get_world_size()) != mesh.devices:
+    if (ranks := dist.get_world_size()) != devices:
         raise ShardplanError(
-            f"the plan is for {mesh.devices} devices, but this job has {ranks}; plan for {ranks},"
-            f" or start {mesh.devices} processes"
+            f"the plan is for {devices} devices, but this job has {ranks}; plan for {ranks},"
+            f" or start {devices} processes"
         )
 
 
@@ -83,27 +104,50 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 class Ranks:
     """This process's place on a mesh. Get one from `Ranks.on`."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, stages: int) -> None:
         self.sizes, self.device = mesh.sizes, this_device()
-        self.device_mesh = init_device_mesh(self.device.type, mesh.sizes, mesh_dim_names=mesh.names)
-        self.coordinate: Coordinate = tuple(map(int, np.unravel_index(dist.get_rank(), self.sizes)))
+        self.stage, *place = map(int, np.unravel_index(dist.get_rank(), (stages, *self.sizes)))
+        self.coordinate: Coordinate = tuple(place)
+        self.is_gloo = self.device.type == "cpu" and "gloo" in dist.get_backend_config()
+        sizes, names = (stages, *mesh.sizes), ("_".join([*mesh.names, "stages"]), *mesh.names)
+        if stages == 1:
+            self.device_mesh = init_device_mesh(
+                self.device.type, sizes[1:], mesh_dim_names=names[1:]
+            )
+            self.stage_group = None
+        else:
+            world = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
+            self.device_mesh, self.stage_group = world[mesh.names], world.get_group(0)
         self.replicated = Layout.replicated(len(self.sizes))
         self.group, self.share = cache(self._group), cache(self._share)
+        self.across = cache(self._across)
+        # All ranks must make a group together, and stages differ in those that they will need.
+        for count in range(2, len(self.sizes) + 1) if stages > 1 else ():
+            for axes in itertools.combinations(range(len(self.sizes)), count):
+                self.group(axes)
 
     @classmethod
-    def on(cls, mesh: Mesh) -> "Ranks":
+    def on(cls, mesh: Mesh, stages: int) -> "Ranks":
         """Return the shared instance for a mesh. All ranks must ask together."""
         known = _KNOWN.setdefault(dist.group.WORLD, {})
-        return known.get(mesh) or known.setdefault(mesh, cls(mesh))
+        return known.get((mesh, stages)) or known.setdefault((mesh, stages), cls(mesh, stages))
 
     def _group(self, axes: tuple[int, ...]) -> str:
         """Return the name of the process group along some axes."""
         if len(axes) == 1:
             return str(self.device_mesh.get_group(axes[0]).group_name)
         others = [axis for axis in range(len(self.sizes)) if axis not in axes]
-        ranks = np.arange(dist.get_world_size()).reshape(self.sizes).transpose([*others, *axes])
+        order = [0, *(1 + axis for axis in (*others, *axes))]
+        ranks = np.arange(dist.get_world_size()).reshape(-1, *self.sizes).transpose(order)
         rows = ranks.reshape(-1, len(self.peers(axes))).tolist()
-        return str(dist.new_subgroups_by_enumeration(rows)[0].group_name)
+        with unobserved():
+            return str(dist.new_subgroups_by_enumeration(rows)[0].group_name)
+
+    def _across(self, stages: tuple[int, ...]) -> Any:
+        """Return the group of this device's counterparts in some stages. All ranks must ask."""
+        ranks = np.arange(dist.get_world_size()).reshape(-1, int(np.prod(self.sizes)))
+        with unobserved():
+            return dist.new_subgroups_by_enumeration(ranks[list(stages)].T.tolist())[0]
 
     def peers(self, axes: tuple[int, ...]) -> list[Coordinate]:
         """The devices that differ from this one only along these axes, the last axis fastest."""
@@ -135,11 +179,22 @@ def lengths(part: Share) -> tuple[int, ...]:
     return tuple(map(len, part))
 
 
+def on_device(table: np.ndarray, device: torch.device) -> Tensor:
+    """Copy a table to a device once. A copy at each step would make the host wait for it."""
+    return _on_device(table.tobytes(), table.shape, table.dtype, device)
+
+
+@lru_cache(maxsize=_KEPT_TABLES)
+def _on_device(content: bytes, shape: Shape, dtype: Any, device: torch.device) -> Tensor:
+    with unobserved():
+        return torch.tensor(np.frombuffer(content, dtype).reshape(shape), device=device)
+
+
 def taken(x: Tensor, part: Share) -> Tensor:
     """Take the elements at these positions. The result is a view if they have no gaps."""
     for dimension, positions in enumerate(part):
         if (span := as_slice(positions)) is None:
-            x = x.index_select(dimension, torch.as_tensor(positions, device=x.device))
+            x = x.index_select(dimension, on_device(positions, x.device))
         elif len(positions) < x.shape[dimension]:
             x = x.narrow(dimension, span.start, len(positions))
     return x

@@ -1,20 +1,17 @@
-"""A parameter as the optimiser sees it, and the working copy that operators read."""
+"""A parameter as the optimiser sees it, and its ways to the operators and back."""
 
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from shardplan.engines.torch.shards.moves import Transfer, transfer, unpriced
-from shardplan.engines.torch.shards.placements import dtensor_layout
-from shardplan.engines.torch.shards.ranks import Ranks
-from shardplan.errors import ShardplanError
-from shardplan.graph import parts
+from shardplan.engines.torch.shards.flights import Transfer
+from shardplan.engines.torch.shards.moves import transfer, unpriced
+from shardplan.engines.torch.shards.ranks import Ranks, lengths
 from shardplan.layout.layout import at_end
-from shardplan.result.execution_plan import Moves, PlannedTensor
+from shardplan.layout.resharding import Move
+from shardplan.layout.shares import tiled
+from shardplan.result.execution_plan import ExecutionPlan
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -29,83 +26,43 @@ def typed(x: Tensor, dtype: str) -> Tensor:
     return x.to(wanted) if x.is_floating_point() and wanted.is_floating_point else x
 
 
-@cache
-def _optimizer_steps() -> list[int]:
-    """Count all optimisers' steps. A fused one leaves no other trace on what it updates."""
-    count = [0]
-
-    def note(*_: Any) -> None:
-        count[0] += 1
-
-    register_optimizer_step_post_hook(note)
-    return count
-
-
 class Weight:
-    """The parameter is the master copy, in the state's layout. Under ZeRO 1 and 2, or in mixed
-    precision, a working copy lies as the plan stores the weights, and is made once a step.
+    """The parameter is the master copy, and lies as its optimiser state does, in `layout`.
+
+    Under ZeRO 1 and 2, or in mixed precision, a working copy lies as the plan stores the weights.
     """
 
-    parameter: DTensor
-    working: Tensor
-    learns: bool  # whether this call gives it a gradient
-
-    def __init__(self, ranks: Ranks, tensor: parts.Tensor, planned: PlannedTensor) -> None:
-        storage = planned.storage
+    def __init__(self, ranks: Ranks, execution: ExecutionPlan, name: str) -> None:
+        tensor, planned = execution.graph.tensors[name], execution.tensors[name]
+        storage, home = planned.storage, execution.pipeline.home(name)
         assert storage
         self.ranks, self.shape, self.planned = ranks, at_end(tensor.shape), planned
-        self.layout = dtensor_layout(planned, self.shape, ranks.sizes)
-        self.is_trained = "state" in planned.copies
+        self.layout = tiled(self.shape, home.layout, ranks.sizes)  # a checkpoint takes boxes
+        self.shard_shape = lengths(ranks.share(self.shape, self.layout))
+        self.placements = ranks.placements(self.layout)
         self.dtype, self.compute_dtype = torch_dtype(storage.weights), torch_dtype(tensor.dtype)
         self.master_dtype = torch_dtype(storage.master_weights)
-        self._gradient_dtype = torch_dtype(storage.gradients or storage.weights)
-        state = planned.copies.get("state", planned.copies["source"])
-        self._update = (*unpriced("all_to_all", self.layout, state), *planned.update)
-        self._to_master = unpriced("all_to_all", state, self.layout)
-        self._placements = ranks.placements(self.layout)
-        self._seen: object = None
-        self._reserved: list[Tensor] = []
+        self.gradient_dtype = torch_dtype(storage.gradients or storage.weights)
+        # A parameter that several chunks read has its gradient finished after them all.
+        self.is_tied = len(execution.pipeline.chunks_with(name)) > 1
+        self.stages = execution.pipeline.stages_with(name)
+        self.is_first_holder = self.stages[0] == ranks.stage
+        untiling = unpriced("all_to_all", self.layout, home.layout)
+        self.update = (*untiling, *home.to_own, *planned.update)
+        tiling = unpriced("all_to_all", home.layout, self.layout)
+        self.reduce = (*planned.reduce, *home.back, *tiling)
 
-    def begin(self, name: str, parameter: Tensor) -> None:
-        """Prepare for a call. The gradient's memory is taken now, as when gradients accumulate."""
-        if not isinstance(parameter, DTensor) or parameter.placements != self._placements:
-            raise ShardplanError(
-                f"{name} no longer has the plan's placements {self._placements}; copy values into"
-                " it, as load_state_dict does without assign"
-            )
-        self.parameter = parameter
-        self.learns = self.is_trained and parameter.requires_grad and torch.is_grad_enabled()
-        if parameter.grad is None and self.learns:
-            self._reserved = self._reserved or [torch.empty_like(parameter.to_local().detach())]
-        if parameter.grad is None or not self.learns:
-            self._seen = None
+    def updated(self, master: Tensor) -> Transfer:
+        """Make the working copy."""
+        return (yield from transfer(self.ranks, self.shape, self.update, master.to(self.dtype)))
 
-    def landed(self, gradient: Tensor) -> Tensor:
-        """A step's first gradient moves into the memory that was taken for it."""
-        return self._reserved.pop().copy_(gradient) if self._reserved else gradient
-
-    def fetched(self, moves: Moves) -> Transfer:
-        """Transfer the weights along these steps, and cast them to the operators' type.
-
-        A working copy serves again only while gradients accumulate, which all ranks agree on.
-        """
-        parameter = self.parameter
-        now = self.learns and (id(parameter), parameter._version, _optimizer_steps()[0])
-        if now != self._seen or not (self._update or self.dtype != self.master_dtype):
-            self.working = parameter.to_local().detach()  # frees the last step's
-            update = transfer(self.ranks, self.shape, self._update, self.working.to(self.dtype))
-            self.working, self._seen = (yield from update), now
-        return (yield from self.cast_along(moves, self.working))
-
-    def cast_along(self, moves: Moves, x: Tensor) -> Transfer:
+    def fetched(self, moves: Sequence[Move], working: Tensor) -> Transfer:
         """Weights travel in the narrower of their own type and the operators'."""
         narrower = min(self.compute_dtype, self.dtype, key=lambda dtype: dtype.itemsize)
-        steps = transfer(self.ranks, self.shape, moves, x.to(narrower))
+        steps = transfer(self.ranks, self.shape, moves, working.to(narrower))
         return (yield from steps).to(self.compute_dtype)
 
-    def returned(self, moves: Moves, gradient: Tensor) -> Transfer:
-        """Transfer a gradient to the parameter's layout."""
-        path = (*moves, *self._to_master)
-        steps = transfer(self.ranks, self.shape, path, gradient.to(self._gradient_dtype))
-        del gradient
+    def returned(self, moves: Sequence[Move], gradient: Tensor) -> Transfer:
+        """Send a gradient some steps on its way, in its own type."""
+        steps = transfer(self.ranks, self.shape, moves, gradient.to(self.gradient_dtype))
         return (yield from steps)

@@ -83,5 +83,7 @@ def _unflattened(logits: Value, tokens: Shape) -> Value:
     if logits.type == "MatMul" and not logits.info.transpose_a:
         x, weight = logits.inputs
         if (flat := uncast(x)).type == "Reshape":
-            return rebuilt(logits, cast(reshape(flat, (*tokens, x.shape[-1])), x.dtype), weight)
+            apart = rebuilt(logits, cast(reshape(flat, (*tokens, x.shape[-1])), x.dtype), weight)
+            logits.same_as = reshape(apart, logits.shape)
+            return apart
     return reshape(logits, (*tokens, logits.shape[-1]))

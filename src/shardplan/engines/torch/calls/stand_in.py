@@ -2,16 +2,16 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardplan.engines.torch.shards.ranks import unobserved
 from shardplan.errors import ShardplanError, first_few
 from shardplan.importers.torch.exported import Traced, trace
 from shardplan.result.execution_plan import ExecutionPlan
@@ -28,7 +28,7 @@ def tensors_of(module: nn.Module) -> dict[str, Tensor]:
     return dict([*module.named_parameters(), *module.named_buffers()])
 
 
-def copy_with(module: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> nn.Module:
+def copy_with(module: nn.Module, replace: Callable[[str, Tensor], Tensor | None]) -> nn.Module:
     """Copy a module with each tensor replaced. Ties are kept, and the original is untouched."""
     replaced = {id(tensor): replace(name, tensor) for name, tensor in tensors_of(module).items()}
     try:
@@ -42,13 +42,6 @@ def copy_with(module: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> nn
 def like(old: Tensor, new: Tensor, requires_grad: bool) -> Tensor:
     """Make `new` a parameter if `old` was one."""
     return nn.Parameter(new, requires_grad) if isinstance(old, nn.Parameter) else new
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Leave the caller's dispatch modes, which count, fake or change the operators that run."""
-    with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad():
-        yield
 
 
 def is_from_transformers(module: nn.Module) -> bool:
@@ -92,7 +85,8 @@ class StandIn:
 
         def stand_in(name: str, old: Tensor) -> Tensor:
             trained = name in graph.tensors and graph.tensors[name].requires_grad
-            return like(old, self._fake(old, old.dtype), trained)
+            is_known = type(old) is Tensor and not old.is_meta  # another stage may keep the buffer
+            return old.to(device) if is_known else like(old, self._fake(old, old.dtype), trained)
 
         with unobserved():
             self._module = copy_with(module, stand_in)

@@ -1,18 +1,19 @@
 """The ways that a module has been called, each traced once and found to be the plan's."""
 
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from shardplan.engines.sizes import at_sizes, input_names, naming_micro_batches
-from shardplan.engines.torch.batches import share_advice
-from shardplan.engines.torch.binding import Binding, bind
+from shardplan.engines.torch.calls.agreement import share_advice
+from shardplan.engines.torch.calls.binding import Binding, bind
+from shardplan.engines.torch.calls.stand_in import StandIn, is_from_transformers, settings_of
+from shardplan.engines.torch.shards.ranks import unobserved
 from shardplan.engines.torch.shards.weights import torch_dtype
-from shardplan.engines.torch.stand_in import StandIn, is_from_transformers, settings_of, unobserved
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
 from shardplan.layout.layout import at_end
@@ -28,7 +29,7 @@ def _described(leaf: object) -> Hashable:
     return repr(leaf)
 
 
-def by_name(call: inspect.BoundArguments) -> dict[str, Any]:
+def _by_name(call: inspect.BoundArguments) -> dict[str, Any]:
     """Return a call's arguments, with each of any `**keywords` under its own name."""
     declared = call.signature.parameters
     named = {n: x for n, x in call.arguments.items() if declared[n].kind != declared[n].VAR_KEYWORD}
@@ -46,11 +47,7 @@ class Calls:
         self, module: nn.Module, /, *arguments: Any, **keywords: Any
     ) -> tuple[Binding, list[Tensor]]:
         """Return the call's binding, and its tensors in the order that the trace has them."""
-        try:
-            call = self.signature.bind(*arguments, **keywords)
-        except TypeError as error:
-            wanted = ", ".join(input_names(self.execution.graph))
-            raise ShardplanError(f"forward: {error}; the plan's inputs are {wanted}") from None
+        call = self._signed(arguments, keywords)
         leaves, structure = tree_flatten((call.args, call.kwargs))
         key = (str(structure), *map(_described, leaves), settings_of(module))
         tensors = [each for each in leaves if isinstance(each, Tensor)]
@@ -61,10 +58,28 @@ class Calls:
         self.known = dict([*self.known.items(), (key, binding)][-_KEPT:])
         return binding, tensors
 
+    def named(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by name."""
+        return _by_name(self._signed(arguments, keywords))
+
+    def tensors_in(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Tensor]:
+        """Return a call's tensors, in the order that `bound` gives them."""
+        call = self._signed(arguments, keywords)
+        return [each for each in tree_leaves((call.args, call.kwargs)) if isinstance(each, Tensor)]
+
+    def _signed(
+        self, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> inspect.BoundArguments:
+        try:
+            return self.signature.bind(*arguments, **keywords)
+        except TypeError as error:
+            wanted = ", ".join(input_names(self.execution.graph))
+            raise ShardplanError(f"forward: {error}; the plan's inputs are {wanted}") from None
+
     def _at_sizes(self, call: inspect.BoundArguments, tensors: list[Tensor]) -> Graph:
         """A batch that is too small may be one rank's own."""
         graph = self.execution.graph
-        shapes = {n: tuple(x.shape) for n, x in by_name(call).items() if isinstance(x, Tensor)}
+        shapes = {n: tuple(x.shape) for n, x in _by_name(call).items() if isinstance(x, Tensor)}
         try:
             with naming_micro_batches(self.execution.micro_batches):
                 return at_sizes(graph, shapes, [tuple(x.shape) for x in tensors])

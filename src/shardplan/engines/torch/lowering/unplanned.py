@@ -3,22 +3,34 @@
 A device computes only the positions that it needs, by asking each operator's inputs for theirs.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from shardplan.engines.torch.kernels import KERNELS
-from shardplan.engines.torch.shards.local import Local
-from shardplan.engines.torch.shards.ranks import Ranks, Share, number_for, seeded, taken
+from shardplan.engines.torch.lowering.recording import Recording, is_random
+from shardplan.engines.torch.shards.local import Context, Local
+from shardplan.engines.torch.shards.moves import moved, unpriced
+from shardplan.engines.torch.shards.ranks import (
+    Ranks,
+    Share,
+    number_for,
+    on_device,
+    taken,
+    unobserved,
+)
+from shardplan.engines.torch.shards.rows import Mixture
 from shardplan.engines.torch.shards.weights import torch_dtype, typed
 from shardplan.importers.torch.program import Original
 from shardplan.importers.tracing.values import Call, Value
+from shardplan.layout.layout import PARTIAL, Layout, Shape
+from shardplan.layout.moves import StepKind
 from shardplan.layout.shares import Positions
 from shardplan.operators.rule import Operand
 
@@ -26,27 +38,15 @@ from shardplan.operators.rule import Operand
 _WHOLE = ("Dropout", "Tile", "Unknown")
 
 
-def values_in(structure: object) -> Iterator[Value]:
-    """Yield the values in nested arguments."""
-    return (each for each in tree_leaves(structure) if isinstance(each, Value))
-
-
 def run(local: Local, operands: Sequence[Tensor]) -> list[Tensor]:
     """Return a call's results. An operator with no kernel here runs torch's own."""
     if original := local.call.exact.get("original"):
         known = dict(zip(local.call.inputs, operands, strict=True))
-        with local.random() if _is_random(original) else nullcontext():
+        with local.random() if is_random(original.function) else nullcontext():
             made = _as_written(original, known, local.context)
     else:
         made = KERNELS[local.call.info.type](local, *operands)
     return [each for each in tree_leaves(made) if isinstance(each, Tensor)]
-
-
-def _is_random(original: Original) -> bool:
-    """Say whether an operator may be random. Only ATen's own can say that they are not."""
-    is_tagged = getattr(original.function, "namespace", "aten") == "aten"
-    tags = getattr(original.function, "tags", ())
-    return not is_tagged or torch.Tag.nondeterministic_seeded in tags
 
 
 def _as_written(original: Original, known: Mapping[Value, Tensor], context: Any) -> Any:
@@ -64,89 +64,110 @@ def _as_written(original: Original, known: Mapping[Value, Tensor], context: Any)
     return original.function(*arguments, **keywords)
 
 
-class Paused(NamedTuple):
-    """What `Unplanned` knew at one point of a call."""
+class Shard(NamedTuple):
+    """This device's part of a tensor. A whole one is replicated."""
 
-    sources: dict[Value, Tensor]
-    seed: Callable[[], int]
-    per_call: dict[Hashable, Any]
+    x: Tensor
+    layout: Layout
 
 
-def _without_history(x: Tensor) -> Tensor:
-    return x if x.grad_fn is None else x.detach().requires_grad_()
+class _Redistribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, there: Callable[[Tensor], Tensor], back: Any) -> Tensor:
+        ctx.back = back
+        return there(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.back(gradient), None, None
+
+
+def redistributed(ranks: Ranks, shape: Shape, shard: Shard, target: Layout) -> Tensor:
+    """Under autograd, go from whole to split or back, or between two ways to split the same axes."""
+
+    def steps(source: Layout, target: Layout) -> Callable[[Tensor], Tensor]:
+        kind: StepKind = "all_to_all"
+        if ranks.replicated in (source, target):
+            kind = "slice" if source == ranks.replicated else "all_gather"
+        start = source if PARTIAL in target else source.finished()
+        moves = (*unpriced("all_reduce", source, start), *unpriced(kind, start, target))
+        return partial(moved, ranks, shape, moves)
+
+    if shard.layout == target:
+        return shard.x
+    back = steps(target.finished(), shard.layout.finished())
+    result: Tensor = _Redistribute.apply(shard.x, steps(shard.layout, target), back)
+    return result
 
 
 class Unplanned:
-    """The `Context` of one traced program. `shared` are the values that several others read."""
+    """A kernel's `Context`. `shared` are the values that several others read.
 
-    def __init__(self, ranks: Ranks, shared: Iterable[Value]) -> None:
-        self.ranks, self._shared = ranks, set(shared)
+    With no `recording` it computes at once, from real tensors, and keeps nothing.
+    """
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        source_of: Callable[[Value], Shard | None],
+        shared: Iterable[Value],
+        recording: Recording | None = None,
+        at_once: "Unplanned | None" = None,
+        salt: int = 0,
+    ) -> None:
+        """`at_once` has the module's real buffers, unless they are fake."""
+        self.ranks, self._source_of, self._shared = ranks, source_of, set(shared)
+        self._recording, self._at_once, self._salt = recording, at_once, salt
+        self.is_fake, self.is_rerun = bool(recording and not at_once), False
+        self.mixtures: dict[Value, Mixture] = {}
         self._numbers: dict[Call | Value, int] = {}
-        self._lasting: dict[Hashable, Any] = {}
-        self.begin({}, int)
+        self._known: dict[Hashable, Any] = {}
 
-    def begin(self, sources: dict[Value, Tensor], seed: Callable[[], int]) -> None:
-        """Forget the last call of the module. Sources are whole tensors, or DTensors."""
-        self.sources, self._seed = sources, seed
-        self._per_call: dict[Hashable, Any] = {}
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
 
-    def paused(self, buffers: Iterable[Value]) -> Paused:
-        """Save the state for operators that run again, which then change only copies of `buffers`.
-
-        Autograd's graph will hold it, so it must not hold that graph.
-        """
-        sources = {value: _without_history(x) for value, x in self.sources.items()}
-        sources |= {value: sources[value].clone() for value in buffers if value in sources}
-        return Paused(sources, self._seed, tree_map_only(Tensor, _without_history, self._per_call))
-
-    @contextmanager
-    def resumed(self, paused: Paused) -> Iterator[None]:
-        """Restore a paused call's masks and random numbers for a while."""
-        before = self.sources, self._seed, self._per_call
-        self.sources, self._seed, self._per_call = paused
-        try:
-            yield
-        finally:
-            self.sources, self._seed, self._per_call = before
-
-    def once(self, key: Hashable, make: Callable[[], Any], *, lasting: bool = False) -> Any:
-        known = self._lasting if lasting else self._per_call
-        if key not in known:
-            with torch.inference_mode(False) if lasting else nullcontext():
-                known[key] = make()
-        return known[key]
+    def holds_now(self, key: Hashable, test: Callable[[Context], bool]) -> bool:
+        with unobserved(), torch.no_grad():
+            return self.is_fake or bool(self.once(key, lambda: test(self._at_once or self)))
 
     def random(self, origin: Call | Value, shard: Hashable = ()) -> AbstractContextManager[None]:
         number = self._numbers.setdefault(origin, len(self._numbers))
-        return seeded(self.ranks.device, number_for(self._seed(), number, shard))
+        salt = number_for(self._salt, number, shard)
+        return self._recording.random(salt) if self._recording else nullcontext()
 
-    def part(self, value: Value, share: Share | None = None, *, keep: bool = True) -> Tensor:
+    def part(self, value: Value, share: Share | None = None) -> Tensor:
         share = self.ranks.share(value.shape, self.ranks.replicated) if share is None else share
-        return self._part(value, share, self._per_call if keep else {})
+        with torch.set_grad_enabled(self._recording is not None):
+            return self._part(value, share, self._known if self._recording else {})
 
     def _part(self, value: Value, share: Share, known: dict[Hashable, Tensor]) -> Tensor:
         key = (value, *(each.tobytes() for each in share))
         if key in known:
             return known[key]
-        if value in self.sources or value.call is None:
-            return taken(self._whole(value), share)
+        if self._source_of(value) or value.call is None:
+            return taken(self._whole(value), share).to(self.ranks.device)
+        if value.same_as:
+            return self._part(value.same_as, share, known)
         part = self._computed(value, value.call, share, known)
         return known.setdefault(key, part) if value in self._shared else part
 
     def _whole(self, value: Value) -> Tensor:
-        device, dtype, source = self.ranks.device, torch_dtype(value.dtype), self.sources.get(value)
+        ranks, dtype, source = self.ranks, torch_dtype(value.dtype), self._source_of(value)
         whole: Tensor
-        if isinstance(source, DTensor):
-            whole = self.once(value, lambda: source.full_tensor().to(dtype))
-        elif source is not None:
-            whole = source.to(device)
+        if source:
+            whole = self.once(
+                value, lambda: redistributed(ranks, value.shape, source, ranks.replicated)
+            )
+            whole = typed(whole, value.dtype) if value.call or value.parameter else whole
         elif value.maker:
-            with self.random(value) if _is_random(value.maker) else nullcontext():
+            with self.random(value) if is_random(value.maker.function) else nullcontext():
                 made = tree_leaves(_as_written(value.maker, {}, self))
-            whole = made[value.maker.result].to(device)
+            whole = made[value.maker.result]
         else:
             elements = np.asarray(value.elements, dtype=float if dtype.is_floating_point else int)
-            whole = self.once(value, lambda: torch.tensor(elements).to(device, dtype), lasting=True)
+            whole = on_device(elements, ranks.device).to(dtype)
         return whole.expand(value.shape) if whole.shape != value.shape else whole
 
     def _computed(

@@ -1,7 +1,10 @@
-"""Refuse a call in which ranks pass different values for the same part of an input."""
+"""Refusals that all ranks must make, or some would wait for the others for ever."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -11,15 +14,40 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from shardplan.engines.batches import digest
-from shardplan.engines.torch.stand_in import unobserved
+from shardplan.engines.torch.shards.ranks import unobserved
 from shardplan.errors import ShardplanError
+
+_MEETINGS: WeakKeyDictionary[Any, Iterator[int]] = WeakKeyDictionary()
+
+
+@contextmanager
+def refusing_together() -> Iterator[None]:
+    """An error inside, on any rank, is raised on all. They meet at the job's store, so a rank that
+    refuses sends no collective, and waits for no other.
+    """
+    if dist.get_backend() == "fake":  # there are no others
+        yield
+        return
+    number = next(_MEETINGS.setdefault(dist.group.WORLD, itertools.count()))
+    store = dist.PrefixStore(f"shardplan/{number}", dist.distributed_c10d._get_default_store())
+    try:
+        yield
+    except ShardplanError as error:
+        store.set("error", f"rank {dist.get_rank()} refused: {error}")
+        raise
+    finally:
+        if store.add("ready", 1) == dist.get_world_size():
+            store.set("all", "")
+    store.wait(["all"])
+    if store.check(["error"]):
+        raise ShardplanError(store.get("error").decode())
 
 
 class _Passed(NamedTuple):
     """What one rank passed. `part` is None for a whole tensor or a number."""
 
     part: Hashable
-    content: bytes | str
+    content: Hashable
 
 
 def share_advice(name: str) -> str:
@@ -40,8 +68,9 @@ def check_ranks_agree(arguments: Mapping[str, Any], planned: Sequence[str]) -> N
         for path, leaf in tree_leaves_with_path(argument)
         if isinstance(leaf, Tensor | int | float | str)
     }
-    if any(isinstance(x, Tensor) and (x.is_meta or is_fake(x)) for x in leaves.values()):
-        return  # they have no values
+    has_no_values = (isinstance(x, Tensor) and (x.is_meta or is_fake(x)) for x in leaves.values())
+    if dist.get_backend() == "fake" or any(has_no_values):
+        return
     by_rank: list[Any] = [None] * dist.get_world_size()
     with unobserved():
         dist.all_gather_object(by_rank, {name: _passed(leaf) for name, leaf in leaves.items()})
@@ -58,7 +87,7 @@ def _passed(leaf: object) -> _Passed:
         part = tuple(at for at, placement in places if placement != Replicate())
         tensor = tensor.to_local()
     flat = tensor.cpu().clone(memory_format=torch.contiguous_format).view(-1)
-    return _Passed(part, digest(flat.view(torch.uint8).numpy()))
+    return _Passed(part, (tuple(leaf.shape), digest(flat.view(torch.uint8).numpy())))
 
 
 def _check_input(name: str, by_rank: Sequence[_Passed | None], planned: Sequence[str]) -> None:

@@ -1,0 +1,1 @@
+"""A stage's step, written once as a flat graph of plain operators and collectives."""

@@ -1,0 +1,121 @@
+"""Cut a recorded step into the pieces that run at one time, each as generated code.
+
+Pieces pass values on in a store, by their nodes' names. A piece takes out of it what nothing later needs, and its
+code drops each value after the last use, so memory is freed just as the graph's order says.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.graph import _BoxedCodeGen
+
+from shardplan.engines.torch.lowering.recording import Key, Phase, Recorded
+
+Store = dict[str, Any]
+# It takes a list of values, which it empties, and returns others.
+Code = Callable[[list[Any]], Sequence[Any]]
+
+_AGAIN = torch.ops.shardplan.again.default
+
+
+class Piece:
+    """Some nodes, in order. `later` are those that will run after them, on the same store."""
+
+    def __init__(
+        self,
+        recorded: Recorded,
+        nodes: Sequence[fx.Node],
+        later: Collection[fx.Node],
+        kept: Collection[fx.Node] = (),
+        *,
+        marks_repeats: bool = False,
+    ) -> None:
+        own, kept = set(nodes), {*kept, *recorded.results.values()}
+
+        def is_needed(node: fx.Node) -> bool:
+            return node in kept or any(user in later for user in node.users)
+
+        read = (each for node in nodes for each in node.all_input_nodes if each not in own)
+        reads, writes = list(dict.fromkeys(read)), list(filter(is_needed, nodes))
+        self.reads, self.writes = ([node.name for node in each] for each in (reads, writes))
+        self._frees = [node.name for node in reads if not is_needed(node)]
+        graph = fx.Graph()
+        graph.set_codegen(_BoxedCodeGen())
+        copies = {node: graph.placeholder(node.name) for node in reads}
+        for node in nodes:
+            arguments, keywords = fx.map_arg((node.args, node.kwargs), copies.__getitem__)  # type: ignore[misc, union-attr]
+            if node.target is _AGAIN and not marks_repeats:
+                copies[node] = arguments[0]  # type: ignore[index, assignment]
+            else:
+                copies[node] = graph.create_node(node.op, node.target, arguments, keywords)  # type: ignore[arg-type]
+        graph.output([copies[node] for node in writes])
+        self.code: Code = fx.GraphModule({}, graph).forward
+
+    def run(self, store: Store, code: Code | None = None) -> None:
+        """`code` is a compiled form of its own."""
+        values = [store[name] for name in self.reads]
+        for name in self._frees:
+            del store[name]
+        store.update(zip(self.writes, (code or self.code)(values), strict=True))
+
+
+def in_phases(recorded: Recorded, first: Phase, last: Phase, **options: bool) -> Piece:
+    """Make one piece of some phases. One that makes the working copies leaves them in the store."""
+    phases = recorded.phases
+    nodes = [node for node, phase in phases.items() if first <= phase <= last]
+    later = {node for node, phase in phases.items() if phase > last}
+    return Piece(
+        recorded, nodes, later, lasting(recorded) if first <= Phase.UPDATE else (), **options
+    )
+
+
+def lasting(recorded: Recorded) -> list[fx.Node]:
+    """List the working copies, which serve until the weights change."""
+    phases = recorded.phases
+    made = (node for node, phase in phases.items() if phase == Phase.UPDATE)
+    return [node for node in made if any(phases[user] > Phase.UPDATE for user in node.users)]
+
+
+def without(recorded: Recorded, missing: Collection[Key]) -> Recorded:
+    """Return the step without some of the gradients that it takes, and all that only they cause.
+
+    The backward pass is linear in them. So a node that is made from no other one is dropped, a sum
+    loses that term, and anything else reads zeros. The other nodes keep their names.
+    """
+    if not missing:
+        return recorded
+    inputs, phases = recorded.inputs, recorded.phases
+    gradients = {node: key in missing for key, node in inputs.items() if key[0] == "tangent"}
+    is_zero: dict[fx.Node, bool] = dict(gradients)  # of those that are made from any gradient
+    for node in phases:
+        if made_from := [is_zero[each] for each in node.all_input_nodes if each in is_zero]:
+            is_zero[node] = all(made_from)
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    pruned = Recorded(specs=recorded.specs, landings=recorded.landings)
+
+    def copy_of(node: fx.Node, phase: Phase) -> fx.Node:
+        if not is_zero.get(node):
+            return copies[node]
+        like = node.meta["val"]
+        options = {"dtype": like.dtype, "device": like.device}
+        maker, name = torch.ops.aten.zeros.default, f"missing_{node.name}"
+        zeros = graph.call_function(maker, (list(like.shape),), options, name=name)
+        pruned.phases[zeros] = phase
+        return zeros
+
+    for node, phase in phases.items():
+        terms = [each for each in node.all_input_nodes if not is_zero.get(each)]
+        if node in recorded.sums and len(terms) == 1 < len(node.all_input_nodes):
+            copies[node] = copies[terms[0]]
+        elif not is_zero.get(node):
+            copies[node] = graph.node_copy(node, lambda each, p=phase: copy_of(each, p))  # type: ignore[misc]
+            pruned.phases[copies[node]] = phase
+    pruned.inputs = {key: copies[node] for key, node in inputs.items() if node in copies}
+    pruned.results = {
+        key: copies[node]
+        for key, node in recorded.results.items()
+        if not is_zero.get(recorded.origins.get(key, node))
+    }
+    return pruned

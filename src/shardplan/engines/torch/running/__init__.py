@@ -1,0 +1,1 @@
+"""Running the lowered graphs: under autograd, in micro-batches, or in a pipeline."""
