@@ -18,10 +18,10 @@ def solved(graph, cluster, **request):
         return sp.plan(graph, cluster, **request)
 
 
-def random_plan(graph, cluster, seed, **request):
+def random_plan(graph, cluster, seed, schedules=False, **request):
     """The solver's answer when every option that is allowed has a random price.
 
-    Even with no target it has no stages, rings or chunks, since no engine runs those.
+    Unless it `schedules`, it has no stages, rings or chunks, even with no target.
     """
     rng, priced = np.random.default_rng(seed), Pricing._cost
 
@@ -29,7 +29,7 @@ def random_plan(graph, cluster, seed, **request):
         table = priced(pricing, key).per_micro_batch_ns
         return Cost(np.where(np.isinf(table), np.inf, rng.integers(1, 10**6, table.shape)))
 
-    unscheduled = mock.patch.object(NO_ENGINE, "schedules", False)
+    unscheduled = mock.patch.object(NO_ENGINE, "schedules", schedules)
     with mock.patch.object(Pricing, "_cost", random_cost), unscheduled:
         return solved(graph, cluster, gap="50%", **request)
 

@@ -31,7 +31,7 @@ _LAUNCHES_IN_A_CHUNK = 5
 
 
 class Exchange(NamedTuple):
-    """A collective inside an operator. All but the first two fields are by strategy."""
+    """A collective inside an operator. Its axes and its tables are by strategy."""
 
     kind: CollectiveKind
     backward: bool
@@ -39,6 +39,7 @@ class Exchange(NamedTuple):
     buffer_bytes: Table
     runs: Table
     ns: Table  # of one run
+    overlaps: bool = False  # the operator's own kernels
 
 
 def exposed_ns(
@@ -143,7 +144,7 @@ class OperatorPrices:
     @cached_property
     def exchanges(self) -> list[Exchange]:
         """All-reduces over split reduced factors, and a ring's keys, values and their gradients."""
-        return [*self._all_reduces(), *self._ring()]
+        return [*self._all_reduces(), *self._ring(), *self._swaps()]
 
     def _kernels_ns(self, *, again: bool) -> Table:
         shard, turns = self._options.shard, self._options.turns
@@ -152,11 +153,11 @@ class OperatorPrices:
 
     def _traffic_ns(self, exchanges: list[Exchange], compute_ns: Table) -> Table:
         """An all-reduce blocks, but a ring passes one block on while it works on another."""
-        totals = dict.fromkeys(("all_reduce", "permute"), np.zeros(len(compute_ns)))
+        totals = np.zeros((2, len(compute_ns)))
         for exchange in exchanges:
-            totals[exchange.kind] = totals[exchange.kind] + exchange.runs * exchange.ns
-        ring_ns = exposed_ns(totals["permute"], compute_ns, self._profile.exposed_share)
-        return totals["all_reduce"] + ring_ns
+            totals[int(exchange.overlaps)] += exchange.runs * exchange.ns
+        blocking_ns, ring_ns = totals
+        return np.asarray(blocking_ns + exposed_ns(ring_ns, compute_ns, self._profile.exposed_share))
 
     def _all_reduces(self) -> Iterator[Exchange]:
         """They combine statistics, such as a softmax's sum, where their dimension is split."""
@@ -179,9 +180,24 @@ class OperatorPrices:
         if options.first_ring < len(options.strategies):
             axes = [rings.query_axes(self._operator.info, each) for each in options.strategies]
             size = options.shard.total_bytes(frozenset([1, 2]))
-            yield self._exchange("permute", False, axes, size, options.turns - 1)
-            if self._operator.usage.gradients:
-                yield self._exchange("permute", True, axes, size, 2 * (options.turns - 1))
+            for backward in (False, True) if self._operator.usage.gradients else (False,):
+                runs = (1 + backward) * (options.turns - 1)
+                yield self._exchange("permute", backward, axes, size, runs)._replace(overlaps=True)
+
+    def _swaps(self) -> Iterator[Exchange]:
+        """Half of what enters a ring goes to another device first, and half of what leaves it."""
+        options, info = self._options, self._operator.info
+        if options.first_ring == len(options.strategies) or self._profile.loads_zigzag:
+            return
+        axes = [rings.query_axes(info, each) for each in options.strategies]
+        length = info.inputs[0][rings.query_dimension(info)]
+        runs = np.array([n > 1 and rings.swaps_halves(info, length // n) for n in options.turns])
+        operands, (result,) = options.shard.total_bytes(frozenset(range(3))), options.shard.output_bytes
+        sizes = [(False, operands), (False, result)]
+        if self._operator.usage.gradients:
+            sizes += [(True, operands + 2 * result), (True, operands)]
+        for backward, size in sizes:
+            yield self._exchange("permute", backward, axes, size / 2, runs.astype(float))
 
     def _exchange(
         self,

@@ -18,6 +18,11 @@ def query_axes(info: OperatorInfo, strategy: Layout) -> tuple[int, ...]:
     return tuple(axis for axis, (factor, _) in enumerate(strategy) if factor == queries)
 
 
+def query_dimension(info: OperatorInfo) -> int:
+    """Where an Attention's first operand has its tokens."""
+    return info.rule.places[0][_factor(info, "queries")][0]
+
+
 def methods(
     roles: Sequence[str | None], before: Sequence[Sequence[str | None]], is_ring: bool
 ) -> list[Method]:

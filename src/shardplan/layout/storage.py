@@ -48,7 +48,13 @@ def storage_options(
         options.append(Stored(weights, weights, weights))
         for state in split_further(weights) if trained else ():
             options += [Stored(weights, state, state), Stored(weights, weights, state)]
-    return sorted(options, key=lambda option: -option.weights.count(REPLICATED))
+    return sorted(options, key=_preference)
+
+
+def _preference(option: Stored) -> tuple[int, int]:
+    """A tie goes to the first. A collective takes shards of the first dimension with no copy."""
+    later_dimensions = sum(dimension > 0 for layout in option for dimension, _ in layout)
+    return -option.weights.count(REPLICATED), later_dimensions
 
 
 def _subsets(axes: list[int]) -> Iterator[tuple[int, ...]]:

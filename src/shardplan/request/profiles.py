@@ -57,6 +57,9 @@ class Profile:
     tp_overlap: bool = False
     # Whether an interleaved pipeline sends one chunk's activations while the next chunk computes.
     overlaps_stages: bool = False
+    # Whether a sequence is dealt out in zigzag order as it loads, to even out a causal ring's work.
+    # Otherwise the ring itself swaps half of each device's tokens, and swaps the results back.
+    loads_zigzag: bool = True
     # Parameters share collectives of up to this size, and travel a layer ahead.
     bucket_bytes: float = 0.0
 
@@ -121,6 +124,7 @@ COMPILED = replace(
     elementwise_traffic=_PYTORCH_ELEMENTWISE_TRAFFIC,
     attention_efficiency=_FLASH_ATTENTION_2,
     reruns_whole_layers=False,
+    loads_zigzag=False,
 )
 CURRENT_MEGATRON = replace(
     COMPILED,
@@ -129,6 +133,7 @@ CURRENT_MEGATRON = replace(
     attention_efficiency=_NATIVE_ATTENTION,
     host_seconds=_PYTORCH_HOST_SECONDS,
     overlaps_stages=True,
+    loads_zigzag=True,
     reruns_whole_layers=True,
     keeps_narrow_inputs=True,
     weighs_rows_early=True,

@@ -47,6 +47,8 @@ class Reading(NamedTuple):
     reach: int
     early: int
     late: int
+    # A matmul's backward pass takes the weight's gradient first, and is then done with this operand.
+    is_done_first: bool = False
 
 
 # A holding, the reading that it belongs to if any, and its half-open interval.
@@ -186,7 +188,9 @@ def gradient_spans(
         """A parameter's gradient is added in place where the layouts agree."""
         return Holding(copy, "gradient", "temporaries", tensor.before(copy) if in_place else None)
 
-    for reading, moment in () if tensor.looked_up else arrivals.items():
+    is_freed = clock.copies_gradients and birth and not birth.kept and len(readings) == 1
+    takes_its_place = is_freed and readings[0].is_done_first
+    for reading, moment in () if tensor.looked_up or takes_its_place else arrivals.items():
         end = clock.backward(reading.early) if in_place else moment  # a bucket waits, then travels
         yield passing(reading.port), reading, moment, end + 1
     if "shared" in tensor.copies:

@@ -8,6 +8,7 @@ from shardplan.graph.graph import Graph
 from shardplan.graph.layers import Block
 from shardplan.graph.parts import Node
 from shardplan.graph.usage import neighbouring_matmuls
+from shardplan.operators.families.matmul import MatMul
 from shardplan.request.request import Request
 from shardplan.step.kinds import Kinds
 from shardplan.step.lifetimes import Clock, Reading
@@ -63,5 +64,7 @@ def timeline_of(
             port, node = nodes.of_tensor[name].readers[-1 - len(readings[name])]
             is_prefetched = index < len(windows) and graph.tensors[name].parameter
             window = windows[index] if is_prefetched else (moment, moment)
-            readings[name].append(Reading(port, node, moment, reach, *window))
+            is_done_first = isinstance(operator.info, MatMul) and len(usage.gradients) == 2
+            is_done_first = is_done_first and port.position == 0
+            readings[name].append(Reading(port, node, moment, reach, *window, is_done_first))
     return Timeline(clock, moments, {name: readings[name][::-1] for name in nodes.of_tensor})

@@ -9,8 +9,6 @@ pytestmark = pytest.mark.engine
 
 # The keywords that are refused, the advice, and the keywords of one who takes it.
 REFUSALS = [
-    ({"pp": 2}, r"--target torch \(in Python, target=\) and without --pp", {"target": "torch"}),
-    ({"micro_batch": 1}, "plan again with --target torch", {"micro_batch": 1, "target": "torch"}),
     (
         {"inference": True, "weights": "fp8"},
         "--target torch, and without --weights",
@@ -30,11 +28,3 @@ def test_planning_again(fake_ranks, engine, tmp_path, refused, advice, advised):
     with pytest.raises(sp.ShardplanError, match=advice):
         sp.to_torch(sp.estimate(graph, h100(2), **refused), module)
     assert sp.to_torch(sp.estimate(graph, h100(2), **advised), module).device_mesh.size() == 2
-
-
-def test_only_a_configs_plan_is_sent_to_a_launcher(engine):
-    nn = engine("torch.nn")
-    module = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
-    graph = sp.from_torch(module, engine("torch").ones(8, 8))
-    with pytest.raises(sp.ShardplanError, match=r"2 pipeline stages.*without --pp$"):
-        sp.to_torch(sp.estimate(graph, h100(2), pp=2), module)

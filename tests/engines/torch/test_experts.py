@@ -6,14 +6,14 @@ import pytest
 
 import shardplan as sp
 from shardplan.importers.huggingface.builtin import BUILT_IN
-from tests.engines.plans import random_plan
+from tests.engines.plans import random_plan, solved
 from tests.models import h100, saved
 
 pytestmark = pytest.mark.engine
 
 MIXTURES = ["mixtral", "qwen3_moe", "deepseek_v3"]
-REQUEST = {"mesh": (2, 2), **dict.fromkeys(("weights", "compute", "gradients"), "float64")}
-REQUEST |= {"recompute": "none"}  # a plan with no target may otherwise do what to_torch refuses
+TYPES = dict.fromkeys(("weights", "compute", "gradients"), "float64")
+REQUEST = {"mesh": (2, 2), "recompute": "none", **TYPES}
 
 
 @cache
@@ -69,13 +69,12 @@ def test_a_plan_from_a_config(job, name, tmp_path):
     job.run("mixtures.compare", name, plan)
 
 
-def test_split_experts_are_masked_by_a_target_and_still_run_without_one(job, tmp_path):
-    graph = from_config(tmp_path, "mixtral")
-    pins = {"*.gate_up": [[2, 1, 2, 1], [2, 1, 1]], "*.combine": [[2, 2, 1, 1], *[[2, 2, 1]] * 2]}
-    job.run("mixtures.compare", "mixtral", sp.plan(graph, h100(4), pins=pins, **REQUEST))
-    for target in ("torch", "mindspore"):
-        with pytest.raises(sp.ShardplanError, match="gate_up"):
-            sp.plan(graph, h100(4), pins=pins, target=target, **REQUEST)
+@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.sample(0)
+def test_split_experts(job, name, tmp_path):
+    plan = solved(from_config(tmp_path, name), h100(4), target="torch", ep=2, tp=2, **TYPES)
+    assert plan.operators["model.layers.1.mlp.experts.down"]["splits"][1][0] == 2
+    job.run("mixtures.compare", name, plan)
 
 
 def test_only_the_choices_travel_unpriced_and_the_peak_is_the_plans(fake_ranks, tmp_path):

@@ -48,12 +48,3 @@ def test_collectives_and_peak_memory(fake_ranks, tmp_path, zero):
     collectives, peak_bytes = measured(plan, module)
     assert plan.micro_batches == 3 and collectives == listed(plan)
     assert plan.peak_memory_bytes == pytest.approx(peak_bytes, rel=0.1)
-
-
-def test_those_of_a_plan_with_no_target_are_refused(fake_ranks):
-    from tests.engines.torch.jobs.models import mlp
-
-    plan = sp.estimate(traced("mlp"), h100(4), micro_batch=1)
-    fake_ranks(4)
-    with pytest.raises(sp.ShardplanError, match=r"reduced once a step; .* --target torch"):
-        sp.to_torch(plan, mlp())

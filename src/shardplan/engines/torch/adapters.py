@@ -12,6 +12,11 @@ from shardplan.graph.linears import adapter_half
 _ADDED = re.compile(r"^base_model\.model\.|\.base_layer(?=\.)|(?<=\.lora_[AB])\.[^.]+(?=\.weight$)")
 
 
+def plain_name(name: str) -> str:
+    """Return a tensor's name without what PEFT adds to it."""
+    return _ADDED.sub("", name)
+
+
 def names_in(module: nn.Module, planned: Iterable[str]) -> dict[str, str]:
     """Return the module's name for each of a plan's parameters that it names otherwise."""
     names = [name for name, _ in module.named_parameters()]
@@ -26,5 +31,5 @@ def names_in(module: nn.Module, planned: Iterable[str]) -> dict[str, str]:
                 f"{name} drops out an adapter's input, which --lora doesn't plan; set lora_dropout"
                 " to 0, or plan from_torch of this module"
             )
-    by_plain_name = {_ADDED.sub("", name): name for name in names}
+    by_plain_name = {plain_name(name): name for name in names}
     return {name: by_plain_name[name] for name in planned if name in by_plain_name}

@@ -114,7 +114,9 @@ def _take_over(copy: nn.Module, module: nn.Module, runtime: Runtime) -> None:
     vars(copy).update(forward=forward, from_share=forward.from_share, device_mesh=mesh)
     copy._forward_hooks, copy._forward_pre_hooks = OrderedDict(), OrderedDict()  # they are traced
     if any(map(is_from_transformers, module.modules())) and hasattr(module, "save_pretrained"):
-        vars(copy)["save_pretrained"] = partial(save_pretrained, runtime)
+        with unobserved():
+            blank = copy_with(module, lambda _, x: like(x, torch.empty_like(x, device="meta"), False))
+        vars(copy)["save_pretrained"] = partial(save_pretrained, runtime, blank)
     for part in filter(is_from_transformers, copy.modules()) if hasattr(module, "generate") else ():
         vars(copy)["generate"] = vars(part)["generate"] = _refuse_to_generate
 

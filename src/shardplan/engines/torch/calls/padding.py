@@ -18,8 +18,8 @@ from shardplan.graph.graph import Graph
 from shardplan.operators.families.attention import Attention
 
 # transformers' arguments that have a value for each token, and what padding has for it.
-_FILLS = {"input_ids": 0, "labels": -100, "shift_labels": -100, "attention_mask": 0}
-_FILLS |= {"position_ids": 0, "token_type_ids": 0}
+FILLS = {"input_ids": 0, "labels": -100, "shift_labels": -100, "attention_mask": 0}
+FILLS |= {"position_ids": 0, "token_type_ids": 0}
 _Size = tuple[int, int]
 
 
@@ -28,7 +28,7 @@ class Padding:
 
     def __init__(self, size: _Size, names: Sequence[str], counts_tokens: bool) -> None:
         """A model that `counts_tokens`, for a balancing loss, needs a mask to leave padding out."""
-        self.size, self._names, self._counts_tokens = size, tuple(names), counts_tokens
+        self.size, self._names, self.counts_tokens = size, tuple(names), counts_tokens
 
     @classmethod
     def of(cls, graph: Graph, names: Sequence[str], config: Any) -> "Padding | None":
@@ -50,10 +50,10 @@ class Padding:
         if not (is_short and 0 < ids.shape[0] <= rows and 0 < ids.shape[1] <= length):  # type: ignore[union-attr]
             return arguments, dict(keywords), None
         assert isinstance(ids, Tensor)
-        counts_tokens = named.get("output_router_logits") or self._counts_tokens
+        counts_tokens = named.get("output_router_logits") or self.counts_tokens
         if counts_tokens and named.get("attention_mask") is None:
             named["attention_mask"] = torch.ones_like(ids)
-        for name, fill in _FILLS.items():
+        for name, fill in FILLS.items():
             if isinstance(x := named.get(name), Tensor) and x.shape in (
                 ids.shape,
                 (1, ids.shape[1]),

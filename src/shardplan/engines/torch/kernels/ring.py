@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardplan.cost.rings import query_axes, swaps_halves
+from shardplan.cost.rings import query_axes, query_dimension, swaps_halves
 from shardplan.engines.torch.kernels import masks
 from shardplan.engines.torch.kernels.blocks import Block
 from shardplan.engines.torch.shards.flights import Collective, InFlight, Transfer
@@ -34,7 +34,7 @@ class _Ring:
             self._ranks.peers(self._axes),
         )
         where = info.inputs[0], layout, self._ranks.sizes
-        held = [positions(*where, peer, 1 if info.heads else 2) for peer in peers]
+        held = [positions(*where, peer, query_dimension(info)) for peer in peers]
         self.turns, self._me = len(peers), peers.index(self._ranks.coordinate)
         self._follows_flags = masks.follows_flags(local)
         self._pieces, self._mirror = [[each] for each in held], None

@@ -35,7 +35,8 @@ class ChunkedLoss:
     ) -> None:
         self._execution, self._graph, self.chain = execution, graph, chain
         self._operators, self._tensors, self._needs = operators, tensors, needs
-        self._ranks, self._count = operators.context.ranks, self._most_chunks()
+        self._ranks = operators.context.ranks
+        self._count = self._most_chunks()
         # By operator and position: each chunk's gradient, or their sum if the operand has no rows.
         self._gradients: dict[tuple[int, int], list[Tensor]] = {}
 

@@ -16,12 +16,13 @@ def again(x: Tensor) -> Tensor:
     """A copy that the backward pass starts from, to gather or to compute something again.
 
     A compiler of both passes would otherwise see the same work twice, and keep its first result.
-    Any other graph has `x` itself in its place.
+    Any other graph has `x` itself in its place, so the copy has the same strides.
     """
-    return x.clone()
+    extent = x.numel() and 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided([extent], [1]).clone().as_strided(x.shape, x.stride())
 
 
-again.register_fake(lambda x: x.clone())
+again.register_fake(lambda x: x.new_empty_strided(x.shape, x.stride()))
 
 
 def with_seed(

@@ -5,6 +5,7 @@ code drops each value after the last use, so memory is freed just as the graph's
 """
 
 from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,6 +19,14 @@ Store = dict[str, Any]
 Code = Callable[[list[Any]], Sequence[Any]]
 
 _AGAIN = torch.ops.shardplan.again.default
+# A tensor's method takes a third of the time to call. These take their operator's own arguments.
+_AS_METHODS = """view.default _unsafe_view.default t.default transpose.int permute.default mm.default
+unsqueeze.default select.int split.Tensor mul.Tensor mul_.Tensor add.Tensor add_.Tensor div.Tensor
+addcmul_.default copy_.default clone.default rsqrt.default"""
+_METHODS: dict[Any, str] = {
+    attrgetter(name)(torch.ops.aten): name.partition(".")[0].removeprefix("_unsafe_")
+    for name in _AS_METHODS.split()
+}
 
 
 class Piece:
@@ -48,6 +57,8 @@ class Piece:
             arguments, keywords = fx.map_arg((node.args, node.kwargs), copies.__getitem__)  # type: ignore[misc, union-attr]
             if node.target is _AGAIN and not marks_repeats:
                 copies[node] = arguments[0]  # type: ignore[index, assignment]
+            elif (method := _METHODS.get(node.target)) and isinstance(node.args[0], fx.Node):
+                copies[node] = graph.call_method(method, arguments, keywords)  # type: ignore[arg-type]
             else:
                 copies[node] = graph.create_node(node.op, node.target, arguments, keywords)  # type: ignore[arg-type]
         graph.output([copies[node] for node in writes])
@@ -58,7 +69,12 @@ class Piece:
         values = [store[name] for name in self.reads]
         for name in self._frees:
             del store[name]
-        store.update(zip(self.writes, (code or self.code)(values), strict=True))
+        store.update(zip(self.writes, (code or self._quickly)(values), strict=True))
+
+    def _quickly(self, values: list[Any]) -> Sequence[Any]:
+        """Autograd has no part in it, so it need not note which tensors are views."""
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return self.code(values)
 
 
 def in_phases(recorded: Recorded, first: Phase, last: Phase, **options: bool) -> Piece:

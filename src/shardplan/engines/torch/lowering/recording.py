@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, make_fx
 
 from shardplan.engines.torch.lowering.markers import with_seed
+from shardplan.engines.torch.lowering.repeats import Repeats
 from shardplan.engines.torch.shards.ranks import number_for, unobserved
 
 _ATEN = torch.ops.aten
@@ -75,7 +77,7 @@ class Recording:
 
     def __init__(self) -> None:
         mode: Any = get_proxy_mode()
-        self._tracer, self._phase, self.recorded = mode.tracer, Phase.FORWARD, Recorded()
+        self.tracer, self._phase, self.recorded = mode.tracer, Phase.FORWARD, Recorded()
         self._inputs: dict[Key, Tensor] = {}
         self._salts: dict[fx.Node, int] = {}
 
@@ -102,7 +104,7 @@ class Recording:
 
     def node(self, x: Tensor) -> fx.Node:
         """Return the node that makes a tensor."""
-        node: fx.Node = get_proxy_slot(x, self._tracer).proxy.node
+        node: fx.Node = get_proxy_slot(x, self.tracer).proxy.node
         return node
 
     @contextmanager
@@ -118,26 +120,26 @@ class Recording:
     def random(self, salt: int) -> Iterator[None]:
         """Each random operator inside is seeded by the call's seed, this salt and its own place."""
         self.input(SEED, Spec((), torch.int64, torch.device("cpu")))
-        before = next(iter(reversed(self._tracer.graph.nodes)))
+        before = next(iter(reversed(self.tracer.graph.nodes)))
         yield
-        made = takewhile(lambda node: node is not before, reversed(self._tracer.graph.nodes))
+        made = takewhile(lambda node: node is not before, reversed(self.tracer.graph.nodes))
         for number, node in enumerate(filter(lambda node: is_random(node.target), made)):
             self._salts.setdefault(node, number_for(salt, number))
 
     def _close(self) -> None:
         phases = self.recorded.phases
-        for node in takewhile(lambda n: n not in phases, reversed(self._tracer.graph.nodes)):
+        for node in takewhile(lambda n: n not in phases, reversed(self.tracer.graph.nodes)):
             phases[node] = self._phase
 
     def finished(self, module: fx.GraphModule) -> Recorded:
         """Drop what does nothing, and move each node to the first phase that needs it."""
-        recorded, graph = self.recorded, self._tracer.graph
+        recorded, graph = self.recorded, self.tracer.graph
         for node, salt in self._salts.items():
             node.args, node.target = (
                 (recorded.inputs[SEED], salt, node.target, *node.args),
                 with_seed,
             )
-        named = {*recorded.results.values(), *recorded.origins.values()}
+        named = {*recorded.inputs.values(), *recorded.results.values(), *recorded.origins.values()}
         for node in reversed(graph.nodes):
             phase = recorded.phases.get(node, self._phase)
             if node.op == "get_attr":
@@ -159,7 +161,8 @@ def record(step: Callable[[Recording], None]) -> Recorded:
 
     def recorded_step() -> None:
         recordings.append(Recording())
-        step(recordings[0])
+        with Repeats(recordings[0].tracer, detect_fake_mode()):
+            step(recordings[0])
 
     traced = make_fx(recorded_step, _DECOMPOSED, "fake", _allow_non_fake_inputs=True)
     with unobserved(), torch.no_grad(), torch.autograd.set_multithreading_enabled(False):

@@ -101,6 +101,10 @@ class _Stage(_PipelineStageBase):
         self.sending += [dist.isend(each.tensor, each.peer, self.group) for each in messages]
         return []
 
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        """These open the connections. Where a V turns, the neighbour is this device itself."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.peer != dist.get_rank()]
+
     def _prepare_forward_infra(self, *_: Any, **__: Any) -> None:
         """A program knows its own shapes."""
 

@@ -66,8 +66,9 @@ def run_step(
     arguments: Sequence[Any],
     keywords: dict[str, Any],
     loss_fn: Callable[..., Any] | None,
+    share: float = 1.0,
 ) -> Tensor:
-    """See `forward_backward`."""
+    """See `forward_backward`. The loss is scaled by `share`, for one part of a larger batch."""
     pipeline, learners = runtime.execution.pipeline, runtime.learners(runtime.parameters())
     is_for_the_loss = loss_fn is not None and "target" not in runtime.calls.signature.parameters
     targets = [keywords.pop("target")] if is_for_the_loss and "target" in keywords else []
@@ -98,6 +99,7 @@ def run_step(
         if is_summed or not is_last
         else _weights(runtime, calls, outputs[0], loss_fn)
     )
+    weights = [weight * share for weight in weights]
     losses, tied = _Losses(runtime, programs[-1], outputs, weights, loss_of), dict[str, Tensor]()
     passes = [
         ChunkPasses(runtime, program, calls, tied, compiler, None if chunk.sent else losses)

@@ -1,0 +1,80 @@
+"""The batches that a `Trainer`'s ranks load, as the whole batches that a plan takes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from shardplan.engines.torch.calls.padding import FILLS
+
+Batch = dict[str, Any]
+IGNORED = FILLS["labels"]
+
+
+def rows_in(batch: Batch) -> int:
+    """Count its examples."""
+    return next(len(x) for x in batch.values() if _has_rows(x))
+
+
+def from_all_ranks(own: Sequence[Mapping[str, Any]]) -> list[Batch]:
+    """Give every rank the batches of all, in the order that the sampler dealt them out."""
+    on_host = [{k: x.cpu() if isinstance(x, Tensor) else x for k, x in b.items()} for b in own]
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, on_host)
+    return [batch for together in zip(*by_rank, strict=True) for batch in together]
+
+
+def joined(batches: Sequence[Batch], length: int = 0) -> Batch:
+    """Make one batch. Sequences are padded at their ends to the longest, or to `length`."""
+    if "input_ids" in batches[0]:
+        length = max(length, *(each["input_ids"].shape[-1] for each in batches))
+        batches = [_lengthened(each, length) for each in batches]
+    return {k: torch.cat([b[k] for b in batches]) if _has_rows(x) else x for k, x in batches[0].items()}
+
+
+def in_parts(batch: Batch, rows: int) -> Iterator[Batch]:
+    """Cut it into parts of so many rows, of which the last may be short."""
+    for start in range(0, rows_in(batch), rows):
+        yield {k: x[start : start + rows] if _has_rows(x) else x for k, x in batch.items()}
+
+
+def filled(batch: Batch, rows: int) -> Batch:
+    """Add copies of its first row, with labels that the loss ignores. Other labels allow none."""
+    labels, spare = batch.get("labels"), rows - rows_in(batch)
+    if not spare or (labels is not None and labels.is_floating_point()):
+        return batch
+    added = {k: x[:1].expand(spare, *x.shape[1:]) if _has_rows(x) else x for k, x in batch.items()}
+    if labels is not None:
+        added["labels"] = torch.full_like(added["labels"], IGNORED)
+    return joined([batch, added])
+
+
+def without_idle_mask(batch: Batch) -> Batch:
+    """A causal model needs none for padding at the ends, and attention is much quicker without."""
+    mask, labels = batch.get("attention_mask"), batch.get("labels")
+    if mask is None or labels is None or mask.shape != labels.shape or "position_ids" in batch:
+        return batch
+    is_at_the_ends = (mask[:, 1:] <= mask[:, :-1]).all() and (labels[mask == 0] == IGNORED).all()
+    return {k: x for k, x in batch.items() if not (is_at_the_ends and k == "attention_mask")}
+
+
+def labels_in(batch: Batch, is_causal: bool) -> int:
+    """Count those that a mean loss is over. Without such labels, count the rows."""
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor) or labels.is_floating_point():
+        return rows_in(batch)
+    return int(((labels[..., 1:] if is_causal else labels) != IGNORED).sum())
+
+
+def _has_rows(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dim() > 0
+
+
+def _lengthened(batch: Batch, length: int) -> Batch:
+    shape = batch["input_ids"].shape
+    by_token = (k for k in FILLS if isinstance(batch.get(k), Tensor) and batch[k].shape == shape)
+    spare = (0, length - shape[-1])
+    return batch | {k: functional.pad(batch[k], spare, value=FILLS[k]) for k in by_token}
