@@ -7,6 +7,7 @@ if TYPE_CHECKING:
 
     from shardplan.api.plan import Plan
     from shardplan.api.planning import estimate, plan
+    from shardplan.api.trainer import Trainer as Trainer
     from shardplan.engines.jax.function import to_jax
     from shardplan.engines.mindspore.net import to_mindspore
     from shardplan.engines.torch.entry import clip_grad_norm_, forward_backward, to_torch
@@ -56,6 +57,7 @@ _MODULES = {
     "ShardplanError": "errors",
     "Strategy": "operators.strategy",
     "Tensor": "graph.parts",
+    "Trainer": "api.trainer",  # it needs transformers to load, so `import *` and `dir` leave it out
     "clip_grad_norm_": "engines.torch.entry",
     "estimate": "api.planning",
     "forward_backward": "engines.torch.entry",

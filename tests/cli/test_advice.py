@@ -61,7 +61,7 @@ def advised(verb, given, message):
         "plan llama --cluster h100:4 --batch 4 --seq 64 --mesh 2",
         "plan llama --cluster h100:4 --batch 4 --seq 64 --mesh 2 --pp 4",
         "plan llama --cluster h100:4 --batch 4 --seq 64 --mesh 2 --target torch",
-        "plan llama --cluster h100:2 --batch 4 --seq 64 --pp 2 --target torch",
+        "plan llama --cluster h100:2 --batch 4 --seq 64 --pp 2 --target jax",
         "plan llama --cluster h100:2 --batch 4 --seq 64 --memory 2MiB",
         "plan llama --cluster h100:2 --batch 4 --seq 64 --inference --recompute full",
         "plan llama --cluster h100:2 --batch 4 --seq 64 --micro-batch 1 --target mindspore",

@@ -85,7 +85,7 @@ def test_a_recipe_that_does_not_divide_gets_the_nearest_that_do(run, verb, flags
     [
         ("estimate", "--tp 0", "--tp is 0; use a whole number"),
         ("estimate", "--tp 1.5", "--tp.*whole number"),
-        ("estimate", "--batch 6 --target torch", "the nearest that work: (?!.*--pp)"),
+        ("estimate", "--batch 6 --target jax", "the nearest that work: (?!.*--pp)"),
         ("estimate", "--recompute auto", "only plan searches"),
         ("estimate", "--recompute full --inference", "inference has nothing to recompute"),
         ("estimate", "--pp 2 --target jax", "a plan for JAX is one stage"),

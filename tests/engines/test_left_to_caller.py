@@ -92,6 +92,9 @@ def test_stages_are_refused(command, tmp_path, target):
     sp.estimate(llama(tmp_path), h100(2), pp=2).save(tmp_path / "plan.json")
     status, _, errors = command("export", tmp_path / "plan.json", "--to", target)
     assert status == 2 and "2 pipeline stages; plan again with --pp 1" in errors
+    if target == "torch":  # which runs stages, though its export is of one mesh
+        assert sp.plan(llama(tmp_path), h100(2), pp=2, target=target).stages == 2
+        return
     with pytest.raises(sp.ShardplanError, match="is one stage; leave out --pp"):
         sp.plan(llama(tmp_path), h100(2), pp=2, target=target)
 
@@ -101,7 +104,7 @@ def test_an_engine_gets_micro_batches_only_when_asked(tmp_path, target):
     graph = llama(tmp_path, batch=4, seq=32768, num_hidden_layers=1)
     request = {"memory": "1GiB", "recompute": "none", "target": target}
     with pytest.raises(sp.NoPlanFitsError):
-        sp.plan(graph, h100(1), pp="auto", **request)
+        sp.plan(graph, h100(1), pp=None if target == "torch" else "auto", **request)
     assert sp.plan(graph, h100(1), micro_batch="auto", **request).micro_batches > 1
 
 

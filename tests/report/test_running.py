@@ -10,6 +10,7 @@ from shardplan.units import show_seconds
 from tests.models import chain, h100, llama
 
 SERVED = {"decode": True, "context": 512}
+IN_FP8 = {"precision": "fp8", "pp": 2}  # which to_torch lacks
 WIDE = {"hidden_size": 2048, "intermediate_size": 8192}
 
 
@@ -36,12 +37,16 @@ def test_a_targets_plan_runs_on_its_target(tmp_path, target, job, how):
 
 def test_layouts_that_an_engine_takes_get_its_call(tmp_path):
     plan = sp.plan(llama(tmp_path), h100(2), pp=1, cp=1, micro_batch=8)
-    assert line(plan, "Run").startswith("sp.to_torch(plan, module). For that engine's own prices")
+    assert line(plan, "Run") == "torch.compile(sp.to_torch(plan, module))."
+    said = line(sp.plan(llama(tmp_path), h100(2), pp=2, compile=False), "Run")
+    assert said == "sp.to_torch(plan, module), and sp.forward_backward for each step."
+    said = line(sp.plan(llama(tmp_path), h100(2), pp=1, tp_overlap=True), "Run")
+    assert said.endswith("plan with --target torch, and without any --tp-overlap.")
     assert "sp.to_jax(" in line(sp.plan(chain(2), h100(2)), "Run")
 
 
 @pytest.mark.parametrize(
-    ("job", "engines"), [({"pp": 2}, ("megatron", "torchtitan")), (SERVED, ("vllm", "sglang"))]
+    ("job", "engines"), [(IN_FP8, ("megatron", "torchtitan")), (SERVED, ("vllm", "sglang"))]
 )
 def test_other_plans_get_the_quickest_recipe_of_any_engine(tmp_path, job, engines):
     graph = llama(tmp_path)
@@ -65,16 +70,16 @@ def test_an_estimate_runs_only_where_its_recipe_can(tmp_path):
 
 def test_the_advice_for_a_plan_that_nothing_runs_can_be_followed(tmp_path):
     plan = sp.plan(llama(tmp_path), h100(2), lora=8, weights="int8", pp=2)
-    assert "--target torch, and without any --pp or --weights" in line(plan, "Run")
+    assert "--target torch, and without any --weights" in line(plan, "Run")
     again = sp.plan(llama(tmp_path), h100(2), lora=8, target="torch")
     assert line(again, "Run") == "sp.to_torch(plan, module)"
 
 
 def test_a_time_limit_is_not_spent_twice(tmp_path, monkeypatch):
-    plan = sp.plan(llama(tmp_path), h100(2), pp=2, time_limit=60)
+    plan = sp.plan(llama(tmp_path), h100(2), **IN_FP8, time_limit=60)
     monkeypatch.delattr("shardplan.report.running.for_engine")
     assert "--to megatron or torchtitan looks" in line(plan, "Run")
-    adapted = sp.plan(llama(tmp_path), h100(2), pp=2, lora=8, time_limit=60)
+    adapted = sp.plan(llama(tmp_path), h100(2), **IN_FP8, lora=8, time_limit=60)
     assert "export" not in line(adapted, "Run")  # both engines refuse adapters
 
 

@@ -171,7 +171,9 @@ def test_a_split_sequence_names_its_method(heads, kv_heads, masked, method, kind
         method
     ] in " ".join(str(plan).split())
     if method == "ring":
-        assert runs(plan, "attention") == {("forward", "permute"): 3, ("backward", "permute"): 6}
+        hops, swaps = 3, 2  # keys go round, and their gradients too; tokens swap before and after
+        expected = {("forward", "permute"): hops + swaps, ("backward", "permute"): 2 * hops + swaps}
+        assert runs(plan, "attention") == expected
 
 
 def test_expert_parallelism_splits_the_experts_and_sends_the_tokens(tmp_path):

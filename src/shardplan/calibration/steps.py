@@ -12,6 +12,7 @@ from shardplan import files
 from shardplan.api.planning import estimate
 from shardplan.calibration.constants import Constant, with_values
 from shardplan.calibration.fitting import Fit
+from shardplan.calibration.measured_plans import PLAN_COLUMNS, plan_time
 from shardplan.calibration.measurements import Series, Vector
 from shardplan.calibration.table import Row, read_rows
 from shardplan.errors import ShardplanError, unknown
@@ -24,7 +25,7 @@ MAX_ROWS = 100
 _COUNTS = ("dp", "tp", "cp", "ep", "pp", "micro_batch", "virtual_stages", "expert_tp")
 _WORDS = ("recompute", "precision", "optimizer", "framework", "schedule")
 _MEASUREMENT = ("model", "batch", "seq", "step_seconds", "devices", "notes")
-_COLUMNS = (*_MEASUREMENT, *_COUNTS, "zero", "sequence_parallel", *_WORDS)
+_COLUMNS = (*_MEASUREMENT, *_COUNTS, "zero", "sequence_parallel", *_WORDS, *PLAN_COLUMNS)
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # A whole step's price errs by about this much for reasons that no hardware constant explains.
 _STEP_NOISE = 0.08
@@ -54,14 +55,17 @@ class StepTime:
         return np.array([self._known[cluster]])
 
 
-def read_step_table(path: files.PathLike, cluster: Cluster) -> list[StepTime]:
+def read_step_table(path: files.PathLike, cluster: Cluster) -> list[Series]:
     """A column that isn't known is refused, since it may be a recipe's flag under another name."""
-    steps = []
+    steps: list[Series] = []
     for row in read_rows(path, ["model", "step_seconds"], MAX_ROWS):
         with files.naming(place := f"{path}: line {row.line}"):
             if strange := [name for name in row.cells if name not in _COLUMNS]:
                 refusal = unknown("column", strange[0], _COLUMNS)
                 raise ShardplanError(f"{refusal} (to leave it unread, name it notes)")
+            if "plan" in row.cells:
+                steps.append(plan_time(row, Path(path).parent))
+                continue
             recipe, seconds = _recipe(row), np.array([row.number("step_seconds")])
             devices = _devices(row, recipe, cluster)
             steps.append(StepTime(place, _graph(row, Path(path).parent), devices, recipe, seconds))

@@ -13,6 +13,7 @@ import shardplan
 from shardplan.cli.calibrate import calibrate
 from shardplan.cli.explore import diff, explain, sweep
 from shardplan.cli.export import export
+from shardplan.cli.measure import measure
 from shardplan.cli.planning import estimate, plan
 from shardplan.cli.solve import solve
 from shardplan.cli.strategies import strategies
@@ -39,6 +40,7 @@ app.command()(diff)
 app.command()(sweep)
 app.command()(strategies)
 app.command()(export)
+app.command()(measure)
 app.command()(calibrate)
 app.command()(solve)
 

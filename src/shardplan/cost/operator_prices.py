@@ -157,7 +157,9 @@ class OperatorPrices:
         for exchange in exchanges:
             totals[int(exchange.overlaps)] += exchange.runs * exchange.ns
         blocking_ns, ring_ns = totals
-        return np.asarray(blocking_ns + exposed_ns(ring_ns, compute_ns, self._profile.exposed_share))
+        return np.asarray(
+            blocking_ns + exposed_ns(ring_ns, compute_ns, self._profile.exposed_share)
+        )
 
     def _all_reduces(self) -> Iterator[Exchange]:
         """They combine statistics, such as a softmax's sum, where their dimension is split."""
@@ -191,8 +193,13 @@ class OperatorPrices:
             return
         axes = [rings.query_axes(info, each) for each in options.strategies]
         length = info.inputs[0][rings.query_dimension(info)]
-        runs = np.array([n > 1 and rings.swaps_halves(info, length // n) for n in options.turns])
-        operands, (result,) = options.shard.total_bytes(frozenset(range(3))), options.shard.output_bytes
+        runs = np.array(
+            [n > 1 and rings.swaps_halves(info, length // int(n)) for n in options.turns]
+        )
+        operands, (result,) = (
+            options.shard.total_bytes(frozenset(range(3))),
+            options.shard.output_bytes,
+        )
         sizes = [(False, operands), (False, result)]
         if self._operator.usage.gradients:
             sizes += [(True, operands + 2 * result), (True, operands)]

@@ -18,8 +18,7 @@ def execution_plan(
     """
     check_plan(plan)
     if engine:
-        _check_job(plan, engine)
-        _check_schedule(plan, engine)
+        check_features(plan, engine)
     elif plan.stages > 1:
         raise ShardplanError(
             f"one mesh can't describe a plan with {plan.stages} pipeline stages; plan again with"
@@ -32,6 +31,12 @@ def execution_plan(
             f' target="{engine.name}"'
         )
     return execution
+
+
+def check_features(plan: PlanRecord, engine: Engine) -> None:
+    """Refuse a kind of job, a number format or a schedule that an engine lacks."""
+    _check_job(plan, engine)
+    _check_schedule(plan, engine)
 
 
 def recipe_engines(*, serving: bool) -> str:

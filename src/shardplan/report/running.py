@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from shardplan.engines.launch.export import compared_seconds, for_engine
 from shardplan.engines.registry import NAMES, find_engine
-from shardplan.engines.support import execution_plan, recipe_engines
+from shardplan.engines.support import check_features, execution_plan, recipe_engines
 from shardplan.errors import ShardplanError, either
 from shardplan.graph.graph import Graph
 from shardplan.planner.replan import graph_of
@@ -31,7 +31,7 @@ def _sentences(plan: PlanRecord) -> str:
     if target := plan._context.request.target:
         if isinstance(target, RecipeEngine) and (reason := _earlier_release(plan, target)):
             return f"{target.title} {reason}."
-        return target.call or _export_command(target)
+        return _call_for(plan, target) if target.call else _export_command(target)
     if not plan._is_estimate and (call := _by_call(plan)):
         return call
     engines = _engines_with_recipes_for(plan)
@@ -80,15 +80,35 @@ def _by_call(plan: PlanRecord) -> str | None:
     engines = []
     for engine in _engines_with_calls_for(plan):
         with suppress(ShardplanError):
-            execution_plan(plan, engine)
+            check_features(plan, engine)
+            # One with the whole schedule takes any layout too, unless a device is left nothing.
+            if not engine.schedules or plan._context.request.allow_uneven:
+                execution_plan(plan, engine)
             engines.append(engine)
     if not engines:
         return None
     model = "" if plan._context.config else ", if the graph was traced from that model"
+    calls = "; or ".join(_call_for(plan, engine) for engine in engines)
+    if engines[0].schedules and not (
+        plan._context.request.framework or _switches_that_differ(plan, engines[0])
+    ):
+        return f"{calls}{model}."
     targets = either(engine.name for engine in engines)
-    calls = either(engine.call for engine in engines)
     flags = f"--target {targets}{_without(_switches_that_differ(plan, engines[0]))}"
     return f"{calls}{model}. For that engine's own prices, plan with {flags}."
+
+
+def _call_for(plan: PlanRecord, engine: Engine) -> str:
+    """PyTorch compiles only if it is asked to, and needs a step's whole batch to schedule it."""
+    request, call = plan._context.request, engine.call
+    if engine.name == "torch" and request.fuses_operators:
+        call = f"torch.compile({call})"
+    is_scheduled = plan.stages > 1 or (
+        plan.micro_batches > 1 and "reduce" in request.engine.once_a_step
+    )
+    if engine.schedules and is_scheduled and request.optimizer:
+        call += ", and sp.forward_backward for each step"
+    return call
 
 
 def _switches_that_differ(plan: PlanRecord, engine: Engine) -> list[str]:
@@ -132,9 +152,9 @@ def _by_another_plan(plan: PlanRecord, engines: dict[RecipeEngine, Graph]) -> st
     if not by_call:
         return "No engine trains this. shardplan export PLAN --to megatron says why."
     request, dropped = plan._context.request, _switches_that_differ(plan, by_call[0])
-    if plan.stages > 1:
+    if plan.stages > 1 and not by_call[0].schedules:
         dropped.append("--pp")
-    if request.constraints.schedule in SCHEDULES:
+    if request.constraints.schedule in SCHEDULES and not by_call[0].schedules:
         dropped.append("--schedule")
     if request.matmul_format:
         dropped.append(f"--precision {request.matmul_format}")

@@ -144,6 +144,7 @@ CURRENT_TORCHTITAN = replace(
     title="torchtitan",
     host_seconds=_PYTORCH_HOST_SECONDS,
     replays_steps=True,
+    loads_zigzag=True,
     reruns_alternate_matmuls=True,
     logit_copies=3,
     keeps_gathered=True,
@@ -155,11 +156,11 @@ SERVING = replace(
     attention_efficiency=_NATIVE_ATTENTION,
     bucket_bytes=0,
     title="a serving engine",
-    launch_share=0.745,
+    launch_share=0.775,
     cache_efficiency=1.0,
-    doubling_seconds=2.06e-6,
-    sequence_seconds=1.15e-5,
-    prompt_layer_seconds=6.14e-4,
+    doubling_seconds=1.84e-6,
+    sequence_seconds=8.87e-6,
+    prompt_layer_seconds=6.25e-4,
     step_tokens=8192,  # assumed: a usual budget for chunked prefill
 )
 # See `get_batch_defaults` in vllm/engine/arg_utils.py.

@@ -116,15 +116,16 @@ class ExecutionPlan:
     def beyond(self, engine: Engine) -> list[str]:
         """The tensors that an engine can't make, or can't take, as the plan lays them out."""
         step, options, sizes, refused = self._step, self._options, self.mesh.sizes, set()
-        names = [*self.operators, *step.graph.outputs]
+        names = [*(node.name for node in self.graph.nodes), *step.graph.outputs]
         operators = zip(names, step.kinds.of_operator, step.nodes.of_operator, strict=True)
         for name, kind, node in operators:
             strategy = options.operators[kind].strategies[self._choices[node]]
-            if not runnable_strategies(engine, step.kinds.operators[kind], (strategy,), sizes):
+            operator, is_own = step.kinds.operators[kind], self._readout.owns(node)
+            if is_own and not runnable_strategies(engine, operator, (strategy,), sizes):
                 refused.add(name)
         held = cache(lambda kind: holdable_options(engine, options.tensors[kind], "source", sizes))
         for name, placed in step.nodes.of_tensor.items():
-            is_given = not step.kind_of(name).producer
+            is_given = name in self.tensors and not step.kind_of(name).producer
             if is_given and self._choices[placed.copies["source"]] not in held(placed.kind):
                 refused.add(name)
         return [name for name in step.nodes.of_tensor if name in refused]

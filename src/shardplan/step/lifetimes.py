@@ -47,7 +47,7 @@ class Reading(NamedTuple):
     reach: int
     early: int
     late: int
-    # A matmul's backward pass takes the weight's gradient first, and is then done with this operand.
+    # A matmul's backward pass takes the weight's gradient first, and then frees this operand.
     is_done_first: bool = False
 
 

@@ -26,6 +26,7 @@ FORMS = {
     **dict.fromkeys(("other types", "linear algebra", "constants and sources"), False),
     **dict.fromkeys(("frozen weights in a closure", "choice by platform"), False),
     "places that data chooses": False,
+    "masked attention": False,
 }
 
 

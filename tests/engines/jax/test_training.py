@@ -42,3 +42,8 @@ def test_every_step_between_two_layouts_leaves_each_device_its_share(on_8_device
 @pytest.mark.sample(0)
 def test_micro_batches_add_up_to_the_whole_batchs_gradient(on_8_devices, model, asked):
     on_8_devices("training.accumulates_as_one_device_does", model, **asked)
+
+
+def test_jaxs_own_attention_keeps_no_scores(on_8_devices):
+    splits = [[2, 2, 2, 1], [2, 2, 1, 1], [2, 2, 1, 1]]  # the batch, the heads and the queries
+    assert on_8_devices("uses.keeps_no_scores", splits) < 2048 * 2048 // 8

@@ -185,7 +185,7 @@ def test_block_scaled_types_have_their_own_settings(export, tmp_path):
         ("--target torchtitan --no-dp-overlap", "no --no-dp-overlap, only --tp-overlap and"),
         ("--target megatron --compile", "no --compile, only --tp-overlap and --dp-overlap"),
         ("--target megatron --pp 2 --schedule zero-bubble", "--schedule 1f1b or interleaved"),
-        ("--target torch --schedule 1f1b", "is one stage"),
+        ("--target jax --schedule 1f1b", "is one stage"),
         ("--schedule zero-bubble", "give --pp 2 or more"),
         ("--pp 2 --schedule gpipe", "dualpipe-v"),
         ("--pp 2 --schedule 1f1b --inference", "no backward pass"),

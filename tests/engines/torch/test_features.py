@@ -111,9 +111,12 @@ def test_ranks_with_different_plans_all_say_so(job):
         "normalises_a_large_mean",
         "labels_as_trainers_give_them",
         "serves_in_inference_mode",
+        "rotates_by_complex_numbers",
+        "scatters_by_a_mask_and_counts",
+        "takes_new_sizes_without_a_new_trace",
     ],
 )
-@pytest.mark.sample(0, 4, 8)
+@pytest.mark.sample(0, 4, 8, 10, 11, 12)
 def test_a_habit_of_real_code(job, habit):
     job.run(f"habits.{habit}")
 

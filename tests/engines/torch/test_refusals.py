@@ -87,10 +87,10 @@ def test_what_torch_cannot_run_is_named(refused, engine):
 
     class Complex(torch.nn.Module):
         def forward(self, x):
-            return torch.view_as_real(torch.view_as_complex(x) * 2)
+            return torch.view_as_complex(x) * 2
 
     graph = sp.from_torch(Complex(), torch.ones(8, 2))
-    refused(r"can't run .*reducesum \(complex numbers\)", sp.plan(graph, h100(4)), Complex())
+    refused(r"can't run mul \(complex, where the caller", sp.plan(graph, h100(4)), Complex())
     module = torch.nn.Sequential(torch.nn.ReLU())
     request = {"allow_uneven": True, "pins": {"0": [[4]]}, "mesh": (4,)}
     plan = sp.plan(sp.from_torch(module, torch.ones(5)), h100(4), **request)

@@ -350,7 +350,10 @@ def test_attention_from_jax_plans_with_no_fallback(j):
         return j.nn.dot_product_attention(q, k, k, is_causal=True).sum()
 
     graph = sp.from_jax(model, j.array(32, 32), j.array(4, 16, 32))
-    assert "Softmax" in types(graph)
+    (attention,) = (node.info for node in graph.nodes if node.info.type == "Attention")
+    assert (
+        attention.causal and attention.inputs[1] == (4, 2, 16, 8) and "Softmax" not in types(graph)
+    )
     assert not sp.plan(graph, h100(4)).fallbacks
 
 

@@ -14,7 +14,7 @@ from shardplan.importers.jax.variables import Depends, Equation, Variable, in_or
 _SEEN_THROUGH = ("Reshape", "Transpose", "BroadcastTo", "Slice", "Cast")
 _NO_GRADIENT = ("stop_gradient", "floor", "ceil", "round", "sign")
 _NUMBERS = (int, float, np.generic, np.ndarray)
-_MATMULS = ("dot_general", "conv_general_dilated")
+_MATMULS = ("dot_general", "conv_general_dilated", "attention")
 
 
 class Region(NamedTuple):
@@ -100,5 +100,5 @@ def _in_type(equation: Equation, dtype: Any) -> Callable[..., Sequence[Any]]:
 
 
 def _matmul(function: Any, dtype: Any, wanted: Any, /, *operands: Any, **params: Any) -> list[Any]:
-    narrowed = (each.astype(dtype) for each in operands)
+    narrowed = (x.astype(dtype) if is_inexact(x.dtype) else x for x in operands)
     return [function(*narrowed, **params | {"preferred_element_type": dtype})[0].astype(wanted)]

@@ -1,4 +1,4 @@
-"""`shardplan.to_torch`, and the functions of a training loop. torch loads only when one is called."""
+"""`shardplan.to_torch`, and a training loop's functions. torch loads when one is called."""
 
 from collections.abc import Callable
 from typing import Any
@@ -54,6 +54,6 @@ def clip_grad_norm_(model: Any, max_norm: float, norm_type: float = 2.0) -> Any:
 
     if not (max_norm >= 0 and norm_type > 0):
         raise ShardplanError(
-            f"max_norm is {max_norm} and norm_type {norm_type}; give positive numbers, like 1.0 and 2"
+            f"max_norm is {max_norm} and norm_type {norm_type}; use numbers above 0, like 1 and 2"
         )
     return clip(runtime_of(model, "clip_grad_norm_"), float(max_norm), float(norm_type))

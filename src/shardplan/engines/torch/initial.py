@@ -1,4 +1,4 @@
-"""First values for a module's shards: a checkpoint's, the first rank's, or its own initialisers'."""
+"""First values for a module's shards: a checkpoint's, the first rank's, or its initialisers'."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator

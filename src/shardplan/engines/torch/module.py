@@ -77,6 +77,7 @@ def _placed(
 ) -> nn.Module:
     """Copy the module, with None for the tensors of other stages."""
     inputs, planned = input_names(execution.graph), execution.graph.tensors
+    pairs = {name for name, x in module.named_buffers() if x.is_complex()}  # as the plan has them
 
     def is_here(name: str, old: Tensor) -> bool:
         """A buffer goes with the parameters of the smallest part around it that has any."""
@@ -96,10 +97,14 @@ def _placed(
             return None
         if weight := weights.get(name):
             layout, dtype = weight.layout, weight.master_dtype
-        elif name in inputs:
+        elif name in inputs and name not in pairs:
             layout = tiled(shape, execution.tensors[name].copies["source"], ranks.sizes)
         shard = initial.shard(name, old, layout, dtype)
-        new = ranks.dtensor(shard, shape, layout) if weight or name in inputs else shard
+        new = (
+            ranks.dtensor(shard, shape, layout)
+            if weight or (name in inputs and name not in pairs)
+            else shard
+        )
         return like(old, new, old.requires_grad and name in execution.trained)
 
     own_ids = {id(x) for name, x in module.named_parameters() if name in weights}
@@ -115,7 +120,9 @@ def _take_over(copy: nn.Module, module: nn.Module, runtime: Runtime) -> None:
     copy._forward_hooks, copy._forward_pre_hooks = OrderedDict(), OrderedDict()  # they are traced
     if any(map(is_from_transformers, module.modules())) and hasattr(module, "save_pretrained"):
         with unobserved():
-            blank = copy_with(module, lambda _, x: like(x, torch.empty_like(x, device="meta"), False))
+            blank = copy_with(
+                module, lambda _, x: like(x, torch.empty_like(x, device="meta"), False)
+            )
         vars(copy)["save_pretrained"] = partial(save_pretrained, runtime, blank)
     for part in filter(is_from_transformers, copy.modules()) if hasattr(module, "generate") else ():
         vars(copy)["generate"] = vars(part)["generate"] = _refuse_to_generate

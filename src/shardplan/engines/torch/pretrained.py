@@ -4,7 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -62,7 +62,9 @@ class Checkpoint:
         """Read some positions of a tensor. Of stacked experts, it takes one whole at a time."""
         parts = [self._keys[name][part] for part in sorted(self._keys[name])]
         if name not in self._joined_along:
-            box = tuple(slice(*(int(at[0]), int(at[-1]) + 1) if len(at) else (0, 0)) for at in share)
+            box = tuple(
+                slice(*(int(at[0]), int(at[-1]) + 1) if len(at) else (0, 0)) for at in share
+            )
             inside = [at - at[0] if len(at) else at for at in share]
             return taken(self._slices[parts[0][0]][box or ...], inside)
 
@@ -101,7 +103,7 @@ def _opened(path: Path) -> dict[str, Any]:
         paths = [path / name for name in sorted(set(map(str, listed.values())))]
     if not paths:
         raise ShardplanError(f"{path} is neither a safetensors file nor a folder that has any")
-    slices = {}
+    slices: dict[str, Any] = {}
     for each in paths:
         try:
             file = safetensors.safe_open(each, "pt")
@@ -112,14 +114,14 @@ def _opened(path: Path) -> dict[str, Any]:
 
 
 def _renaming(module: nn.Module) -> Callable[[str], tuple[str, int, int | None]]:
-    """For a key: its tensor, its part of an expert, and the dimension that those parts join along."""
+    """For a key: its tensor, its part of an expert, and the dimension that the parts join on."""
     model: Any = next(filter(is_from_transformers, module.modules()), None)
     if model is None or model is not getattr(module, "get_base_model", lambda: module)():
         return lambda key: (key, 0, None)
     from transformers import conversion_mapping, core_model_loading
 
     loading: Any = core_model_loading
-    rules = conversion_mapping.get_model_conversion_mapping(model)
+    rules = conversion_mapping.get_model_conversion_mapping(cast(Any, model))
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     names = dict.fromkeys(map(plain_name, model.state_dict()), True)
@@ -127,7 +129,9 @@ def _renaming(module: nn.Module) -> Callable[[str], tuple[str, int, int | None]]
     def renamed(key: str) -> tuple[str, int, int | None]:
         if key in names:
             return key, 0, None
-        target, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, names)
+        target, pattern = loading.rename_source_key(
+            key, renamings, converters, model.base_model_prefix, names
+        )
         if pattern is None:
             return target, 0, None
         rule: Any = next(rule for rule in converters if pattern in rule.source_patterns)
@@ -142,7 +146,9 @@ def _renaming(module: nn.Module) -> Callable[[str], tuple[str, int, int | None]]
     return renamed
 
 
-def whole_state(runtime: Runtime, blank: nn.Module, left_out: Collection[str] = ()) -> dict[str, Tensor]:
+def whole_state(
+    runtime: Runtime, blank: nn.Module, left_out: Collection[str] = ()
+) -> dict[str, Tensor]:
     """Gather the tensors to the first rank's main memory, one at a time. The others get none.
 
     `blank` is the plain module on the meta device, whose types they take.

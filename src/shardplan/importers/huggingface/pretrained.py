@@ -33,9 +33,7 @@ def from_transformers(content: dict[str, Any], name: str, batch: int, seq: int |
     """The config's own architecture, in bfloat16. One with a head ends in a cross-entropy loss."""
     kind = f"{content['model_type']!r} as {content.get('architectures') or 'any architecture'}"
     purpose = f"model_type {kind} has no built-in builder, so it"
-    transformers = require("transformers", "transformers", purpose)
-    torch = require("torch", "transformers", purpose)
-    module = _module(torch, transformers, _cleaned(content))
+    module, torch = module_on_meta(content, purpose), require("torch", "transformers", purpose)
     with torch.device("meta"):
         inputs = {
             key: torch.zeros(shape, dtype=torch.long if key.endswith("ids") else torch.bfloat16)
@@ -104,7 +102,10 @@ def _cleaned(content: dict[str, Any]) -> dict[str, Any]:
     return cleaned
 
 
-def _module(torch: Any, transformers: Any, content: dict[str, Any]) -> Any:
+def module_on_meta(content: dict[str, Any], purpose: str) -> Any:
+    """Build a config's model in bfloat16, with no weights. `purpose` says what needs torch."""
+    transformers = require("transformers", "transformers", purpose)
+    torch, content = require("torch", "transformers", purpose), _cleaned(content)
     model_type = content["model_type"] = str(content["model_type"]).lower()
     if model_type not in transformers.CONFIG_MAPPING:
         error = unknown("model_type", model_type, transformers.CONFIG_MAPPING.keys())

@@ -10,7 +10,7 @@ import numpy as np
 from shardplan.errors import ShardplanError
 from shardplan.extras import require
 from shardplan.hardware.dtypes import canonical_dtype, is_float
-from shardplan.importers.jax import arithmetic, indexing, layers
+from shardplan.importers.jax import arithmetic, attention, indexing, layers
 from shardplan.importers.jax.arithmetic import KeptAtRandom, known_number
 from shardplan.importers.jax.parameters import Parameters
 from shardplan.importers.jax.stacks import stacked, steps
@@ -176,10 +176,14 @@ class Interpreter:
             tensors = (each for each in atoms if hasattr(each.aval, "dtype"))  # not tokens
             return [_constant(x, x.val) if hasattr(x, "val") else known[x] for x in tensors]
 
+        fused = attention.calls_in(jaxpr.eqns)
         for equation in jaxpr.eqns:
             made = self._equation(equation, read(equation.invars), place.within(equation))
             results = (each for each in equation.outvars if hasattr(each.aval, "dtype"))
             known.update(zip(results, made, strict=True))
+            for atom in filter(fused.__contains__, equation.outvars):
+                whole = attention.as_one_equation(fused[atom], read, place.within(equation).scope)
+                known[atom] = whole if whole and whole.shape == known[atom].shape else known[atom]
         return read(jaxpr.outvars)
 
     def _equation(self, equation: Any, inputs: list[Variable], place: _Place) -> list[Variable]:

@@ -18,10 +18,11 @@ from shardplan.importers.tracing.assembly import assemble
 from shardplan.importers.tracing.values import Spec, Value, constant, model_input, parameter
 from shardplan.sizes import GivenSizes
 
-# ScalarType, in torch/_export/serde/schema.py. complex64 is priced as float64.
+# ScalarType, in torch/_export/serde/schema.py. A complex type is given as that of its parts.
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32"}
-_DTYPES |= {8: "float64", 10: "float64", 12: "bool", 13: "bfloat16"}
+_DTYPES |= {8: "float64", 10: "float32", 11: "float64", 12: "bool", 13: "bfloat16"}
 _DTYPES |= {28: "uint16", 34: "uint32", 35: "uint64"}
+_COMPLEX = (10, 11)
 
 
 def from_archive(path: Path, dimensions: GivenSizes) -> Graph:
@@ -80,8 +81,9 @@ class _Reader:
         for name in names:
             tensor = graph["tensor_values"][name]
             if tensor["dtype"] not in _DTYPES:
-                raise ShardplanError(f"{name} is float8 or complex128; use a type such as bfloat16")
+                raise ShardplanError(f"{name} is float8 or complex32; use a type such as bfloat16")
             shape = tuple([self._symbols.size(_size(size)) for size in tensor["sizes"]])
+            shape += (2,) if tensor["dtype"] in _COMPLEX else ()
             specs.append(Spec(shape, _DTYPES[tensor["dtype"]]))
         return specs
 
@@ -110,6 +112,7 @@ class _Reader:
         for node in graph["nodes"]:
             arguments = [(each, self._argument(each["arg"], graph)) for each in node["inputs"]]
             results = _tensor_names(node["outputs"])
+            names = results + _tensor_names([each["arg"] for each in node["inputs"]])
             modules = node["metadata"].get("nn_module_stack", ",").split(";")
             yield Node(
                 node.get("name") or "".join(results[:1]),
@@ -121,6 +124,7 @@ class _Reader:
                 "".join(modules[-1].split(",")[1:2]),
                 _written(node, results),
                 method=node["metadata"].get("torch_fn", "").rpartition(".")[2],
+                complex=[n for n in names if graph["tensor_values"][n]["dtype"] in _COMPLEX],
             )
 
     def _argument(self, union: dict[str, Any], graph: dict[str, Any]) -> Any:

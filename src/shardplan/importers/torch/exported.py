@@ -38,6 +38,7 @@ class Traced(NamedTuple):
     inputs: list[Value]  # the caller's tensors, in order
     written: dict[Value, Value]  # the sources that it changes in place, and what they become
     returned: Callable[[Iterable[Any]], Any]  # puts outputs in the structure that it returns
+    complex: list[str]  # the parameters, inputs and outputs that are
 
 
 def from_torch(
@@ -74,6 +75,14 @@ def trace(
 ) -> Traced:
     """Export a module with these arguments, and run the program as traced values."""
     torch = require("torch", "torch", "from_torch")
+    return _Reader(torch, export(module, arguments, keywords, dynamic_shapes), dimensions).values()
+
+
+def export(
+    module: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any], dynamic_shapes: Any
+) -> Any:
+    """Call `torch.export`, whose failures get a message that names the module's own line."""
+    torch = require("torch", "torch", "from_torch")
     # One tensor given twice, as ids are for labels, would be traced as one input.
     arguments, named = torch.utils._pytree.tree_map_only(
         torch.Tensor,
@@ -82,11 +91,23 @@ def trace(
     )
     try:
         with _quietly():
-            program = torch.export.export(module, arguments, named, dynamic_shapes=dynamic_shapes)
+            return torch.export.export(module, arguments, named, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         name = type(module).__name__
         raise ShardplanError(f"torch.export can't trace {name}{_why(error, torch)}") from error
-    return _Reader(torch, program, dimensions).values()
+
+
+def at_shapes_of(program: Any, tensors: Sequence[Any]) -> Traced | None:
+    """Run a program at the sizes of these inputs. None if its trace doesn't hold for them."""
+    torch = require("torch", "torch", "from_torch")
+    names = program.graph_signature.user_inputs
+    examples = [node.meta.get("val") for node in program.graph.nodes if node.name in names]
+    examples = list(filter(torch.is_tensor, examples))
+    sizes = examples[0].fake_mode.shape_env
+    if not sizes.evaluate_guards_for_args(examples, tensors, ignore_static=False):
+        return None
+    known = {str(symbol): size for symbol, size in sizes.bind_symbols(examples, tensors).items()}
+    return _Reader(torch, program, {}, known).values()
 
 
 @contextmanager
@@ -128,7 +149,9 @@ def _returned(leaves: Sequence[Any], structure: Any, outputs: Iterable[Any]) -> 
 
 
 class _Reader:
-    def __init__(self, torch: Any, program: Any, dimensions: GivenSizes) -> None:
+    def __init__(
+        self, torch: Any, program: Any, dimensions: GivenSizes, known: Mapping[str, int] = {}
+    ) -> None:
         self._torch, self._program = torch, program
         self._text = require("sympy", "torch", "from_torch").srepr
         self._placeholders = {n.name: n for n in program.graph.nodes if n.op == "placeholder"}
@@ -140,14 +163,17 @@ class _Reader:
             str(s): (int(max(1, ends.lower)), int(ends.upper) if ends.upper.is_Integer else None)
             for s, ends in program.range_constraints.items()
         }
-        self._symbols = Symbols(shapes, limits, dimensions)
+        self._symbols = Symbols(shapes, limits, dimensions, known)
 
     def _size(self, size: Any) -> int | str:
         return size if isinstance(size, int) else str(self._text(size.node.expr))
 
     def _spec(self, tensor: Any) -> Spec:
         shape = tuple([self._symbols.size(self._size(size)) for size in tensor.shape])
-        return Spec(shape, "float64" if tensor.is_complex() else canonical_dtype(tensor.dtype))
+        return Spec(
+            (*shape, 2) if tensor.is_complex() else shape,
+            canonical_dtype(tensor.dtype.to_real() if tensor.is_complex() else tensor.dtype),
+        )
 
     def values(self) -> Traced:
         signature, body = self._program.graph_signature, self._body(self._program.graph_module)
@@ -164,12 +190,16 @@ class _Reader:
         returned = self._argument(self._program.graph.output_node().args[0], None)
         returned = [x for x in returned if not (isinstance(x, Name) and x in others)]
         inputs = [x.arg.name for x in signature.input_specs if x.kind.name == "USER_INPUT"]
+        ends = [
+            self._placeholders[n] for n in (*inputs, *signature.inputs_to_parameters) if n in given
+        ]
         return Traced(
             list(given.values()),
             list(map(memory.read, wanted)),
             [given[name] for name in inputs if name in given],
             written,
             partial(_returned, returned, self._program.call_spec.out_spec),
+            [*self._complex([*ends, *self._program.graph.output_node().all_input_nodes])],
         )
 
     def _source(self, described: Any, tied: dict[int, Value]) -> Any:
@@ -183,7 +213,8 @@ class _Reader:
         held = self._program.constants[described.target] if held is None else held
         if kind == "PARAMETER":
             return tied.setdefault(id(held), parameter(described.target, spec, held.requires_grad))
-        known = not (held.is_meta or held.is_complex()) and held.numel() <= MAX_CONSTANT_BUFFER
+        held = self._torch.view_as_real(held.resolve_conj()) if held.is_complex() else held
+        known = not held.is_meta and held.numel() <= MAX_CONSTANT_BUFFER
         known = known and type(held) is self._torch.Tensor  # a subclass may hold no elements
         known = known and (kind != "BUFFER" or held.numel() > 1)  # a counter or a scale may change
         wide = held.detach().cpu().double() if known and held.is_floating_point() else held
@@ -223,7 +254,15 @@ class _Reader:
                 [n for n in self._argument(_written(node), module) if isinstance(n, Name)],
                 node.target,
                 node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2],
+                [name for name, x in tensors.items() if x.is_complex()]
+                + self._complex(node.all_input_nodes),
             )
+
+    def _complex(self, nodes: Iterable[Any]) -> list[Name]:
+        held = ((node, node.meta.get("val")) for node in nodes)
+        return [
+            self._argument(n, None) for n, x in held if self._torch.is_tensor(x) and x.is_complex()
+        ]
 
     def _argument(self, argument: Any, module: Any) -> Any:
         if isinstance(argument, list | tuple):

@@ -1,6 +1,6 @@
 """An exported program's nodes, in the form that live programs and `.pt2` files share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from shardplan.importers.tracing.values import Spec, instances_in
 VIEWS = frozenset(
     """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze alias t mT transpose
     swapaxes permute movedim slice select narrow split split_with_sizes chunk unbind
-    expand""".split()
+    expand view_as_complex view_as_real real imag""".split()
 )
 
 
@@ -33,6 +33,7 @@ class Node:
     written: Sequence[str]  # the arguments that it changes in place
     function: Callable[..., Any] | None = None  # torch's own, if the program is a live one
     method: str = ""  # the function that the model's own code called, such as `float`
+    complex: Collection[str] = ()  # those of its operands and results that are
 
     @property
     def operands(self) -> list[Name]:

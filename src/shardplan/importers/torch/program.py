@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from shardplan.errors import ShardplanError
 from shardplan.files import naming
-from shardplan.importers.torch import arithmetic, layers, losses, shapes
+from shardplan.importers.torch import arithmetic, complex_numbers, layers, losses, shapes
 from shardplan.importers.torch.float32 import Float32Requests, turns_autocast_off
 from shardplan.importers.torch.memory import Memory
 from shardplan.importers.torch.nodes import VIEWS, Name, Node
@@ -65,9 +65,10 @@ class Symbols:
         input_shapes: Mapping[str, Sequence[int | str]],
         limits: Mapping[str, tuple[int, int | None]],
         dimensions: GivenSizes,
+        known: Mapping[str, int] = {},
     ) -> None:
-        """Sizes are numbers or sympy's text. `limits` are by symbol."""
-        self._known: dict[str, int] = {}
+        """Sizes are numbers or sympy's text. `limits`, and any `known` sizes, are by symbol."""
+        self._known = dict(known)
         names = []
         for tensor, shape in input_shapes.items():
             for axis, text in enumerate(shape):
@@ -141,6 +142,8 @@ def _step(memory: Memory, node: Node, requests: Float32Requests) -> None:
     def results(*first: Any) -> list[Value]:
         given = [*first, *arguments[len(first) :]]
         call = handler and (lambda: _call(handler, specs, given, keywords))
+        if node.complex:
+            call = partial(complex_numbers.in_parts, node, handler, specs, given, keywords)
         tensors = tensors_in([given, *keywords.values()])
         return translate(node.target, node.scope, call, tensors, specs)
 
@@ -173,7 +176,8 @@ def _keep_original(node: Node, made: list[Value], arguments: list[Any], named: l
     assert node.function
     if node.word.endswith("_like") or node.word.startswith("new_") or node.word in _REFILLS:
         arguments = [full(Spec(arguments[0].shape, arguments[0].dtype), 0), *arguments[1:]]
-    original = Original(node.function, arguments, dict(zip(node.keywords, named, strict=True)))
+    function = complex_numbers.on_pairs(node) if node.complex else node.function
+    original = Original(function, arguments, dict(zip(node.keywords, named, strict=True)))
     for index, value in enumerate(made):
         call = value.inputs[0].call if value.type == "Cast" else value.call
         if call and (call.info.type in _AS_WRITTEN or not call.info.built_in):

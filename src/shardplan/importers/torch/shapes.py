@@ -16,7 +16,6 @@ _RESHAPES = """view reshape unsafe_view flatten unflatten squeeze unsqueeze view
 view_copy contiguous clone alias lift_fresh lift_fresh_copy to to_copy type_as"""
 _FILLS = {"zeros": 0, "ones": 1, "empty": None, "empty_strided": None, "linspace": None}
 _FILLS |= dict.fromkeys(("rand", "randn", "randint", "randperm", "bernoulli", "uniform", "normal"))
-_COMPLEX = {"refused": "complex numbers"}
 
 
 def _filled(fill: float | None) -> Callable[..., Value]:
@@ -178,11 +177,6 @@ HANDLERS: Handlers = {
     "constant_pad_nd": lambda out, x, pad, value=0: _pad(out, x, pad, "constant", value),
     "flip": lambda out, x, dims: op("Reverse", x, axis=dims),
     "roll": _roll,
-    # A complex number is priced as one float64, and its two parts as if each were all of it.
-    "view_as_complex": lambda out, x: op("ReduceSum", x, axis=[-1], exact=_COMPLEX),
-    "view_as_real": lambda out, x: op(
-        "Stack", *[cast(x, out[0].dtype)] * 2, axis=-1, exact=_COMPLEX
-    ),
     "pixel_shuffle": _pixel_shuffle,
     "repeat_interleave": _repeat_interleave,
     "one_hot": lambda out, x, *_: op("OneHot", x, depth=out[0].shape[-1], to=out[0].dtype),

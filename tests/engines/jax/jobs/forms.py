@@ -83,6 +83,13 @@ def _grouped_attention(x, w, ids):
     return jax.nn.dot_product_attention(q, k, k, is_causal=True)
 
 
+def _masked_attention(x, w, ids):
+    q, k = (x @ w).reshape(4, 8, 4, 4), x.reshape(4, 8, 4, 4)
+    mask = (ids > 2)[:, None, None] | jnp.eye(8, dtype=bool)
+    biased = jax.nn.dot_product_attention(q, k, q, w[:8, :8], mask, scale=0.3, is_causal=True)
+    return biased, jax.nn.dot_product_attention(q, k, k, local_window_size=(2, 0))
+
+
 # Of x (4, 8, 16), w (16, 16) and ids (4, 8). The first two are parameters.
 FORMS = {
     "lookups": lambda x, w, ids: (w[ids - 8], jnp.take(x, ids % 8, axis=1), x[:, ids % 8, ids]),
@@ -122,6 +129,7 @@ FORMS = {
     "custom vjp with a loop": lambda x, w, ids: _looping_backward(x @ w),
     "masked loss": _masked_loss,
     "grouped attention": _grouped_attention,
+    "masked attention": _masked_attention,
     "one tensor twice": lambda x, w, ids: x @ x.swapaxes(1, 2) + (w @ w.T)[:8, :8],
     "stopped gradient": lambda x, w, ids: x @ lax.stop_gradient(w).T + lax.stop_gradient(x**2),
     "loops and branches": lambda x, w, ids: lax.fori_loop(

@@ -223,3 +223,22 @@ def runs_the_manuals_training_step():
     assert names["plan"].collectives
     assert names["losses"] == sorted(names["losses"], reverse=True)
     assert names["losses"][-1] < names["losses"][0]
+
+
+def keeps_no_scores(splits):
+    """The sequence is long enough to run in blocks, even in halves."""
+
+    def fn(w, x):
+        q = (x @ w).reshape(2, 2048, 4, 2)
+        return jnp.square(
+            jax.nn.dot_product_attention(q, q[:, :, :2], q[:, :, 2:], is_causal=True)
+        ).sum()
+
+    w, x = jnp.eye(8) / 2, jax.random.normal(jax.random.key(0), (2, 2048, 8))
+    graph = sp.from_jax(fn, w, x)
+    (name,) = (node.name for node in graph.nodes if node.info.type == "Attention")
+    plan = sp.plan(graph, h100(8), mesh=(2, 2, 2), pins={name: splits}, target="jax")
+    sharded = sp.to_jax(plan, fn)
+    assert_close(jax.jit(jax.grad(sharded))(w, x), jax.grad(fn)(w, x))
+    kept = jax.eval_shape(lambda w: jax.vjp(lambda w: sharded(w, x), w)[1], w)
+    return max(each.size for each in jax.tree.leaves(kept))

@@ -1,6 +1,7 @@
 """What modules and training loops really do, each compared on every rank with one device."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -137,3 +138,42 @@ def serves_in_inference_mode():
     plan = sp.plan(sp.from_torch(module, x.clone()), h100(4), inference=True, zero=3)
     with torch.inference_mode():
         assert_close(sp.to_torch(plan, module)(x), module(x), 1e-5, "the output")
+
+
+def rotates_by_complex_numbers():
+    """As Meta's Llama does with a table, and transformers' Llama 4 with `polar`."""
+
+    def function(self, a, b):
+        z, w = (torch.view_as_complex(x.reshape(8, 2, 2, 2)) for x in (a, b))
+        turns = torch.polar(torch.ones(2).double(), self.average[:2] + 0.3)
+        z = z * self.table[:8].view(8, 1, 2)
+        return torch.view_as_real(z * (w * turns).conj()).flatten(1) + torch.fft.fft(a).imag
+
+    def make():
+        module = Around(function)
+        module.table = torch.randn(12, 2, dtype=torch.complex128)
+        return module
+
+    with pytest.warns(UserWarning, match="fft"):
+        sharded, module, x = applied(make)
+    assert_trains_alike(sharded, module, {"x": x}, 1e-9)
+
+
+def scatters_by_a_mask_and_counts():
+    def function(self, a, b):
+        counts = torch.histc(b.argmax(-1).double(), bins=8, min=0, max=7)
+        return a.masked_scatter((a[:, :1] > 0).expand(8, 8), b) * counts
+
+    with pytest.warns(UserWarning, match="masked_scatter"):
+        sharded, module, x = applied(lambda: Around(function))
+    assert_trains_alike(sharded, module, {"x": x}, 1e-9)
+
+
+def takes_new_sizes_without_a_new_trace():
+    module, rows = models.build("gpt2")[0], torch.export.Dim("rows", max=4)
+    shapes = dict.fromkeys(("input_ids", "labels"), {0: 4 * rows})  # noqa: RUF024
+    graph = sp.from_torch(module, (), models.tokens(37, 8), dynamic_shapes=shapes)
+    sharded = sp.to_torch(random_plan(graph, h100(4), 0, mesh=(2, 2)), module)
+    with mock.patch("torch.export.export", side_effect=AssertionError("traced again")):
+        for size in (8, 12):
+            assert_trains_alike(sharded, module, models.tokens(37, size), 2e-4, steps=1)

@@ -1,13 +1,15 @@
 """What each rank runs to compare `forward_backward` with one device's step on the whole batch."""
 
 import copy
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import shardplan as sp
 from tests.engines.torch.jobs import mixtures, models
-from tests.engines.torch.jobs.training import assert_close
+from tests.engines.torch.jobs.training import assert_close, whole
 
 BATCH, SEQ, TOLERANCE = 8, 16, mixtures.TOLERANCE
 CONFIGS = {
@@ -39,7 +41,9 @@ def assert_same(sharded, plain, of, what):
     """Each parameter must be on some stage, under one of its usual names."""
     theirs, names = dict(plain.named_parameters()), [None] * dist.get_world_size()
     for name, ours in sharded.named_parameters():
-        assert_close(of(ours), of(theirs[name.removeprefix("_orig_mod.")]), TOLERANCE, f"{what} of {name}")
+        assert_close(
+            of(ours), of(theirs[name.removeprefix("_orig_mod.")]), TOLERANCE, f"{what} of {name}"
+        )
     dist.all_gather_object(names, [name for name, _ in sharded.named_parameters()])
     assert len({name for own in names for name in own}) == len(theirs)
 
@@ -63,3 +67,74 @@ def train_alike(sharded, plain, batches):
 def compare(name, plan):
     module, plain = built(name)
     train_alike(sp.to_torch(plan, module), plain, [batch() for _ in range(3)])
+
+
+def odd_batches(packed_length):
+    """Short sequences, a short last batch, padding on either side, and packed sequences."""
+    short, padded, packed = batch(5, 11), batch(), batch(BATCH, packed_length)
+    lengths = torch.randint(2, SEQ, (BATCH, 1))
+    padded["attention_mask"] = (torch.arange(SEQ) < lengths).long()
+    padded["attention_mask"][::2] = padded["attention_mask"][::2].flip(1)
+    is_after_padding = padded["attention_mask"].roll(1, 1) == 0
+    padded["labels"][(padded["attention_mask"] == 0) | is_after_padding] = -100
+    packed["position_ids"] = torch.arange(packed_length) % torch.randint(3, 9, (BATCH, 1))
+    return [short, padded, packed]
+
+
+def compare_odd_batches(name, plan):
+    module, plain = built(name)
+    sharded = sp.to_torch(plan, module)
+    train_alike(sharded, plain, odd_batches(SEQ if name == "balanced" else SEQ - 3))
+    if name == "balanced":
+        with pytest.raises(sp.ShardplanError, match="pack each batch to 8 x 16"):
+            sp.forward_backward(sharded, **odd_batches(SEQ - 3)[-1])
+    with mock.patch("torch.export.export", side_effect=AssertionError("traced again")):
+        train_alike(sharded, plain, [batch(BATCH - 1, 3), batch(BATCH, 9)])
+    with torch.no_grad():
+        inputs = batch(1, 5)
+        assert_close(sharded(**inputs).logits, plain(**inputs).logits, TOLERANCE, "the logits")
+
+
+def compare_own_loss(plan):
+    module, plain = built("llama")
+    sharded, ids, target = sp.to_torch(plan, module), batch()["input_ids"], torch.randn(BATCH, SEQ)
+
+    def loss_fn(outputs, wanted):
+        return (whole(outputs.logits).logsumexp(-1) - wanted).square().mean()
+
+    ours = sp.forward_backward(sharded, input_ids=ids, loss_fn=loss_fn, target=target)
+    (theirs := loss_fn(plain(ids), target)).backward()
+    assert_close(ours, theirs, TOLERANCE, "the loss")
+    assert_same(sharded, plain, lambda x: x.grad, "the gradient")
+
+
+def compare_compiled(name, plan, backend):
+    """Through `forward_backward`, and with one stage in the ordinary loop too."""
+    torch.compiler.reset()
+    module, plain = built(name)
+    compiled = torch.compile(sp.to_torch(plan, module), fullgraph=True, backend=backend)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    if plan.stages * plan.micro_batches > 1:
+        train_alike(compiled, plain, [batch() for _ in range(3)])
+    else:
+        losses = [each(**inputs).loss for inputs in [batch()] for each in (compiled, plain)]
+        assert_close(*losses, TOLERANCE, "the loss")
+        for loss in losses:
+            loss.backward()
+        assert_same(compiled, plain, lambda x: x.grad, "the gradient")
+        with torch.compiler.set_stance("fail_on_recompile"):
+            compiled(**batch()).loss.backward()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+
+
+def refusal(plan, fault):
+    """Only the last rank has it. Return each rank's error."""
+    module, inputs, is_faulty = built("llama")[0], batch(), dist.get_rank() == 3
+    if is_faulty and fault == "module":
+        module.model.norm.weight = torch.nn.Parameter(torch.ones(3))
+    if is_faulty and fault == "batch":
+        inputs = batch(length=SEQ + 1)
+    try:
+        sp.forward_backward(sp.to_torch(plan, module), **inputs)
+    except sp.ShardplanError as error:
+        return str(error)

@@ -173,6 +173,17 @@ def _dot(equation: Equation, dimension_numbers: Any, **_: Any) -> Form:
     return Form(rule_for(equation, left, right, result))
 
 
+def _attention(equation: Equation, **_: Any) -> Form:
+    query, key, _value, _positions, *masks = (each.shape for each in equation.inputs)
+    sizes = dict(zip(("batch", "keys", "KV_heads", "width"), key, strict=True))
+    sizes |= {"queries": query[1], "groups": query[2] // key[2]}
+    heads = "(KV_heads groups)"
+    scores = {"batch": query[0], heads: query[2], "queries": query[1], "keys": key[1]}
+    of_query, of_key = ["batch", "queries", heads, "width"], ["batch", "keys", "KV_heads", "width"]
+    words = [of_query, of_key, of_key, ["queries"], *(stretched(x, scores) or [] for x in masks)]
+    return Form(rule_of(words, [of_query], sizes, whole=["keys", "width"]))
+
+
 def _convolution(equation: Equation, dimension_numbers: Any, **given: Any) -> Form | None:
     if given["batch_group_count"] > 1:
         return None
@@ -212,6 +223,7 @@ _BY_NAMES: dict[str, Callable[..., Form | None]] = {
     "gather": lookups.gather,
     "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max": lookups.scatter,
     "dot_general": _dot,
+    "attention": _attention,
     "conv_general_dilated": _convolution,
 }
 _FORMS = {name: form for names, form in _BY_NAMES.items() for name in names.split()}

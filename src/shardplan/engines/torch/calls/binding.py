@@ -1,7 +1,7 @@
 """A traced call of a module, bound to a plan's operators, or refused before anything runs."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.utils._pytree import tree_leaves
@@ -27,6 +27,13 @@ class Binding:
     matched: Match
     operators: set[str]  # those that this call runs
     outputs: dict[Value, str]  # the plan's names for those that it has
+
+    @property
+    def named_loss(self) -> Value | None:
+        """The output that the module calls its loss, if there is one."""
+        made = self.traced.returned(self.traced.outputs)
+        loss = made.get("loss") if isinstance(made, Mapping) else getattr(made, "loss", None)
+        return loss if isinstance(loss, Value) else None
 
     def read_of(self, output: Value, execution: ExecutionPlan) -> Read | None:
         """Return the last stage's read of an output, if the plan has it. Logits are the loss's."""
@@ -124,6 +131,7 @@ def _check_runnable(binding: Binding, is_pipeline: bool) -> None:
     calls = [*matched.calls.items(), *((x.call.scope or x.type, x.call) for x in others if x.call)]
     refused = [f"{name} ({why})" for name, call in calls if (why := _why_not(call))]
     refused += [f"{x.name} (changed in place)" for x in traced.written if x.parameter]
+    refused += [f"{name} (complex, where the caller sees it)" for name in traced.complex]
     refused += ["experts that the plan lacks" for x in others if x.type == "Dispatch"]
     if is_pipeline:
         live = (old for old, new in traced.written.items() if new.origin == Origin.LIVE)

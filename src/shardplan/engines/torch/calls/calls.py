@@ -58,6 +58,11 @@ class Calls:
         self.known = dict([*self.known.items(), (key, binding)][-_KEPT:])
         return binding, tensors
 
+    def forget(self) -> None:
+        """Trace all calls anew."""
+        self.known.clear()
+        self._stand_in.programs.clear()
+
     def named(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         """Return a call's arguments by name."""
         return _by_name(self._signed(arguments, keywords))

@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from shardplan.engines.sizes import input_names
+from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
 from shardplan.operators.families.attention import Attention
 
@@ -43,7 +44,7 @@ class Padding:
     def padded(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any], micro_batches: int = 1
     ) -> tuple[Sequence[Any], dict[str, Any], _Size | None]:
-        """Also return the size that it had. A batch that isn't short is left for others to judge."""
+        """Also return the size that it had. A batch that isn't short is left as it is."""
         named = dict(zip(self._names, arguments, strict=False)) | dict(keywords)
         ids, (rows, length) = named.get("input_ids"), (self.size[0] * micro_batches, self.size[1])
         is_short = isinstance(ids, Tensor) and ids.dim() == 2 and ids.shape != (rows, length)
@@ -52,6 +53,11 @@ class Padding:
         assert isinstance(ids, Tensor)
         counts_tokens = named.get("output_router_logits") or self.counts_tokens
         if counts_tokens and named.get("attention_mask") is None:
+            if named.get("position_ids") is not None:  # transformers sees packing only with no mask
+                raise ShardplanError(
+                    "a balancing loss can't leave padding out of packed sequences; pack each batch"
+                    f" to {rows} x {length} tokens, or if it isn't packed, pass an attention_mask"
+                )
             named["attention_mask"] = torch.ones_like(ids)
         for name, fill in FILLS.items():
             if isinstance(x := named.get(name), Tensor) and x.shape in (
@@ -75,7 +81,7 @@ class Padding:
             placements = [instead if getattr(p, "dim", None) in cut else p for p in x.placements]
             y: Tensor = x.redistribute(placements=placements)
             if is_flat:
-                return y.unflatten(0, self.size)[: size[0], : size[1]].flatten(0, 1)
+                return torch.unflatten(y, 0, self.size)[: size[0], : size[1]].flatten(0, 1)
             return y[: size[0], : size[1]]
 
         return tree_map_only(DTensor, trimmed, outputs)

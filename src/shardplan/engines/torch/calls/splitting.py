@@ -30,7 +30,7 @@ def micro_batches_of(
     keywords: Mapping[str, Any],
     targets: Sequence[Any],
 ) -> list[MicroBatch]:
-    """Tensors without the batch's dimension go whole to each. One stage skips any of mere padding."""
+    """Each gets all of a tensor with no batch dimension. One stage skips any of mere padding."""
     execution, graph = calls.execution, calls.execution.graph
     count, first = execution.micro_batches, first_input(graph)
     ids = calls.named(arguments, keywords).get("input_ids")
@@ -51,8 +51,8 @@ def micro_batches_of(
         and _batch_dimension(x, first.shape, count) is None
     ):
         raise MismatchError(
-            f"{first.name} has shape {tuple(x.shape)}, but the plan's step has {count} micro-batches"
-            f" of {first.shape}"
+            f"{first.name} has shape {tuple(x.shape)}, but the plan's step has {count}"
+            f" micro-batches of {first.shape}"
         )
 
     def part(number: int, x: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardplan.engines.torch.shards.ranks import unobserved
 from shardplan.errors import ShardplanError, first_few
-from shardplan.importers.torch.exported import Traced, trace
+from shardplan.importers.torch.exported import Traced, at_shapes_of, export, trace
 from shardplan.result.execution_plan import ExecutionPlan
+from shardplan.sizes import Dynamic
 
 _PLAIN = (bool, int, float, str, type(None))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -79,6 +80,10 @@ class StandIn:
     def __init__(self, module: nn.Module, execution: ExecutionPlan, device: torch.device) -> None:
         graph, self._trains = execution.graph, bool(execution.trained)
         self._device, self._mode = device, FakeTensorMode(allow_non_fake_inputs=True)
+        self._is_dynamic = any(
+            isinstance(n, Dynamic) for x in graph.tensors.values() for n in x.shape
+        )
+        self.programs: dict[Hashable, Any] = {}  # with symbolic sizes, by all else about a call
         self.signature = inspect.signature(module.forward)
         floats = {model.dtype for model in module.parameters() if model.is_floating_point()}
         self._float = floats.pop() if len(floats) == 1 else None
@@ -129,10 +134,27 @@ class StandIn:
             with self._module.register_forward_hook(
                 lambda _, __, outputs: custom.extend(_custom_backward_passes(outputs))
             ):
-                traced = trace(self._module, arguments, keywords, None, {})
+                traced = self._at_any_size(arguments, keywords) if self._is_dynamic else None
+                traced = traced or trace(self._module, arguments, keywords, None, {})
         if custom and self._trains:
             raise ShardplanError(
                 f"to_torch can't run the custom backward pass of {first_few(custom)}; write it in"
                 " plain operators, such as x + (f(x) - x).detach()"
             )
         return traced
+
+    def _at_any_size(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Traced | None:
+        """One trace serves all the sizes that the module's code treats alike, if it allows one."""
+        tensors = [x for x in tree_leaves((arguments, keywords)) if isinstance(x, Tensor)]
+        forms = tree_map_only(
+            Tensor, lambda x: (x.dtype, [n > 1 for n in x.shape]), (arguments, keywords)
+        )
+        key = repr(forms), settings_of(self._module)
+        if key not in self.programs:
+            self.programs[key], shapes = None, torch.export.ShapesCollection()
+            for x in tensors:
+                shapes[x] = dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO)
+            with suppress(ShardplanError):
+                given = shapes.dynamic_shapes(self._module, arguments, keywords)
+                self.programs[key] = export(self._module, arguments, keywords, given)
+        return self.programs[key] and at_shapes_of(self.programs[key], tensors)

@@ -55,6 +55,7 @@ def follows_flags(local: Local) -> bool:
         scores[2] = scores[3]
 
     def is_its_pattern(context: Context) -> bool:
+        assert mask
         for rows in np.array_split(scores[2], -(-len(scores[2]) // _ROWS_AT_ONCE)):
             part = context.part(mask, _mask_share(mask, [*scores[:2], rows, scores[3]]))
             visible = _visible(local, rows, scores[3])
@@ -92,7 +93,7 @@ def bias(local: Local, scores: Share, dtype: torch.dtype, given: Tensor | None =
     elif follows_flags(local):
         total = context.once(pattern, by_flags)
     else:
-        total = context.once((mask, where), lambda: part_of(mask))
+        total = context.once((mask, where), lambda: part_of(local.call.exact["mask"]))
     return total[(None,) * (4 - total.dim())]
 
 

@@ -116,7 +116,7 @@ class _Ring:
     def _kept(self, block: tuple[int, ...], shares: Tensor) -> Tensor:
         local, dropout = self._local, self._local.info.dropout
         with local.context.random(local.call, (self._ranks.shard_number(local.strategy), block)):
-            return (torch.rand_like(shares) >= dropout).to(shares.dtype) / (1 - dropout)
+            return torch.rand_like(shares).ge(dropout).to(shares.dtype).div(1 - dropout)
 
 
 def hidden_score(dtype: torch.dtype) -> float:

@@ -134,7 +134,9 @@ class _Lowering:
             last = moment  # a fused chain is made again for the last operator in it
             while self._operators[last].usage.fused_output:
                 last = readers[self._operators[last].node.name]
-            is_read_again = self._needing(self._operators[last]) and operator.node.name not in self._chain
+            is_read_again = (
+                self._needing(self._operators[last]) and operator.node.name not in self._chain
+            )
             for position, read in enumerate(operator.reads):
                 is_kept = is_read_again and position in operator.usage.kept.inputs
                 again = self._end - last if is_kept else None
@@ -181,7 +183,9 @@ class _Lowering:
         producer = self._producers[fused]
         return bool(producer.reruns_in) or all(
             at in producer.usage.kept.inputs
-            or (at in producer.usage.fused_inputs and self._is_made_again(producer.reads[at].tensor))
+            or (
+                at in producer.usage.fused_inputs and self._is_made_again(producer.reads[at].tensor)
+            )
             for at in self._kernels.positions(producer)
         )
 

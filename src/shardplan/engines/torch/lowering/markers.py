@@ -18,7 +18,9 @@ def again(x: Tensor) -> Tensor:
     A compiler of both passes would otherwise see the same work twice, and keep its first result.
     Any other graph has `x` itself in its place, so the copy has the same strides.
     """
-    extent = x.numel() and 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+    extent = x.numel() and 1 + sum(
+        (n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)
+    )
     return x.as_strided([extent], [1]).clone().as_strided(x.shape, x.stride())
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.autograd import grad_mode
 
 from shardplan.engines.matching import Match
 from shardplan.engines.torch.calls.binding import strategy_for
@@ -35,7 +36,7 @@ class Tape:
         self._needs, self._copies = needs, dict[int, Tensor]()
         self.saved: set[int] = set()  # the operands that the backward pass reads
         hooks = torch.autograd.graph.saved_tensors_hooks(self._packed, self._unpacked)
-        with torch.enable_grad(), hooks, torch.autograd._force_original_view_tracking(True):
+        with torch.enable_grad(), hooks, grad_mode._force_original_view_tracking(True):
             self._results = function(self._operands)
         self.results = [each.detach() for each in self._results]
 
@@ -50,7 +51,7 @@ class Tape:
         if position is None or position not in self._copies:
             return x
         copy = self._copies[position]
-        return copy if x._base is None else x._view_func_unsafe(copy)  # type: ignore[attr-defined]
+        return copy if x._base is None else x._view_func_unsafe(copy)
 
     def gradients(
         self, of_results: Sequence[Tensor | None], copies: Mapping[int, Tensor] = {}

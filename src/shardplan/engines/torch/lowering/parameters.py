@@ -35,7 +35,7 @@ class Use(NamedTuple):
 
 
 class Parameters:
-    """`first` has each one's first copy, which its readers share, and `again` the same once more."""
+    """`first` has each one's first copy, which its readers share, and `again` its second."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class Parameters:
     def _spread(
         self, journey: _Journey, start: int, due: int, steps: int, leaves: bool = False
     ) -> None:
-        """Each collective gets an equal part of the time. With none, a gradient `leaves` at once."""
+        """Each collective gets an equal time. With none, a gradient `leaves` at once."""
         for step in range(steps):
             moment = start + (due - start) * step // steps
             heapq.heappush(self._steps, (moment, next(self._order), journey, False))

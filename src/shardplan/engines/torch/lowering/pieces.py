@@ -1,7 +1,8 @@
 """Cut a recorded step into the pieces that run at one time, each as generated code.
 
-Pieces pass values on in a store, by their nodes' names. A piece takes out of it what nothing later needs, and its
-code drops each value after the last use, so memory is freed just as the graph's order says.
+Pieces pass values on in a store, by their nodes' names. A piece takes out of it what nothing
+later needs, and its code drops each value after the last use, so memory is freed just as the
+graph's order says.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -20,9 +21,9 @@ Code = Callable[[list[Any]], Sequence[Any]]
 
 _AGAIN = torch.ops.shardplan.again.default
 # A tensor's method takes a third of the time to call. These take their operator's own arguments.
-_AS_METHODS = """view.default _unsafe_view.default t.default transpose.int permute.default mm.default
+_AS_METHODS = """view.default _unsafe_view.default t.default transpose.int permute.default
 unsqueeze.default select.int split.Tensor mul.Tensor mul_.Tensor add.Tensor add_.Tensor div.Tensor
-addcmul_.default copy_.default clone.default rsqrt.default"""
+addcmul_.default copy_.default clone.default rsqrt.default mm.default"""
 _METHODS: dict[Any, str] = {
     attrgetter(name)(torch.ops.aten): name.partition(".")[0].removeprefix("_unsafe_")
     for name in _AS_METHODS.split()
@@ -58,9 +59,9 @@ class Piece:
             if node.target is _AGAIN and not marks_repeats:
                 copies[node] = arguments[0]  # type: ignore[index, assignment]
             elif (method := _METHODS.get(node.target)) and isinstance(node.args[0], fx.Node):
-                copies[node] = graph.call_method(method, arguments, keywords)  # type: ignore[arg-type]
+                copies[node] = graph.call_method(method, arguments, keywords)
             else:
-                copies[node] = graph.create_node(node.op, node.target, arguments, keywords)  # type: ignore[arg-type]
+                copies[node] = graph.create_node(node.op, node.target, arguments, keywords)
         graph.output([copies[node] for node in writes])
         self.code: Code = fx.GraphModule({}, graph).forward
 

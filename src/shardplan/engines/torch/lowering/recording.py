@@ -184,7 +184,7 @@ def _does_nothing(node: fx.Node) -> bool:
 
 
 def _has_effect(node: fx.Node) -> bool:
-    """A collective stays even if this rank doesn't read its result, since the others wait for it."""
+    """A collective stays even if this rank doesn't read its result, since others wait for it."""
     if node.op == "output":
         return True
     schema = getattr(node.target, "_schema", None)

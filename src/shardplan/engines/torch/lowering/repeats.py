@@ -1,4 +1,4 @@
-"""Record an operator at once if one like it has been traced before, as in every layer but the first.
+"""Record an operator at once if one like it has been traced before, as in all later layers.
 
 torch's tracer takes over a millisecond to work out a result's shape and to describe its node. A
 model's layers repeat, so nearly every call has the same operator and shapes as an earlier one.
@@ -94,7 +94,9 @@ class Repeats(TorchDispatchMode):
         shape, strides, offset, dtype, device = form
         extent = offset + 1 + sum(map(operator.mul, shape, strides))
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            empty = torch.empty(extent, dtype=dtype, device="meta").as_strided(shape, strides, offset)
+            empty = torch.empty(extent, dtype=dtype, device="meta").as_strided(
+                shape, strides, offset
+            )
             return FakeTensor(self._fake_mode, empty, device)
 
 

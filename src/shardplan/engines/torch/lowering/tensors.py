@@ -24,7 +24,7 @@ Purpose = Literal["forward", "rerun", "backward"]
 
 
 class Tensors:
-    """`source_of` gives a tensor that no operator of the chunk makes. `graph` has the call's sizes."""
+    """`source_of` gives a tensor that the chunk doesn't make. `graph` has the call's sizes."""
 
     def __init__(
         self,

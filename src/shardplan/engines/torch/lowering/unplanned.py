@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from shardplan.engines.torch.kernels import KERNELS
+from shardplan.engines.torch.kernels.substitutes import SUBSTITUTES
 from shardplan.engines.torch.lowering.recording import Recording, is_random
 from shardplan.engines.torch.shards.local import Context, Local
 from shardplan.engines.torch.shards.moves import moved, unpriced
@@ -61,7 +62,7 @@ def _as_written(original: Original, known: Mapping[Value, Tensor], context: Any)
         return tensor.clone(memory_format=torch.contiguous_format) if mutates else tensor
 
     arguments, keywords = tree_map(argument, (list(original.arguments), dict(original.keywords)))
-    return original.function(*arguments, **keywords)
+    return SUBSTITUTES.get(original.function, original.function)(*arguments, **keywords)
 
 
 class Shard(NamedTuple):
@@ -83,7 +84,7 @@ class _Redistribute(torch.autograd.Function):
 
 
 def redistributed(ranks: Ranks, shape: Shape, shard: Shard, target: Layout) -> Tensor:
-    """Under autograd, go from whole to split or back, or between two ways to split the same axes."""
+    """Under autograd, go from whole to split or back, or between two splits on the same axes."""
 
     def steps(source: Layout, target: Layout) -> Callable[[Tensor], Tensor]:
         kind: StepKind = "all_to_all"

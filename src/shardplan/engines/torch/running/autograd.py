@@ -4,9 +4,9 @@ That pass is a chain of autograd's nodes, one for each bucket of gradients. So e
 its parameter, and its hooks, as soon as it has arrived, and no second copy of them all builds up.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from shardplan.engines.torch.lowering.pieces import Piece, Store
 from shardplan.engines.torch.lowering.recording import SEED, Key, Phase
 from shardplan.engines.torch.running.program import Program
 from shardplan.engines.torch.running.runtime import Call, Runtime
+from shardplan.importers.tracing.values import Value
 
 
 @cache
@@ -51,7 +52,7 @@ def owner_of(key: Key, parameters: Mapping[str, Tensor], call: Call) -> Tensor:
     """Return the parameter or the argument that a gradient is for."""
     if isinstance(key[1], str):
         return parameters[key[1]]
-    value, _ = key[1]  # type: ignore[misc]
+    value, _ = cast(tuple[Value, object], key[1])
     return parameters[value.name] if value.parameter else call.shards[value].x
 
 
@@ -138,7 +139,7 @@ def run_call(
     call: Call,
     parameters: Mapping[str, DTensor],
     working: WorkingCopies,
-) -> Sequence[Tensor]:
+) -> list[Tensor]:
     """Return this device's shards of the outputs."""
     first = Phase.FORWARD if working.are_fresh(program, parameters) else Phase.UPDATE
     given: dict[Key, Any] = {("master", n): x._local_tensor.detach() for n, x in parameters.items()}
@@ -157,5 +158,4 @@ def run_call(
             new = (x._local_tensor for x in owners if isinstance(x, DTensor) and x.grad is None)
             passes.reserved[number] = token.new_empty(sum(x.nbytes for x in new), dtype=torch.uint8)
         token = _Landing.apply(passes, number, token, *owners)
-    outputs: Sequence[Tensor] = _Forward.apply(passes, token)
-    return outputs
+    return list(_Forward.apply(passes, token))

@@ -11,7 +11,7 @@ from shardplan.engines.torch.running.runtime import Runtime
 
 
 def clip(runtime: Runtime, max_norm: float, norm_type: float) -> Tensor:
-    """One all-reduce finds the norm. Of the devices that hold the same shard, the first counts it."""
+    """One all-reduce finds the norm. Of the devices with the same shard, the first counts it."""
     ranks = runtime.ranks
     shards, counted = [], []
     for name, parameter in runtime.parameters().items():

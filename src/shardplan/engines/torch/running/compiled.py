@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardplan.engines.torch.lowering.pieces import in_phases
 from shardplan.engines.torch.lowering.recording import SEED, Key, Phase
-from shardplan.engines.torch.running.program import Program
+from shardplan.engines.torch.running.program import Program, reading_sizes
 from shardplan.engines.torch.running.runtime import Call, Runtime
 from shardplan.importers.tracing.values import Value
 
@@ -95,6 +95,7 @@ def run_whole(
     by_id = dict(zip(map(id, module.buffers()), buffers, strict=True))
     given |= runtime.call(whole.binding, tensors, lambda x: by_id[id(x)]).inputs
     given[SEED] = seed
-    shards = _Passes.apply(whole, list(given), *given.values())
+    with reading_sizes():
+        shards = _Passes.apply(whole, list(given), *given.values())
     laid_out = zip(shards, whole.outputs, whole.program.layouts, strict=True)
     return [runtime.ranks.dtensor(x, value.shape, layout) for x, value, layout in laid_out]

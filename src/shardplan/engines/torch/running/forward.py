@@ -34,8 +34,9 @@ class Forward:
         with unobserved():  # a compiled call can count only in a tensor
             self._seed = torch.tensor(runtime.seed)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self, *given: Any, **keywords: Any) -> Any:
         runtime, size = self.runtime, None
+        arguments: Sequence[Any] = given
         if runtime.padding:
             arguments, keywords, size = runtime.padding.padded(arguments, keywords)
         if torch.compiler.is_dynamo_compiling():
@@ -64,18 +65,21 @@ class Forward:
         return call.binding.traced.returned(map(outputs.get, call.binding.traced.outputs))
 
     def _prepared(
-        self, arguments: Sequence[Any], keywords: dict[str, Any]
+        self, arguments: Sequence[Any], keywords: dict[str, Any], is_compiled: bool = False
     ) -> tuple[Call, tuple[Value, ...], list[Program]]:
         runtime, stages = self.runtime, self.runtime.execution.pipeline.schedule.stages
         learners = runtime.learners(runtime.parameters())
         if stages > 1 and learners:
             raise ShardplanError(
-                f"a plan with {stages} pipeline stages trains through sp.forward_backward(model, ...),"
-                " which takes a step's whole batch; call the module itself only under torch.no_grad()"
+                f"a plan with {stages} stages trains through sp.forward_backward(model, ...), which"
+                " takes a step's whole batch; call the module itself only under torch.no_grad()"
             )
         named = runtime.calls.named(arguments, keywords)
         call = runtime.call(*runtime.checked(named, lambda: runtime.bound(arguments, keywords)))
         wanted = self._wanted(call.binding, bool(learners))
+        # The compiler fails on a DTensor that could get a gradient and gets none.
+        if is_compiled and learners and (loss := call.binding.named_loss):
+            wanted = (loss,)
         return call, wanted, runtime.programs(call, learners, wanted, accumulates=False)
 
     def _wanted(self, binding: Binding, trains: bool) -> tuple[Value, ...]:
@@ -116,7 +120,7 @@ class Forward:
             raise ShardplanError("a compiled pipeline runs only through sp.forward_backward")
         given = iter(tensors := [x.view_as(x) for x in tensors])
         arguments, keywords = tree_map(lambda x: next(given) if x is ... else x, others)
-        call, wanted, (program,) = self._prepared(arguments, keywords)
+        call, wanted, (program,) = self._prepared(arguments, keywords, is_compiled=True)
         self._wholes.append(whole := Whole(self.runtime, program, call, wanted))
         in_order = self.runtime.bound(arguments, keywords)[1]
         order = tuple(list(map(id, tensors)).index(id(x)) for x in in_order)
@@ -145,4 +149,5 @@ class Forward:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _for_the_compiler(forward: Forward, settings: object, others: Any, *tensors: Tensor) -> Any:
     """The compiler calls this once, on real tensors, and again when any of `settings` changes."""
-    return forward.whole_for(others, tensors)
+    with torch._guards.tracing(None):  # the lowering has fake tensors of its own
+        return forward.whole_for(others, tensors)

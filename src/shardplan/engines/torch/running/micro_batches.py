@@ -1,4 +1,4 @@
-"""One chunk's passes over the micro-batches of a step, in whatever order a schedule asks for them."""
+"""One chunk's passes over the micro-batches of a step, in the order that a schedule asks for."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

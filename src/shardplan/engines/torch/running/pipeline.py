@@ -117,7 +117,10 @@ class _Stage(_PipelineStageBase):
 
 def buffers_for(program: Program, kind: str) -> dict[Any, Tensor]:
     """Make room for a program's inputs of one kind."""
-    return {key[1]: program.recorded.specs[key].empty() for key in program.keys(kind)}
+    buffers = {key[1]: program.recorded.specs[key].empty() for key in program.keys(kind)}
+    for x in buffers.values() if dist.get_backend() == "fake" else ():  # no stage will fill them
+        x.normal_() if x.is_floating_point() else x.zero_()
+    return buffers
 
 
 class Schedule:

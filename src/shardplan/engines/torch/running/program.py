@@ -1,11 +1,14 @@
 """A lowered chunk, and the pieces of it that run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
+from torch._guards import detect_fake_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from shardplan.engines.torch.lowering.chunk import Lowered
 from shardplan.engines.torch.lowering.pieces import Code, Piece, Store, in_phases, lasting, without
@@ -73,6 +76,21 @@ class Program:
         return pieces
 
 
+@contextmanager
+def reading_sizes() -> Iterator[None]:
+    """Let a compiler trace code that reads sizes from tensors, as experts' all-to-alls do.
+
+    Its first pass sees only one call's results, and must not look for those sizes among them.
+    """
+    mode: Any = detect_fake_mode()
+    with ExitStack() as stack:
+        if mode and mode.shape_env:
+            mode.allow_scalar_outputs = True
+            if not get_proxy_mode():
+                stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        yield
+
+
 def _compiled(piece: Piece, compiler: Compiler) -> Code:
     """The compiler takes the piece as one call, since its code is a graph already.
 
@@ -80,7 +98,8 @@ def _compiled(piece: Piece, compiler: Compiler) -> Code:
     """
 
     def whole(*values: Any) -> Any:
-        return piece.code(list(values))
+        with reading_sizes():
+            return piece.code(list(values))
 
     graph = fx.Graph()
     values = tuple(graph.placeholder(name) for name in piece.reads)

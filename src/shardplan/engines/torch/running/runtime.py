@@ -1,4 +1,4 @@
-"""What a sharded module holds besides its tensors: its plan, and a program for each way to call it."""
+"""What a sharded module holds besides its tensors: its plan, and a program for each kind of call."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ _KEPT_SEEDS, _KEPT_PROGRAMS = 256, 64
 
 
 class Call(NamedTuple):
-    """One call of the module. `shards` are this device's parts of its tensors and of the buffers."""
+    """One call of the module. `shards` are this device's parts of its tensors and the buffers."""
 
     binding: Binding
     shards: dict[Value, Shard]
@@ -87,7 +87,7 @@ class Runtime:
         return frozenset(wanted.union(others if is_on else ()))
 
     def checked(self, arguments: Mapping[str, Any], prepare: Callable[[], Any]) -> Any:
-        """Prepare a call. Now and then, compare the ranks' arguments, and let one's error end all."""
+        """Prepare a call. Now and then, compare the ranks' arguments, and share any error."""
         if not self._checks.is_due((self.module.training, torch.is_grad_enabled())):
             return prepare()
         with refusing_together():
@@ -100,7 +100,7 @@ class Runtime:
     ) -> tuple[Binding, list[Tensor]]:
         """Return a call's binding and its tensors. It is traced if it is new, or a buffer is."""
         if self._versions != self._buffer_versions():  # a mask may have changed
-            self.calls.known.clear()
+            self.calls.forget()
         binding, tensors = self.calls.bound(self.module, *arguments, **keywords)
         self.note_buffers()
         names = {value: name for name, value in binding.matched.values.items() if not value.call}
@@ -121,7 +121,8 @@ class Runtime:
         for value in binding.traced.sources:
             if value not in given and not value.parameter and value.name in self._buffers:
                 table, key = self._buffers[value.name]
-                given[value] = traced_as(table[key])
+                x = traced_as(table[key])
+                given[value] = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
         return Call(binding, {value: self._shard(binding, value, x) for value, x in given.items()})
 
     def programs(

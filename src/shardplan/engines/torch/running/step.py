@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 
 from shardplan.engines.torch.calls.binding import Binding, cross_entropy_in
 from shardplan.engines.torch.calls.splitting import micro_batches_of
@@ -125,11 +124,7 @@ def _run(runtime: Runtime, passes: Sequence[ChunkPasses], count: int, trains: bo
 
 
 def _own_loss(binding: Binding) -> Value:
-    returned = binding.traced.returned(binding.traced.outputs)
-    loss = (
-        returned.get("loss") if isinstance(returned, Mapping) else getattr(returned, "loss", None)
-    )
-    loss = loss or next(iter(tree_leaves(returned)), None)
+    loss = binding.named_loss or next(iter(binding.traced.outputs), None)
     if not isinstance(loss, Value) or loss.shape:
         raise ShardplanError(
             "the module returns neither one number nor a .loss; pass labels if it takes them, or"

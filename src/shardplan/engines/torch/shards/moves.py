@@ -79,7 +79,7 @@ def transfer(ranks: Ranks, shape: Shape, moves: Iterable[Move], x: Tensor) -> Tr
 def as_one_term(ranks: Ranks, move: Move, x: Tensor) -> Tensor:
     """Of devices with the same values, all but the first bring zeros to a sum.
 
-    They still read `x`. Otherwise a compiler would drop the collectives that made it, on some ranks.
+    They still read `x`. Otherwise some ranks' compilers would drop the collectives that made it.
     """
     repeating = [axis for axis in move.axes if move.source[axis] == REPLICATED]
     if not repeating:

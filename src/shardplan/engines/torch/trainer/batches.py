@@ -32,7 +32,9 @@ def joined(batches: Sequence[Batch], length: int = 0) -> Batch:
     if "input_ids" in batches[0]:
         length = max(length, *(each["input_ids"].shape[-1] for each in batches))
         batches = [_lengthened(each, length) for each in batches]
-    return {k: torch.cat([b[k] for b in batches]) if _has_rows(x) else x for k, x in batches[0].items()}
+    return {
+        k: torch.cat([b[k] for b in batches]) if _has_rows(x) else x for k, x in batches[0].items()
+    }
 
 
 def in_parts(batch: Batch, rows: int) -> Iterator[Batch]:

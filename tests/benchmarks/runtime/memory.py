@@ -1,6 +1,6 @@
 """Predicted peak memory under `target="torch"`, against torch's own tracker on fake tensors.
 
-    python -m tests.benchmarks.applied_memory
+    python -m tests.benchmarks.runtime.memory
 
 It exits with 1 if a plan that the solver chose is off by more than 10%.
 """

@@ -58,3 +58,51 @@ def test_a_random_plan(job, tmp_path, name, seed):
         asked = {"pp": 2, "cp": 2, "ep": 1 if name == "llama" else 2, "schedules": True}
     plan = random_plan(graph_of(tmp_path, name), h100(4), seed, **asked, **TYPES)
     job.run("steps.compare", name, plan)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("llama", {"pp": 2, "cp": 2, "micro_batch": 2}),
+        ("balanced", {"ep": 4, "tp": 2, "target": "torch"}),
+        ("mistral", {"cp": 4}),
+        ("llama", {"micro_batch": 1, "zero": 3}),
+        ("qwen3_moe", {"pp": 2, "ep": 2, "micro_batch": 2}),
+    ],
+    ids=str,
+)
+@pytest.mark.sample(0, 1)
+def test_short_padded_and_packed_batches(job, tmp_path, name, recipe):
+    plan = sp.estimate(graph_of(tmp_path, name), h100(4), **recipe, **TYPES)
+    job.run("steps.compare_odd_batches", name, plan)
+
+
+def test_a_loss_of_the_callers_own(job, tmp_path):
+    plan = sp.estimate(graph_of(tmp_path, "llama"), h100(4), pp=2, micro_batch=2, **TYPES)
+    job.run("steps.compare_own_loss", plan)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "backend"),
+    [
+        ("llama", {"tp": 2, "zero": 3, "target": "torch"}, "aot_eager"),
+        ("llama", {"pp": 2, "micro_batch": 2, "zero": 1}, "aot_eager"),
+        ("llama", {"cp": 4, "recompute": "full"}, "aot_eager"),
+        ("qwen3_moe", {"ep": 4}, "aot_eager"),
+        ("qwen3_moe", {"ep": 4, "micro_batch": 1}, "aot_eager"),
+        ("qwen3_moe", {"ep": 4}, "inductor"),
+        ("llama", {"tp": 2, "zero": 3, "target": "torch"}, "inductor"),
+        ("llama", {"pp": 2, "micro_batch": 2, "zero": 1}, "inductor"),
+    ],
+    ids=str,
+)
+@pytest.mark.sample(0, 1)
+def test_a_compiled_module(job, tmp_path, name, recipe, backend):
+    plan = sp.estimate(graph_of(tmp_path, name), h100(4), **recipe, **TYPES)
+    job.run("steps.compare_compiled", name, plan, backend)
+
+
+@pytest.mark.parametrize(("fault", "named"), [("module", "model.norm"), ("batch", "input_ids")])
+def test_one_ranks_fault_is_refused_on_all(job, tmp_path, fault, named):
+    plan = sp.estimate(graph_of(tmp_path, "llama"), h100(4), pp=2, micro_batch=2, **TYPES)
+    assert all(named in error for error in job.run("steps.refusal", plan, fault))
