@@ -72,7 +72,7 @@ def test_one_step_moves_one_constant_and_is_priced_under_its_flags(calibrate, se
     )
     assert found.device.fit.compute_efficiency == pytest.approx(0.5, rel=0.005)
     assert slowed(found, "device", compute_efficiency=0.5) == SLOW_DEVICE
-    assert "don't determine them: network.efficiency, link.efficiency and device.launch" in output
+    assert "don't determine them: network.efficiency, link.efficiency, device.launch," in output
 
 
 def test_the_errors_printed_are_those_of_estimate_on_the_file(calibrate, seconds):

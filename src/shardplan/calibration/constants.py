@@ -24,6 +24,11 @@ class Constant:
     def __str__(self) -> str:
         return f"{self.table}.{self.key}"
 
+    @property
+    def is_a_rate(self) -> bool:
+        """Whether more of it makes things quicker."""
+        return self.key.endswith(("efficiency", "gain"))
+
     def of(self, cluster: Cluster) -> float:
         """Its value in a cluster."""
         return float(getattr(getattr(cluster, self.table).fit, self.field))
@@ -54,7 +59,7 @@ KERNELS = (
     Constant("device", "edge", "edge_elements", 0, 1e3, 50),
     Constant("device", "depth", "depth_elements", 0, 1e3, 50),
 )
-STEPS = (KERNELS[0], NETWORK[0], LINK[0], KERNELS[1])
+STEPS = (KERNELS[0], NETWORK[0], LINK[0], KERNELS[1], KERNELS[2], LINK[1], ALL_REDUCE_GAIN)
 
 
 def with_followers(cluster: Cluster, values: Mapping[Constant, float]) -> dict[Constant, float]:

@@ -104,7 +104,7 @@ def _devices(row: Row, recipe: dict[str, Any], cluster: Cluster) -> int:
 
 def _slowness(constant: Constant, cluster: Cluster) -> float:
     value = constant.of(cluster)
-    return 1 / value if constant.key.endswith("efficiency") else value
+    return 1 / value if constant.is_a_rate else value
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,8 +144,8 @@ def values_from_steps(
     for factor in _SLOWER:
         slopes = {}
         for constant in candidates:
-            value, is_share = constant.of(near), constant.key.endswith("efficiency")
-            slower = value / factor if is_share else value + constant.small
+            value = constant.of(near)
+            slower = value / factor if constant.is_a_rate else value + constant.small
             moved = with_values(near, {constant: slower})
             change = _slowness(constant, moved) - _slowness(constant, near)
             slopes[constant] = (_priced(steps, moved) - near_seconds) / change

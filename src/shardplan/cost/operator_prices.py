@@ -157,9 +157,8 @@ class OperatorPrices:
         for exchange in exchanges:
             totals[int(exchange.overlaps)] += exchange.runs * exchange.ns
         blocking_ns, ring_ns = totals
-        return np.asarray(
-            blocking_ns + exposed_ns(ring_ns, compute_ns, self._profile.exposed_share)
-        )
+        share = self._profile.exposed_on(self._device)
+        return np.asarray(blocking_ns + exposed_ns(ring_ns, compute_ns, share))
 
     def _all_reduces(self) -> Iterator[Exchange]:
         """They combine statistics, such as a softmax's sum, where their dimension is split."""

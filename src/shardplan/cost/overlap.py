@@ -46,6 +46,7 @@ class Overlap:
     def __init__(self, options: Options, prices: Sequence[OperatorPrices]) -> None:
         self._options, self._prices, self._step = options, prices, options.step
         self._profile = options.step.profile
+        self._exposed_share = self._profile.exposed_on(options.collective_costs.cluster.device)
 
     def of_parameter(
         self,
@@ -65,7 +66,7 @@ class Overlap:
         def waiting_ns(traffic_ns: Amount, compute_ns: Amount) -> Table:
             if not hides:
                 return np.asarray(traffic_ns)
-            return exposed_ns(traffic_ns, compute_ns, self._profile.exposed_share, first_share)
+            return exposed_ns(traffic_ns, compute_ns, self._exposed_share, first_share)
 
         usual_ns, once_ns = np.zeros(()), np.zeros(())
         for is_forward in (True, False):
@@ -96,11 +97,11 @@ class Overlap:
             compute_ns = self._layer_ns * trips / _TRIPS_TO_EXPERTS
         else:
             return traffic_ns
-        return exposed_ns(traffic_ns, compute_ns, self._profile.exposed_share)
+        return exposed_ns(traffic_ns, compute_ns, self._exposed_share)
 
     def between_chunks(self, crossing_ns: Table) -> Table:
         """For a transfer between interleaved stages. A chunk has two, and at least one layer."""
-        return exposed_ns(crossing_ns, self._layer_ns / 2, self._profile.exposed_share)
+        return exposed_ns(crossing_ns, self._layer_ns / 2, self._exposed_share)
 
     @cached_property
     def _floors_ns(self) -> Table:

@@ -29,6 +29,7 @@ class DeviceTable(msgspec.Struct):
     fp8_gain: Annotated[float, msgspec.Meta(ge=1, le=16)] | None = None
     fp4_gain: Annotated[float, msgspec.Meta(ge=0, le=32)] | None = None
     float32_share: _Share = None
+    exposed_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     power: _Quantity = None
     memory: _Quantity = None
     reserve: _Quantity = None
@@ -194,6 +195,7 @@ def _device(base: Device, table: DeviceTable) -> Device:
         fp8_gain=table.fp8_gain,
         float32_share=table.float32_share,
         fp4_gain=table.fp4_gain,
+        exposed_share=table.exposed_share,
         watts=_figure(units.parse_watts, table.power, "device.power"),
     )
 

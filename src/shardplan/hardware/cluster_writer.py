@@ -41,6 +41,7 @@ def _device_table(device: Device) -> DeviceTable:
         fp8_gain=device.fp8_gain,
         float32_share=device.float32_share,
         fp4_gain=device.fp4_gain,
+        exposed_share=device.exposed_share,
         power=f"{device.watts:.15g} W",
         memory=_size(device.memory_bytes),
         reserve=_size(device.reserve_bytes),

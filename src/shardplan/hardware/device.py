@@ -36,6 +36,8 @@ class Device:
     float32_share: float = 1 / 16  # the rate of float32 matmuls, without TF32, over bfloat16's
     fp4_gain: float = 0.0  # the same for NVFP4; 0 where it has neither that nor MXFP8
     watts: float = 0.0  # its power limit; 0 where that is not known to slow it
+    # The least share of overlapped traffic that slows its compute: 1 where the same cores do both.
+    exposed_share: float = 0.0
 
     @property
     def usable_bytes(self) -> int:

@@ -28,6 +28,6 @@ MEGATRON_RUNS = (
     MeasuredRuns((0.89, 1.20), _HOPPER + _BLACKWELL, 2 / 3, has_experts=True),
 )
 TORCHTITAN_RUNS = (MeasuredRuns((0.92, 1.14), _HOPPER, 1 / 3),)
-SERVING_RUNS = (MeasuredRuns((0.88, 1.14), (*_HOPPER, "B200"), 1 / 2, decodes=True),)
+SERVING_RUNS = (MeasuredRuns((0.87, 1.13), (*_HOPPER, "B200"), 1 / 2, decodes=True),)
 # With no target, kernels and collectives are priced as torchtitan's, or as a serving engine's.
 DEFAULT_RUNS = (*TORCHTITAN_RUNS, *SERVING_RUNS)

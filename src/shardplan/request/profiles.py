@@ -98,6 +98,10 @@ class Profile:
     # Whether a step with prompts also decodes, so that both share one reading of the weights.
     mixes_prompts: bool = True
 
+    def exposed_on(self, device: Device) -> float:
+        """The share of overlapped traffic that never hides on this device."""
+        return max(self.exposed_share, device.exposed_share)
+
     def step_tokens_on(self, device: Device) -> int:
         """The tokens of prompts that one step takes on this device."""
         smaller = (n for size, n in self.step_tokens_under if device.memory_bytes < size * GIB)

@@ -26,7 +26,7 @@ class Timeline(NamedTuple):
 def prefetching(graph: Graph, blocks: Sequence[Block], request: Request) -> list[tuple[int, int]]:
     """For each operator, the first and the last during which its parameters may be in flight.
 
-    An engine with buckets works a layer ahead, or outside the layers, one matmul ahead.
+    An engine with buckets works a layer ahead, or in a model without layers, one matmul ahead.
     """
     if not request.profile.bucket_bytes:
         return []
@@ -34,9 +34,12 @@ def prefetching(graph: Graph, blocks: Sequence[Block], request: Request) -> list
     if sum(block.name is not None for block in blocks) > 1:
         padded = [blocks[0], *blocks, blocks[-1]]
         for before, block, after in zip(padded, blocks, padded[2:], strict=False):
-            if block.name:
-                size = block.end - block.start
-                windows[block.start : block.end] = [(before.start, after.end - 1)] * size
+            for at in range(block.start, block.end):
+                early, late = windows[at]
+                if block.name:
+                    windows[at] = before.start, after.end - 1
+                elif before.name and early < block.start:  # such as the output head
+                    windows[at] = before.start, late
     return windows
 
 

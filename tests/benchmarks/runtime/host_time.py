@@ -55,9 +55,7 @@ def main(folder):
     }
     rounds = [{name: timed(step) for name, step in steps.items()} for _ in range(ROUNDS)]
     seconds = {name: statistics.median(each[name] for each in rounds) for name in steps}
-    print(
-        "| Step | Host's time | Against `fully_shard` | Launches | As listed |\n|---|---|---|---|---|"
-    )
+    print("| Step | Host's time | Ratio | Launches | As listed |\n|---|---|---|---|---|")
     print(f"| `fully_shard` | {seconds['`fully_shard`'] * 1e3:.0f} ms | | | |")
     failed = False
     for name, plan in plans.items():
@@ -65,7 +63,9 @@ def main(folder):
             steps[name]()
         ratio, is_listed = seconds[name] / seconds["`fully_shard`"], seen.counts == listed(plan)
         print(
-            f"| {name} | {seconds[name] * 1e3:.0f} ms | {ratio:.2f} | {seen.launches} | {is_listed} |"
+            f"| {name} | {seconds[name] * 1e3:.0f} ms | {ratio:.2f} | {seen.launches} |",
+            is_listed,
+            "|",
         )
         failed |= ratio > 1 or not is_listed
     return failed

@@ -1,4 +1,4 @@
-"""How long Llama-8B's step waits for delayed collectives, against the communication that was priced.
+"""How long Llama-8B's step waits for delayed collectives, against the time that was priced.
 
     python -m tests.benchmarks.runtime.stalls
 
@@ -60,7 +60,10 @@ class Events(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         if DTensor in types:
             return NotImplemented
-        result, name = function(*arguments, **keywords or {}), function.__name__.partition(".")[0]
+        result, name = (
+            function(*arguments, **keywords or {}),
+            function.__name__.partition(".")[0].rstrip("_"),
+        )
         given, made = (
             [x for x in tree_leaves(e) if torch.is_tensor(x)] for e in (arguments, result)
         )
@@ -90,10 +93,9 @@ class Events(TorchDispatchMode):
 
 
 def stalls(planner, devices, asked):
-    graph, prices = (
-        sp.load("llama3-8b", batch=devices, seq=2048),
-        replace(COMPILED, exposed_share=0),
-    )
+    """Those found, those priced, and the whole step."""
+    graph = sp.load("llama3-8b", batch=devices, seq=2048)
+    prices = replace(COMPILED, exposed_share=0)
     plan = planner(graph, h100(devices), target="torch", framework=prices, **asked)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=devices)
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -102,17 +104,16 @@ def stalls(planner, devices, asked):
             sp.forward_backward(step.model, **step.inputs)
     dist.destroy_process_group()
     kinds = plan.seconds_by_kind
-    return seen.stalled_seconds(kinds["compute"] + kinds["recomputation"]), kinds["communication"]
+    found = seen.stalled_seconds(kinds["compute"] + kinds["recomputation"])
+    return found, kinds["communication"], plan.step_seconds
 
 
 if __name__ == "__main__":
-    print("| Plan | Stalls | Priced | Difference |\n|---|---|---|---|")
+    print("| Plan | Step | Stalls | Priced | Difference |\n|---|---|---|---|---|")
     errors = []
     for name, case in CASES.items():
-        found, priced = stalls(*case)
+        found, priced, step = stalls(*case)
         errors.append(found / priced - 1)
-        print(
-            f"| {name} | {found * 1e3:.1f} ms | {priced * 1e3:.1f} ms | {errors[-1]:+.0%} |",
-            flush=True,
-        )
+        times = " | ".join(f"{each * 1e3:.1f} ms" for each in (step, found, priced))
+        print(f"| {name} | {times} | {errors[-1]:+.0%} |", flush=True)
     sys.exit(max(map(abs, errors)) > MOST_ERROR)

@@ -16,7 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from shardplan.engines.sizes import input_names
 from shardplan.engines.torch.entry import forward_backward, to_torch
 from shardplan.engines.torch.running.runtime import runtime_of
-from shardplan.engines.torch.shards.ranks import this_device
+from shardplan.engines.torch.shards.ranks import this_device, unobserved
 from shardplan.engines.torch.shards.weights import torch_dtype
 from shardplan.errors import ShardplanError
 from shardplan.extras import require
@@ -73,7 +73,9 @@ class RandomStep:
     def __init__(self, plan: PlanRecord) -> None:
         request = plan._context.request
         torch.manual_seed(0)
-        self.model = self._called = to_torch(plan, _module_of(plan))
+        with unobserved():
+            module = _module_of(plan)
+        self.model = self._called = to_torch(plan, module)
         self.inputs, self.optimizer = _random_inputs(plan, self.model), None
         if request.optimizer:
             if request.optimizer not in _OPTIMIZERS:
@@ -92,7 +94,7 @@ class RandomStep:
         if self.optimizer is None:
             with torch.no_grad():
                 for inputs in self._micro_batches():
-                    model(**inputs)
+                    model.forward(**inputs)  # the tracker's hooks fail on frozen weights
             return
         forward_backward(model, **self.inputs)
         self.optimizer.step()

@@ -30,7 +30,10 @@ class Collectives(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         if DTensor in types:
             return NotImplemented
-        result, name = function(*arguments, **keywords or {}), function.__name__.partition(".")[0]
+        result, name = (
+            function(*arguments, **keywords or {}),
+            function.__name__.partition(".")[0].rstrip("_"),
+        )
         if "c10d" in function.namespace and name not in ("wait_tensor", "_wrap_tensor_autograd"):
             size = _resolve_process_group(arguments[-1]).size()
             self.launches += 1

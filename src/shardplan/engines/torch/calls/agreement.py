@@ -29,7 +29,9 @@ def refusing_together() -> Iterator[None]:
         yield
         return
     number = next(_MEETINGS.setdefault(dist.group.WORLD, itertools.count()))
-    store = dist.PrefixStore(f"shardplan/{number}", dist.distributed_c10d._get_default_store())
+    store = torch._C._distributed_c10d.PrefixStore(
+        f"shardplan/{number}", dist.distributed_c10d._get_default_store()
+    )
     try:
         yield
     except ShardplanError as error:

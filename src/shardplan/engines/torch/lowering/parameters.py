@@ -82,7 +82,10 @@ class Parameters:
         return planned.to_shared if is_shared else self._uses[name][0].read.redistributions
 
     def _buckets(self) -> list[list[str]]:
-        """One that is half full ends with its layer, so as not to take the next one's early."""
+        """Each is as near to the priced size as can be.
+
+        One that is half full ends with its layer, so as not to take the next one's early.
+        """
         most_bytes, blocks = self._execution.bucket_bytes, self._execution.pipeline.blocks
         block_of = [n for n, each in enumerate(blocks) for _ in range(each.start, each.end)]
         buckets: list[list[str]] = []
@@ -94,7 +97,7 @@ class Parameters:
             size = math.prod(weight.shape) * weight.compute_dtype.itemsize
             block = block_of[min(uses[0].moment, len(block_of) - 1)]
             bucket, held, last_block = filling.get(key, ([], math.inf, block))
-            if held + size > most_bytes or (block != last_block and 2 * held >= most_bytes):
+            if held + size / 2 > most_bytes or (block != last_block and 2 * held >= most_bytes):
                 buckets.append(bucket := [])
                 held = 0
             bucket.append(name)

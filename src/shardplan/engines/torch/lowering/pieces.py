@@ -6,12 +6,14 @@ graph's order says.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.graph import _BoxedCodeGen
+from torch.utils._pytree import tree_leaves
 
 from shardplan.engines.torch.lowering.recording import Key, Phase, Recorded
 
@@ -19,7 +21,11 @@ Store = dict[str, Any]
 # It takes a list of values, which it empties, and returns others.
 Code = Callable[[list[Any]], Sequence[Any]]
 
-_AGAIN = torch.ops.shardplan.again.default
+_AGAIN, _COLLECTIVES = torch.ops.shardplan.again.default, torch.ops._c10d_functional
+_IN_PLACE = {
+    _COLLECTIVES.all_reduce.default: _COLLECTIVES.all_reduce_.default,
+    _COLLECTIVES.all_reduce_coalesced.default: _COLLECTIVES.all_reduce_coalesced_.default,
+}
 # A tensor's method takes a third of the time to call. These take their operator's own arguments.
 _AS_METHODS = """view.default _unsafe_view.default t.default transpose.int permute.default
 unsqueeze.default select.int split.Tensor mul.Tensor mul_.Tensor add.Tensor add_.Tensor div.Tensor
@@ -51,19 +57,50 @@ class Piece:
         reads, writes = list(dict.fromkeys(read)), list(filter(is_needed, nodes))
         self.reads, self.writes = ([node.name for node in each] for each in (reads, writes))
         self._frees = [node.name for node in reads if not is_needed(node)]
-        graph = fx.Graph()
+        self._parts, self._kept, self._marks_repeats = (reads, nodes, writes), kept, marks_repeats
+
+    @cached_property
+    def code(self) -> Code:
+        """For a compiler, which decides for itself what to do in place."""
+        return self._generated(lambda node: node.target)
+
+    @cached_property
+    def _eager_code(self) -> Code:
+        """An all-reduce writes over what nothing else reads, where it would first make a copy."""
+        own = set(self._parts[1]) - self._kept
+
+        def is_spare(node: fx.Node) -> bool:
+            schema = getattr(node.target, "_schema", None)
+            if not (node in own and len(node.users) == 1 and schema) or schema.is_mutable:
+                return False
+            is_view = schema.returns[0].alias_info or schema.name == "aten::_unsafe_view"
+            return (
+                is_spare(node.all_input_nodes[0]) if is_view else schema.name.startswith("aten::")
+            )
+
+        def target(node: fx.Node) -> Any:
+            if node.target not in _IN_PLACE:
+                return node.target
+            given, operands = tree_leaves(node.args[0]), node.all_input_nodes
+            are_spare = len(given) == len(operands) and all(map(is_spare, operands))
+            return _IN_PLACE[node.target] if are_spare else node.target
+
+        return self._generated(target)
+
+    def _generated(self, target: Callable[[fx.Node], Any]) -> Code:
+        (reads, nodes, writes), graph = self._parts, fx.Graph()
         graph.set_codegen(_BoxedCodeGen())
         copies = {node: graph.placeholder(node.name) for node in reads}
         for node in nodes:
-            arguments, keywords = fx.map_arg((node.args, node.kwargs), copies.__getitem__)  # type: ignore[misc, union-attr]
-            if node.target is _AGAIN and not marks_repeats:
-                copies[node] = arguments[0]  # type: ignore[index, assignment]
+            arguments, keywords = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+            if node.target is _AGAIN and not self._marks_repeats:
+                copies[node] = arguments[0]  # type: ignore[assignment]
             elif (method := _METHODS.get(node.target)) and isinstance(node.args[0], fx.Node):
                 copies[node] = graph.call_method(method, arguments, keywords)
             else:
-                copies[node] = graph.create_node(node.op, node.target, arguments, keywords)
+                copies[node] = graph.create_node(node.op, target(node), arguments, keywords)
         graph.output([copies[node] for node in writes])
-        self.code: Code = fx.GraphModule({}, graph).forward
+        return fx.GraphModule({}, graph).forward
 
     def run(self, store: Store, code: Code | None = None) -> None:
         """`code` is a compiled form of its own."""
@@ -75,7 +112,7 @@ class Piece:
     def _quickly(self, values: list[Any]) -> Sequence[Any]:
         """Autograd has no part in it, so it need not note which tensors are views."""
         with torch._C._AutoDispatchBelowADInplaceOrView():
-            return self.code(values)
+            return self._eager_code(values)
 
 
 def in_phases(recorded: Recorded, first: Phase, last: Phase, **options: bool) -> Piece:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -136,7 +136,7 @@ class Recording:
         recorded, graph = self.recorded, self.tracer.graph
         for node, salt in self._salts.items():
             node.args, node.target = (
-                (recorded.inputs[SEED], salt, node.target, *node.args),
+                (recorded.inputs[SEED], salt, cast(Any, node.target), *node.args),
                 with_seed,
             )
         named = {*recorded.inputs.values(), *recorded.results.values(), *recorded.origins.values()}

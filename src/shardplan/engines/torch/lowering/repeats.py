@@ -62,7 +62,7 @@ class Repeats(TorchDispatchMode):
         if not (tensors and all(isinstance(x, FakeTensor) for x in tensors)):
             return
         slot = get_proxy_slot(tensors[0], self._tracer, None)
-        node = slot and slot.proxy.node
+        node: Any = slot and slot.proxy.node
         node = node.args[0] if node and node.target is operator.getitem else node
         is_in_place = function._schema.is_mutable
         if node and node.target is function and not (is_in_place and made is not given[0]):

@@ -53,7 +53,7 @@ def owner_of(key: Key, parameters: Mapping[str, Tensor], call: Call) -> Tensor:
     if isinstance(key[1], str):
         return parameters[key[1]]
     value, _ = cast(tuple[Value, object], key[1])
-    return parameters[value.name] if value.parameter else call.shards[value].x
+    return parameters[str(value.name)] if value.parameter else call.shards[value].x
 
 
 def like_owner(gradient: Tensor, owner: Tensor) -> Tensor:

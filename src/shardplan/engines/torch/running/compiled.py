@@ -49,7 +49,7 @@ class _Passes(torch.autograd.Function):
         constants = program.recorded.constants.items()
         store = {name: torch.ops.aten.lift_fresh_copy(x) for name, x in constants}
         store |= program.store(dict(zip(keys, tensors, strict=True)))
-        whole.forward.run(store)
+        whole.forward.run(store, whole.forward.code)
         outputs = [each.detach() for each in program.results(store, "output").values()]
         kept = {name: store[name] for name in whole.backward.reads if name in store}
         ctx.whole, ctx.keys, ctx.names = (
@@ -70,7 +70,7 @@ class _Passes(torch.autograd.Function):
         program, sums = ctx.whole.program, dict[Key, Tensor]()
         store = dict(zip(ctx.names, ctx.saved_tensors, strict=True)) | ctx.sizes
         store |= program.store({("tangent", n): x.contiguous() for n, x in enumerate(gradients)})
-        ctx.whole.backward.run(store)
+        ctx.whole.backward.run(store, ctx.whole.backward.code)
         for owner, gradient in program.results(store, "gradient").items():
             key: Key = "master", owner
             if not isinstance(owner, str):

@@ -97,9 +97,11 @@ def _compiled(piece: Piece, compiler: Compiler) -> Code:
     The call is made from code of its own, because compiled forms are kept by their code.
     """
 
+    code = piece.code
+
     def whole(*values: Any) -> Any:
         with reading_sizes():
-            return piece.code(list(values))
+            return code(list(values))
 
     graph = fx.Graph()
     values = tuple(graph.placeholder(name) for name in piece.reads)

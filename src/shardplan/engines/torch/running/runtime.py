@@ -1,4 +1,4 @@
-"""What a sharded module holds besides its tensors: its plan, and a program for each kind of call."""
+"""What a sharded module holds besides tensors: its plan, and a program for each kind of call."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -25,7 +25,7 @@ def cluster_at_hand() -> Cluster:
     tables: dict[str, Any] = {"devices": ranks, "per_node": per_node}
     if device.type == "cpu":
         memory = require("psutil", "transformers", "Trainer").virtual_memory().total // per_node
-        tables["device"] = _CPU | {"memory": f"{memory}B", "approximate": True}
+        tables["device"] = _CPU | {"memory": f"{memory}B", "exposed_share": 1, "approximate": True}
         tables |= {"link": {"bandwidth": "2GB/s"}, "network": {"bandwidth": "10Gb/s"}}
         return cluster_from(tables, Cluster)
     found = torch.get_device_module(device.type).get_device_properties(device)
