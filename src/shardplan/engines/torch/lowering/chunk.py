@@ -45,7 +45,10 @@ def lower(
             lowering.backward()
         layouts.extend(lowering.edges.layouts)
 
-    return Lowered(record(step), layouts)
+    recorded = record(step)
+    if job.defers_loss and not job.chunk.sent:
+        recorded.leave_unawaited(("output", 0))
+    return Lowered(recorded, layouts)
 
 
 def is_loss_in_chunks(execution: ExecutionPlan, job: Job) -> bool:

@@ -44,6 +44,7 @@ class Job(NamedTuple):
     learners: Collection[str]  # the parameters that get gradients
     outputs: tuple[Value, ...]
     accumulates: bool  # gradients, over several micro-batches
+    defers_loss: bool  # the caller waits for any all-reduce that its one output ends in
     at_once: Unplanned | None  # with the module's buffers, unless they are fake
 
 

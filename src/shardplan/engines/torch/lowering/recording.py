@@ -71,6 +71,16 @@ class Recorded:
     landings: list[list[Key]] = field(default_factory=list)  # gradients that are ready together
     sums: set[fx.Node] = field(default_factory=set)  # of two terms of a gradient
 
+    def leave_unawaited(self, key: Key) -> None:
+        """If a result is only a view of what a collective gives, drop the wait for that."""
+        node = self.results[key]
+        while node.target is _ATEN.view.default and len(node.all_input_nodes[0].users) == 1:
+            node = node.all_input_nodes[0]
+        if node.target is torch.ops._c10d_functional.wait_tensor.default:
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            node.graph.erase_node(node)
+            del self.phases[node]
+
 
 class Recording:
     """What the code that is being recorded says about its graph."""

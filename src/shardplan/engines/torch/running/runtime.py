@@ -126,19 +126,26 @@ class Runtime:
         return Call(binding, {value: self._shard(binding, value, x) for value, x in given.items()})
 
     def programs(
-        self, call: Call, learners: frozenset[str], outputs: tuple[Value, ...], accumulates: bool
+        self,
+        call: Call,
+        learners: frozenset[str],
+        outputs: tuple[Value, ...],
+        accumulates: bool,
+        defers_loss: bool = False,
     ) -> list[Program]:
         """Return one for each of this stage's chunks."""
         arguments = {
             value: Argument(Spec.of(x), layout, x.requires_grad and torch.is_grad_enabled())
             for value, (x, layout) in call.shards.items()
         }
-        key = call.binding, learners, outputs, accumulates, *arguments.values()
+        key = call.binding, learners, outputs, accumulates, defers_loss, *arguments.values()
         if (programs := self._programs.pop(key, None)) is None:
             held = (*self.parameters().values(), *(shard.x for shard in call.shards.values()))
             at_once = None if any(map(is_fake, held)) else self.at_once(call)
             jobs = (
-                Job(call.binding, c, arguments, learners, outputs, accumulates, at_once)
+                Job(
+                    call.binding, c, arguments, learners, outputs, accumulates, defers_loss, at_once
+                )
                 for c in self.chunks
             )
             programs = [
