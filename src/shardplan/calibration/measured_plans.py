@@ -19,13 +19,14 @@ from shardplan.calibration.measurements import Vector
 from shardplan.calibration.table import Row
 from shardplan.errors import ShardplanError
 from shardplan.hardware.cluster import Cluster
+from shardplan.hardware.names import preset_key, sibling_preset
 from shardplan.result.record import PlanRecord
 from shardplan.result.restore import restored
 from shardplan.result.stage_readout import StageReadout
 
 # `stage` is filled in if one rank of that stage ran alone.
-PLAN_COLUMNS = ("plan", "plan_hash", "stage")
-_HEADER = ["model", *PLAN_COLUMNS, "step_seconds", "notes"]
+PLAN_COLUMNS = ("plan", "plan_hash", "stage", "device")
+_HEADER = ["model", *PLAN_COLUMNS, "step_seconds"]
 
 
 def predicted(plan: PlanRecord, stage: int | None) -> tuple[float, int]:
@@ -56,8 +57,14 @@ class PlanTime:
         )
 
 
-def plan_time(row: Row, folder: Path) -> PlanTime:
+def plan_time(row: Row, folder: Path, cluster: Cluster) -> PlanTime:
     """Read a row whose plan's path starts from a folder."""
+    device, wanted = row.cells.get("device"), preset_key(cluster.device.name)
+    if device and wanted and wanted not in (preset_key(device), sibling_preset(device)):
+        raise ShardplanError(
+            f"it was measured on {device}, and not on {cluster.device.name}; give --cluster that"
+            " device, or remove this row"
+        )
     plan = Plan.load(path := folder / row.cells["plan"])
     if row.cells.get("plan_hash", "").lower() not in ("", _hash_of(plan)):
         raise ShardplanError(
@@ -85,7 +92,7 @@ def add_row(path: Path, plan_path: Path, time: PlanTime, device: str) -> None:
     relative = os.path.relpath(plan_path.resolve(), path.resolve().parent)
     assert time.plan._context.config
     model, stage = time.plan._context.config["model_type"], "" if time.stage is None else time.stage
-    row = [model, f"./{relative}", _hash_of(time.plan), stage, f"{time.seconds[0]:.6e}", device]
+    row = [model, f"./{relative}", _hash_of(time.plan), stage, device, f"{time.seconds[0]:.6e}"]
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows([*earlier_rows(path), row])
     files.write(path, text.getvalue().encode())
 

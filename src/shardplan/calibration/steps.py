@@ -64,7 +64,7 @@ def read_step_table(path: files.PathLike, cluster: Cluster) -> list[Series]:
                 refusal = unknown("column", strange[0], _COLUMNS)
                 raise ShardplanError(f"{refusal} (to leave it unread, name it notes)")
             if "plan" in row.cells:
-                steps.append(plan_time(row, Path(path).parent))
+                steps.append(plan_time(row, Path(path).parent, cluster))
                 continue
             recipe, seconds = _recipe(row), np.array([row.number("step_seconds")])
             devices = _devices(row, recipe, cluster)

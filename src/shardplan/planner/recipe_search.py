@@ -173,12 +173,12 @@ class RecipeSearch:
             ways[-1] += " with fewer pins or flags"
         if request.memory_limit_bytes < self._tables.cluster.device.usable_bytes:
             ways.append("with more --memory")
-        needed, room = engine.fit(nearest)
+        needed, room, _ = fit = engine.fit(nearest)
         return NoPlanFitsError(
             f"this plan doesn't fit {engine.title}; no recipe that it can express fits in {limit}"
             f" per device. The nearest recipe ({str(nearest.recipe) or 'one device'}) needs"
-            f" {show_bytes(needed, round_up=True)} per device, where it has {show_bytes(room)}."
-            f" {engine.counted} Plan again {', or '.join(ways)}",
+            f" {show_bytes(needed, round_up=True)} per device{fit.when}, where it has"
+            f" {show_bytes(room)}. {engine.counted} Plan again {', or '.join(ways)}",
             needed,
         )
 

@@ -192,7 +192,7 @@ def _memory(plan: PlanRecord) -> Iterator[str]:
         yield "GiB: " + ", ".join(f"{kind} {size / GIB:,.2f}" for kind, size in kinds.items())
     else:
         yield ", ".join(f"{kind} {show_bytes(size)}" for kind, size in kinds.items())
-    if (fit := plan._context.fit) and fit != (plan.peak_memory_bytes, limit):
-        title, (needed, room) = plan._context.request.engine.title, map(show_bytes, fit)
-        text = f"its own budget, {title} needs {needed} of {room}."
+    if (fit := plan._context.fit) and fit[:2] != (plan.peak_memory_bytes, limit):
+        title, (needed, room) = plan._context.request.engine.title, map(show_bytes, fit[:2])
+        text = f"its own budget, {title} needs {needed} of {room}{fit.when}."
         yield f"By {text}" if fit.spare_bytes >= 0 else f"Doesn't fit: by {text}"

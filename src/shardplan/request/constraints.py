@@ -16,8 +16,9 @@ Auto = Literal["auto"]
 
 DEGREES = ("dp", "tp", "cp", "ep")
 _STAGING = ("pp", "virtual_stages")
-_MATTER_AT_ONE = ("micro_batch", "expert_tp")
-COUNTS = (*DEGREES, *_STAGING, *_MATTER_AT_ONE)
+# Unlike a degree of 1, a size of 1 differs from leaving its flag out.
+_SIZES = ("micro_batch", "expert_tp")
+COUNTS = (*DEGREES, *_STAGING, *_SIZES)
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Constraints:
     def flags(self) -> str:
         """The fixed counts as they are typed, less those that a plain step has."""
         counts = self.fixed.items()
-        flags = [f"{spelled(f)} {n}" for f, n in counts if n > 1 or f in _MATTER_AT_ONE]
+        flags = [f"{spelled(f)} {n}" for f, n in counts if n > 1 or f in _SIZES]
         if self.schedule in SCHEDULES:
             flags.append(f"--schedule {self.schedule}")
         return " ".join(flags)
@@ -52,7 +53,7 @@ class Constraints:
     @property
     def shapes_matmuls(self) -> bool:
         """Whether matmuls must split as a recipe does."""
-        return not self.fixed.keys().isdisjoint([*DEGREES, *_MATTER_AT_ONE])
+        return not self.fixed.keys().isdisjoint([*DEGREES, *_SIZES])
 
 
 def checked_constraints(graph: Graph, engine: Engine, options: Mapping[str, object]) -> Constraints:

@@ -41,7 +41,7 @@ class Profile:
     # The host's time from launching one matmul to the next. The device waits out the difference.
     host_seconds: float = 0.0
     # Whether a training step is replayed as a CUDA graph, which needs no host. One with experts
-    # can't be, since the host reads the sizes of their all-to-all.
+    # isn't, since the host reads the sizes of any all-to-all.
     replays_steps: bool = False
     # What each transfer between two stages adds, by draining the device's queue.
     handover_seconds: float = 0.0
@@ -167,7 +167,8 @@ SERVING = replace(
     prompt_layer_seconds=6.25e-4,
     step_tokens=8192,  # assumed: a usual budget for chunked prefill
 )
-# See `get_batch_defaults` in vllm/engine/arg_utils.py.
+# Exports set the step's size. Its own default is larger from 160 GiB and smaller on an A100: see
+# `get_batch_defaults` in vllm/engine/arg_utils.py.
 VLLM = replace(SERVING, title="vLLM", step_tokens_under=((70, 2048),))
 # See sglang/srt/arg_groups: `enable_mixed_chunk`, and `chunked_prefill_size` in memory_hook.py.
 SGLANG = replace(

@@ -98,11 +98,17 @@ class Fit(NamedTuple):
 
     needed_bytes: int
     room_bytes: int
+    is_at_start_up: bool = False  # if that takes more than a step
 
     @property
     def spare_bytes(self) -> int:
         """Negative if it doesn't fit."""
         return self.room_bytes - self.needed_bytes
+
+    @property
+    def when(self) -> str:
+        """Words to follow the bytes that it needs."""
+        return " at start-up" if self.is_at_start_up else ""
 
 
 class RecipeEngine(Engine, ABC):

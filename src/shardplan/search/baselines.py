@@ -79,7 +79,7 @@ def recipe_of(space: Space, candidate: Candidate, mask: Mask, schedule: Schedule
         recompute=mask.recompute or "none",
         sequence_parallel=degrees["tp"] == 1 or space.sizes.decodes or bool(is_sequence_parallel),
         schedule=schedule.name if schedule.name in SPLIT_BACKWARD else None,
-        expert_tp=1 if candidate.is_folded and degrees["dp"] % degrees["ep"] == 0 else None,
+        expert_tp=1 if candidate.has_whole_experts and degrees["dp"] % degrees["ep"] == 0 else None,
     )
 
 

@@ -34,6 +34,11 @@ class Candidate(NamedTuple):
         """Whether the experts are dealt out over the devices of `tp` or `cp`."""
         return any(purpose in FOLDED.values() for purpose in self.purposes or ())
 
+    @property
+    def has_whole_experts(self) -> bool:
+        """Whether they are dealt out over the devices of `tp`, which would otherwise slice them."""
+        return FOLDED["tp"] in (self.purposes or ())
+
     def degrees(self) -> dict[str, int]:
         """Under a recipe: dp, tp, cp and ep."""
         sizes, purposes, folded = dict.fromkeys(DEGREES, 1), self.purposes or (), 1
@@ -152,7 +157,7 @@ class Space:
         for candidate in plain:
             degrees = candidate.degrees()
             if asked.expert_tp in (None, "auto", degrees["tp"]):
-                yield candidate
+                yield from self._over_sequence(candidate)
             widest = degrees["ep"] * degrees["tp"] * degrees["cp"]
             ep = asked.fixed.get("ep", 1 if self.sizes.decodes else widest)
             if not self.sizes.experts or ep == 1 or asked.expert_tp not in (None, "auto", 1):
@@ -160,6 +165,17 @@ class Space:
             is_chosen = asked.expert_tp is not None and degrees["tp"] > 1
             if (is_chosen or degrees["dp"] % ep) and (folded := self._folded(candidate, ep)):
                 yield folded
+
+    def _over_sequence(self, candidate: Candidate) -> Iterator[Candidate]:
+        """In training, an `ep` that can take all the devices of `cp` does, as in engines."""
+        degrees = candidate.degrees()
+        may_fold = self.sizes.experts and not self.sizes.decodes and degrees["cp"] > 1
+        if not may_fold or degrees["ep"] % degrees["cp"] or self.mesh:
+            yield candidate
+        purposes = tuple(FOLDED[p] if p == "cp" else p for p in candidate.purposes or ())
+        degrees = (folded := candidate._replace(purposes=purposes)).degrees()
+        if may_fold and degrees["dp"] % degrees["ep"] == 0 and not self.sizes.faults(**degrees):
+            yield folded
 
     def _folded(self, candidate: Candidate, ep: int) -> Candidate | None:
         """With the axes of `tp` and `cp` given to the experts, if that makes `ep` ways."""

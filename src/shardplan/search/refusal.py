@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
 from shardplan.errors import ShardplanError
@@ -44,7 +44,7 @@ def _nearest(space: Space, asked: Constraints) -> list[dict[str, Any]]:
         for schedule in space.schedules(looser, candidate.stages, candidate.micro_batches):
             every = candidate.degrees() | {"micro_batch": space.micro_batch(candidate) or 1}
             every |= {"pp": schedule.stages, "virtual_stages": schedule.virtual_stages}
-            every["expert_tp"] = 1 if candidate.is_folded else every["tp"]
+            every["expert_tp"] = 1 if candidate.has_whole_experts else every["tp"]
             flags = {flag: every[flag] for flag in fixed}
             distances[tuple(flags.items())] = (
                 bool(space.sizes.sequence_fault(flags.get("tp", 1) * flags.get("cp", 1))),
@@ -61,12 +61,18 @@ def _why_no_schedule(space: Space, asked: Constraints, dp: int) -> str:
     return f"{flag} needs {_NEEDS[str(asked.schedule)]}, and this step has {has}"
 
 
-def _expert_tp_fault(space: Space, recipe: Recipe) -> str | None:
-    flag, (dp, tp, cp, ep) = f"--expert-tp {recipe.expert_tp}", astuple(recipe)[:4]
+def _expert_tp_fault(space: Space, recipe: Recipe, knows_tp: bool) -> str | None:
+    flag, dp, tp, ep = f"--expert-tp {recipe.expert_tp}", recipe.dp, recipe.tp, recipe.ep
+    if recipe.expert_tp is None:
+        return None
+    if not space.sizes.experts:
+        return f"{flag} is for experts, and the model has none"
     if recipe.expert_tp not in (1, tp):
-        return f"{flag} is neither 1 nor --tp {tp}"
-    if recipe.expert_tp == 1 < tp and not space.sizes.folded_over(dp, tp, cp, ep):
-        return f"{flag} needs an --ep that takes all the devices of --tp {tp}"
+        if knows_tp:
+            return f"{flag} is neither 1 nor --tp {tp}"
+        return f"{flag} needs --tp {recipe.expert_tp}, which these flags and devices don't allow"
+    if recipe.expert_tp == 1 < tp and not space.sizes.folded_over(dp, tp, recipe.cp, ep):
+        return f"{flag} needs an --ep that equals --tp {tp}, or is a multiple of --tp x --cp"
     if recipe.expert_tp != 1 and dp % ep:
         return f"{flag} needs the devices of --tp, which --ep {ep} takes beyond --dp {dp}"
     return None
@@ -85,7 +91,7 @@ def _why_not(space: Space, asked: Constraints) -> str:
     recipe = replace(Recipe(dp=devices // product if knows_dp else fixed.get("ep", 1)), **fixed)  # type: ignore[arg-type]
     if faults := sizes.faults(recipe.dp, recipe.tp, recipe.cp, recipe.ep):
         return " and ".join(faults)
-    if fault := "expert_tp" in fixed and _expert_tp_fault(space, recipe):
+    if fault := _expert_tp_fault(space, recipe, "tp" in fixed):
         return fault
     if size := recipe.micro_batch:
         if sizes.batch is None:

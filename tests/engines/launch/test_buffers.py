@@ -54,7 +54,7 @@ def test_sglang_loads_wide_weights_before_it_quantises_them():
     assert sp.estimate(graph, cluster, target="vllm", **asked).fits
     plan = sp.estimate(graph, cluster, target="sglang", **asked)
     assert not plan.fits and plan._context.fit.needed_bytes == 2 * plan.parameter_count
-    with pytest.raises(sp.NoPlanFitsError, match="a checkpoint stored in FP8"):
+    with pytest.raises(sp.NoPlanFitsError, match=r"at start-up.*the config of an FP8 checkpoint"):
         sp.plan(graph, cluster, target="sglang", **asked)
 
 
@@ -83,3 +83,32 @@ def test_torchtitan_waits_for_its_host_only_without_cuda_graphs(tmp_path, device
     )
     matmuls = 3 * 2 * 7  # three kernels for each of two layers' seven, at least
     assert own > matmuls * CURRENT_TORCHTITAN.host_seconds > quick if waits else own == quick
+
+
+def test_mxfp8_weights_need_no_buffer_of_their_own_at_start_up():
+    graph, asked = (
+        sp.load("llama3-70b", batch=512, seq=4096),
+        {"tp": 2, "zero": 1, "micro_batch": 1},
+    )
+    asked |= {"recompute": "full", "target": "megatron"}
+    narrow, wide = (
+        sp.estimate(graph, sp.Cluster.preset("b200:128"), precision=each, **asked)
+        for each in ("mxfp8", "bf16-mixed")
+    )
+    assert narrow.fits and not wide.fits and "at start-up." in " ".join(str(wide).split())
+
+
+def test_sglang_blames_loading_only_if_that_is_all_that_fails(tmp_path):
+    with pytest.raises(sp.NoPlanFitsError) as refusal:
+        sp.plan(llama(tmp_path), h100(1), decode=True, context=64, memory="1MiB", target="sglang")
+    assert "FP8 checkpoint" not in str(refusal.value)
+
+
+def test_experts_take_the_devices_of_a_split_sequence_whatever_the_replicas():
+    """Both jobs give a device the same work, and engines keep their experts within a node."""
+    asked = {"cp": 8, "ep": 8, "zero": 1, "micro_batch": 1, "target": "megatron"}
+    graphs = {n: sp.load("qwen3-30b-a3b", batch=n // 4, seq=32768) for n in (64, 96)}
+    dividing, other = (
+        sp.estimate(graph, h100(n), **asked).step_seconds for n, graph in graphs.items()
+    )
+    assert dividing == pytest.approx(other, rel=0.03)

@@ -114,9 +114,10 @@ def test_ranks_with_different_plans_all_say_so(job):
         "rotates_by_complex_numbers",
         "scatters_by_a_mask_and_counts",
         "takes_new_sizes_without_a_new_trace",
+        "adds_two_parameters",
     ],
 )
-@pytest.mark.sample(0, 4, 8, 10, 11, 12)
+@pytest.mark.sample(0, 4, 8, 10, 11, 12, 13)
 def test_a_habit_of_real_code(job, habit):
     job.run(f"habits.{habit}")
 

@@ -119,9 +119,9 @@ def _compared(launched: PlanRecord, plan: PlanRecord) -> str:
 
 def _memory(engine: RecipeEngine, run: Run) -> str:
     fit = engine.fit(run)
-    needed, room = map(show_bytes, fit)
+    needed, room = map(show_bytes, fit[:2])
     verdict = f", so it doesn't fit {engine.title}" if fit.spare_bytes < 0 else ""
-    return f"Predicted memory: {needed} of {room} per device{verdict}. {engine.counted}"
+    return f"Predicted memory: {needed} of {room} per device{fit.when}{verdict}. {engine.counted}"
 
 
 def _method(engine: RecipeEngine, run: Run, plan: PlanRecord) -> tuple[Method | None, list[str]]:

@@ -13,12 +13,16 @@ _GATHER_BUFFERS, _SCATTER_BUFFERS = 8, 4
 # DeepEP's `get_dispatch_config` and its buffers' size hints: each channel has a queue of rows for
 # each device of the node, and two for each node if there are several.
 _CHANNELS, _DEVICE_QUEUE_ROWS, _NODE_QUEUE_ROWS = 10, 288, 128
+# The weights' flat buffer over their 16 bits, by the type that they are gathered in. MXFP8 borrows
+# the gradients' buffer.
+_FLAT_BUFFER_SHARES = {None: 1.0, "fp8": 0.5, "mxfp8": 0.0, "nvfp4": 0.25}
 
 
 def fit(run: Run) -> Fit:
     """At the worse of its two peaks."""
-    needed = max(run.peak_bytes, _start_up_bytes(run)) + _overlap_bytes(run) + _dispatch_bytes(run)
-    return Fit(needed, run.workload.request.memory_limit_bytes)
+    start_up_bytes, buffer_bytes = _start_up_bytes(run), _overlap_bytes(run) + _dispatch_bytes(run)
+    needed = max(run.peak_bytes, start_up_bytes) + buffer_bytes
+    return Fit(needed, run.workload.request.memory_limit_bytes, start_up_bytes > run.peak_bytes)
 
 
 def dispatcher(run: Run) -> str | None:
@@ -37,8 +41,10 @@ def _start_up_bytes(run: Run) -> int:
     """
     if run.zero != 1:
         return 0
-    chunks = run.recipe.virtual_stages
-    return max(weights + gradients + weights // chunks for weights, gradients in run.parameters)
+    share = (
+        _FLAT_BUFFER_SHARES[run.workload.request.profile.matmul_format] / run.recipe.virtual_stages
+    )
+    return max(weights + gradients + int(weights * share) for weights, gradients in run.parameters)
 
 
 def _overlap_bytes(run: Run) -> int:
@@ -52,7 +58,7 @@ def _overlap_bytes(run: Run) -> int:
 
 
 def _dispatch_bytes(run: Run) -> int:
-    """HybridEP has room for every device's tokens to choose this device's experts."""
+    """DeepEP has queues, and HybridEP room for all devices' tokens to choose this one's experts."""
     workload, ep, per_node = run.workload, run.recipe.ep, run.workload.cluster.per_node
     rows = 0
     if dispatcher(run) == "hybridep":

@@ -31,7 +31,10 @@ class Sglang(ServingEngine):
     length_variable = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
     online_fp8 = "fp8"
     families = ("AMD GPUs", "Ascend NPUs")
-    counted = "Memory counts the weights and the cache, in what SGLang's own rule leaves for them."
+    counted = (
+        "Memory counts the weights and the cache, in what SGLang's own rule leaves for them, or at"
+        " start-up the weights before they are quantised."
+    )
     missing_models = (
         "bamba bart big_bird bigbird_pegasus biogpt blenderbot blenderbot-small bloom blt cpmant"
         " falcon git gpt_neo gpt_neox_japanese jamba marian mbart megatron-bert mpt mvp olmo_hybrid"
@@ -68,13 +71,15 @@ class Sglang(ServingEngine):
         )
 
     def stage_fit(self, run: Run, stage: StageMemory, load: Load) -> Fit:
-        fits = sglang_memory.stage_fit(run, stage, load), sglang_memory.loading_fit(run, stage)
-        return fits[1] if fits[1].spare_bytes < 0 else fits[0]
+        serving, loading = (
+            sglang_memory.stage_fit(run, stage, load),
+            sglang_memory.loading_fit(run, stage),
+        )
+        return loading if loading.spare_bytes < 0 <= serving.spare_bytes else serving
 
     def remedies(self, run: Run) -> list[str]:
-        loading = (sglang_memory.loading_fit(run, stage) for stage in run.stages)
-        if any(fit.spare_bytes < 0 for fit in loading):
-            return ["a checkpoint stored in FP8, since SGLang loads all the wide weights first"]
+        if self.fit(run).is_at_start_up:
+            return ["the config of an FP8 checkpoint, since SGLang quantises only after loading"]
         return super().remedies(run)
 
     def mlp_slices(self, replica: Replica) -> int:

@@ -55,7 +55,7 @@ def loading_fit(run: Run, stage: StageMemory) -> Fit:
     workload, needed = run.workload, stage.weight_bytes
     if quantises_as_it_loads(workload):
         needed = stage.weight_elements * element_bytes(workload.compute)
-    return Fit(needed, workload.cluster.device.memory_bytes - CONTEXT_BYTES)
+    return Fit(needed, workload.cluster.device.memory_bytes - CONTEXT_BYTES, is_at_start_up=True)
 
 
 def _reserved_bytes(run: Run, load: Load) -> float:

@@ -39,7 +39,13 @@ def forward_backward(
     from shardplan.engines.torch.running.runtime import runtime_of
     from shardplan.engines.torch.running.step import run_step
 
-    runtime, compiler = runtime_of(model, "forward_backward"), getattr(model, "dynamo_ctx", None)
+    runtime = runtime_of(model, "forward_backward")
+    if runtime.module._forward_hooks or runtime.module._forward_pre_hooks:
+        raise ShardplanError(
+            "forward_backward would skip the sharded module's own forward hooks; register them"
+            " before to_torch"
+        )
+    compiler = getattr(model, "dynamo_ctx", runtime.compiler)
     return run_step(runtime, compiler, arguments, keywords, loss_fn)
 
 

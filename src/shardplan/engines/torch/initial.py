@@ -27,7 +27,7 @@ from shardplan.engines.torch.shards.ranks import (
     taken,
     unobserved,
 )
-from shardplan.errors import first_few, warn
+from shardplan.errors import ShardplanError, first_few, warn
 from shardplan.layout.layout import Layout
 
 # What torch.nn.init does that treats every element alike, and so can run on a shard.
@@ -37,17 +37,26 @@ Fill = Callable[[Tensor], Any]
 
 
 def _initialisers(
-    module: nn.Module, owner: Any = None
+    module: nn.Module, owner: Any = None, adapters: Any = None
 ) -> Iterator[tuple[nn.Module, Callable[[], Any]]]:
     """Yield children's initialisers before their parents'. A transformers model has one for all."""
     owner = module if is_from_transformers(module) else owner
+    adapters = getattr(module, "peft_config", adapters)
     for child in module.children():
-        yield from _initialisers(child, owner)
+        yield from _initialisers(child, owner, adapters)
     reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
     if reset:
         yield module, reset
     if owner is not None:
         yield module, partial(owner._init_weights, module)
+    if reset := getattr(module, "reset_lora_parameters", None):
+        for name, config in (adapters or {}).items():
+            if config.init_lora_weights not in (True, False, "gaussian"):
+                raise ShardplanError(
+                    f"init_lora_weights={config.init_lora_weights!r} needs real weights; add the"
+                    " adapters to a module that isn't on the meta device"
+                )
+            yield module, partial(reset, name, config.init_lora_weights)
 
 
 class _Recorder(TorchDispatchMode):

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, NoReturn
 
 import torch
@@ -124,8 +124,30 @@ def _take_over(copy: nn.Module, module: nn.Module, runtime: Runtime) -> None:
                 module, lambda _, x: like(x, torch.empty_like(x, device="meta"), False)
             )
         vars(copy)["save_pretrained"] = partial(save_pretrained, runtime, blank)
-    for part in filter(is_from_transformers, copy.modules()) if hasattr(module, "generate") else ():
-        vars(copy)["generate"] = vars(part)["generate"] = _refuse_to_generate
+    vars(copy)["compile"] = partial(_compile_in_place, runtime)
+    for name, part in copy.named_modules():
+        if name and next(part.parameters(), None) is not None:
+            vars(part)["forward"] = update_wrapper(partial(_refuse_a_part, name), part.forward)
+        for method, refusal in _REFUSED_METHODS.items():
+            if hasattr(part, method) and (part is copy or is_from_transformers(part)):
+                vars(part)[method] = refusal
+
+
+def _compile_in_place(runtime: Runtime, **settings: Any) -> None:
+    nn.Module.compile(runtime.module, **settings)
+    runtime.compiler = torch.compile(runtime.module, **settings).dynamo_ctx  # type: ignore[attr-defined]
+
+
+def _refuse_a_part(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise ShardplanError(
+        f"a plan runs the whole module, and not {name} alone; call that, or plan {name}"
+    )
+
+
+def _refuse_to_resize(*_: Any, **__: Any) -> NoReturn:
+    raise ShardplanError(
+        "a sharded module has its plan's shapes; resize the embeddings before planning"
+    )
 
 
 def _refuse_to_generate(*_: Any, **__: Any) -> NoReturn:
@@ -133,6 +155,9 @@ def _refuse_to_generate(*_: Any, **__: Any) -> NoReturn:
         "a sharded module can't generate, since its plan has no KV cache; call its save_pretrained,"
         " and generate from that model, or serve it with a plan made with --decode"
     )
+
+
+_REFUSED_METHODS = {"generate": _refuse_to_generate, "resize_token_embeddings": _refuse_to_resize}
 
 
 def _check_module(execution: ExecutionPlan, module: nn.Module) -> None:

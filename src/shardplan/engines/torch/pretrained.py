@@ -1,12 +1,12 @@
 """Weights in safetensors files: read straight into shards, and gathered to be written."""
 
 import copy
+import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -146,42 +146,44 @@ def _renaming(module: nn.Module) -> Callable[[str], tuple[str, int, int | None]]
     return renamed
 
 
-def whole_state(
-    runtime: Runtime, blank: nn.Module, left_out: Collection[str] = ()
-) -> dict[str, Tensor]:
-    """Gather the tensors to the first rank's main memory, one at a time. The others get none.
-
-    `blank` is the plain module on the meta device, whose types they take.
-    """
-    own, ranks = runtime.module.state_dict(), runtime.ranks
+def gathered(runtime: Runtime, like: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Give every rank some of the module's tensors whole, one at a time, in the types of `like`."""
+    held, ranks = runtime.module.state_dict(), runtime.ranks
     names_by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(names_by_rank, set(own))
-    gathered, by_identity, devices = {}, dict[int, Tensor](), int(np.prod(ranks.sizes))
-    for name, like in blank.state_dict(keep_vars=True).items():
-        if name in left_out:
-            continue
-        if id(like) not in by_identity:
+    dist.all_gather_object(names_by_rank, set(held))
+    for name, model in like.items():
+        if name in held:
+            x = held[name].to(model.dtype)
+            whole = (x.full_tensor() if isinstance(x, DTensor) else x).contiguous()
+        else:
+            whole = torch.empty(model.shape, dtype=model.dtype, device=ranks.device)
+        if ranks.stage_group:
             holder = next(rank for rank, names in enumerate(names_by_rank) if name in names)
-            by_identity[id(like)] = whole = like
-            if holder // devices == ranks.stage:
-                x = own[name].to(like.dtype)
-                whole = (x.full_tensor() if isinstance(x, DTensor) else x).contiguous()
-            if dist.get_rank() == holder > 0:
-                dist.send(whole, 0)
-            elif dist.get_rank() == 0:
-                if holder:
-                    dist.recv(whole := torch.empty_like(like, device=ranks.device), holder)
-                by_identity[id(like)] = whole.detach().to("cpu", copy=True)
-        gathered[name] = by_identity[id(like)]
-    return gathered if dist.get_rank() == 0 else {}
+            stage = holder // math.prod(ranks.sizes)
+            dist.broadcast(whole, group=ranks.stage_group, group_src=stage)
+        yield name, whole
+
+
+def _first_ranks_state(runtime: Runtime, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Gather the tensors to the first rank's main memory. Tied ones stay one."""
+    first_names = {id(x): name for name, x in reversed([*like.items()])}
+    wholes = {}
+    for name, whole in gathered(runtime, {name: like[name] for name in first_names.values()}):
+        if dist.get_rank() == 0:
+            wholes[name] = whole.to("cpu", copy=True)
+    return {name: wholes[first_names[id(x)]] for name, x in like.items() if wholes}
 
 
 def save_pretrained(runtime: Runtime, blank: Any, folder: files.PathLike, **options: Any) -> None:
-    """Every rank must call it, and the first writes. Of a PEFT model, only what is trained."""
+    """Every rank must call it, and the first writes. Of a PEFT model, only what is trained.
+
+    `blank` is the plain module on the meta device, whose types the tensors take.
+    """
     frozen = (name for name, _ in blank.named_parameters() if name not in runtime.execution.trained)
     left_out = set(frozen) if hasattr(blank, "peft_config") else set()
+    like = {name: x for name, x in blank.state_dict(keep_vars=True).items() if name not in left_out}
     is_given = options.get("state_dict") is not None
-    state = options.pop("state_dict", None) or whole_state(runtime, blank, left_out)
+    state = options.pop("state_dict", None) or _first_ranks_state(runtime, like)
     if dist.get_rank() == 0:
         for model, live in zip(blank.modules(), runtime.module.modules(), strict=True):
             changed = {"config", "generation_config"} & vars(live).keys()

@@ -95,7 +95,7 @@ class Torchtitan(TrainingEngine):
 
     def fit(self, run: Run) -> Fit:
         """Its fused collectives keep room for two shards in symmetric memory."""
-        (needed, room), workload = super().fit(run), run.workload
+        (needed, room, _), workload = super().fit(run), run.workload
         if workload.request.tp_overlap and run.is_sequence_parallel:
             shard_elements = run.tokens // run.recipe.tp * workload.hidden
             needed += 2 * shard_elements * element_bytes(workload.compute)
@@ -146,7 +146,7 @@ class Torchtitan(TrainingEngine):
                 f"needs --tp to divide the vocabulary of {workload.vocabulary}": (
                     workload.vocabulary % recipe.tp
                 ),
-                "never splits an expert, as --tp does without --expert-tp 1": (
+                "never splits an expert, as --tp does without --ep and --expert-tp 1": (
                     workload.has_experts and recipe.expert_slices > 1
                 ),
                 "can't tie the output head to the embedding across stages": (
@@ -285,8 +285,8 @@ def _training(run: Run) -> list[str]:
         f"dtype={quoted(own.master_weights)}",
         f"mixed_precision_param={quoted(workload.compute)}",
         f"mixed_precision_reduce={quoted(own.gradients or own.weights)}",
-        # Its all-to-all between experts waits for the host.
-        *when(run.recipe.ep > 1, "disable_cuda_graphs=True"),
+        # An all-to-all between experts waits for the host, and unsplit ones are priced alike.
+        *when(workload.has_experts, "disable_cuda_graphs=True"),
     ]
 
 

@@ -103,7 +103,7 @@ def _attend(
             jax.eval_shape(jax.grad(lambda x: fused(x, positions, given).sum()), query)
             return [fused(query, positions, given)]
     length = query.shape[1]
-    size = max(n for n in range(1, _QUERIES_AT_ONCE + 1) if length % n == 0)
+    size = -(-length // -(-length // _QUERIES_AT_ONCE))
 
     @jax.checkpoint  # type: ignore[untyped-decorator]
     def block(start: Any) -> Any:
@@ -113,4 +113,6 @@ def _attend(
 
     if size == length:
         return [block(0)]
-    return [jax.lax.map(block, np.arange(0, length, size)).swapaxes(0, 1).reshape(query.shape)]
+    starts = np.minimum(np.arange(0, length, size), length - size)  # the last block may overlap
+    *blocks, last = jax.lax.map(block, starts)
+    return [jax.numpy.concatenate([*blocks, last[:, len(starts) * size - length :]], axis=1)]

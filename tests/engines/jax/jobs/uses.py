@@ -226,15 +226,15 @@ def runs_the_manuals_training_step():
 
 
 def keeps_no_scores(splits):
-    """The sequence is long enough to run in blocks, even in halves."""
+    """The sequence is long enough to run in blocks, which don't divide its halves."""
 
     def fn(w, x):
-        q = (x @ w).reshape(2, 2048, 4, 2)
+        q = (x @ w).reshape(2, 2054, 4, 2)
         return jnp.square(
             jax.nn.dot_product_attention(q, q[:, :, :2], q[:, :, 2:], is_causal=True)
         ).sum()
 
-    w, x = jnp.eye(8) / 2, jax.random.normal(jax.random.key(0), (2, 2048, 8))
+    w, x = jnp.eye(8) / 2, jax.random.normal(jax.random.key(0), (2, 2054, 8))
     graph = sp.from_jax(fn, w, x)
     (name,) = (node.name for node in graph.nodes if node.info.type == "Attention")
     plan = sp.plan(graph, h100(8), mesh=(2, 2, 2), pins={name: splits}, target="jax")

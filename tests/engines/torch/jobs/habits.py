@@ -177,3 +177,22 @@ def takes_new_sizes_without_a_new_trace():
     with mock.patch("torch.export.export", side_effect=AssertionError("traced again")):
         for size in (8, 12):
             assert_trains_alike(sharded, module, models.tokens(37, size), 2e-4, steps=1)
+
+
+def adds_two_parameters():
+    """Both get the same gradient, which must not be the same memory."""
+    module = Around(lambda self, a, b: ((a + b) @ (self.other + self.another)).square().mean())
+    module.other, x = nn.Parameter(torch.ones(8, 8)), torch.randn(8, 8).double()
+    module.another = nn.Parameter(torch.eye(8))
+    pins = {"add_1": [[1, 1], [1, 1]]}
+    plan = sp.plan(sp.from_torch(module.double(), x), h100(4), mesh=(4,), zero=0, pins=pins)
+    dist.broadcast(x, 0)
+    sharded = sp.to_torch(plan, module)
+    for _ in range(2):
+        sp.forward_backward(sharded, x)
+    once = sp.to_torch(plan, module)
+    once(x).backward()
+    assert sharded.other.grad.to_local().data_ptr() != sharded.another.grad.to_local().data_ptr()
+    assert_close(sharded.other.grad, 2 * whole(once.other.grad), 1e-9, "the gradient")
+    with pytest.raises(sp.ShardplanError, match="and not first alone"):
+        sharded.first(x)

@@ -117,6 +117,7 @@ def compare_trainer(plans, has_adapters, folder):
         optimizer.step(), optimizer.zero_grad()
     trainer = trainer_for(module, plans[0], folder)
     trainer.train()
+    assert_same(module, plain, lambda x: x, "the given model's value")
     assert_same(trainer.model, plain, lambda x: x, "the value")
     expected = plain(**collated(texts(8)))
     assert_close(

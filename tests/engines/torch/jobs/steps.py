@@ -96,8 +96,9 @@ def compare_odd_batches(name, plan):
 
 
 def compare_own_loss(plan):
+    """The batch is short, and leaves the last micro-batch nothing."""
     module, plain = built("llama")
-    sharded, ids, target = sp.to_torch(plan, module), batch()["input_ids"], torch.randn(BATCH, SEQ)
+    sharded, ids, target = sp.to_torch(plan, module), batch(3, 9)["input_ids"], torch.randn(3, 9)
 
     def loss_fn(outputs, wanted):
         return (whole(outputs.logits).logsumexp(-1) - wanted).square().mean()
@@ -106,6 +107,16 @@ def compare_own_loss(plan):
     (theirs := loss_fn(plain(ids), target)).backward()
     assert_close(ours, theirs, TOLERANCE, "the loss")
     assert_same(sharded, plain, lambda x: x.grad, "the gradient")
+
+
+def compare_counted_items(plan):
+    """The balancing loss is the mean of the micro-batches' own, whatever the items."""
+    (module, plain), inputs, items = built("balanced"), batch(), torch.tensor(200)
+    halves = [{name: x.chunk(2)[n] for name, x in inputs.items()} for n in range(2)]
+    made = [plain(**half, num_items_in_batch=items) for half in halves]
+    theirs = sum(each.loss - each.aux_loss / 2 for each in made)
+    ours = sp.forward_backward(sp.to_torch(plan, module), **inputs, num_items_in_batch=items)
+    assert_close(ours, theirs, TOLERANCE, "the loss")
 
 
 def compare_compiled(name, plan, backend):

@@ -20,6 +20,9 @@ def test_one_rank_alone_gives_a_row_for_calibrate(command, engine, tmp_path, ask
     (plan := sp.estimate(graph, h100(4), precision="fp32", compile=False, **asked)).save(path)
     status, printed, errors = command("measure", path, "--output", rows)
     assert status == 0 and "ran alone, on CPU" in printed and "Peak memory" in printed, errors
+    with pytest.raises(sp.ShardplanError, match="measured on CPU, and not on H100"):
+        read_step_table(rows, h100(4))
+    rows.write_text(rows.read_text().replace("CPU", "NVIDIA H100 80GB HBM3"))
     (row,) = read_step_table(rows, h100(4))
     assert row.stage is not None and row.seconds[0] > 0
     if plan.stages == 1:
@@ -31,7 +34,7 @@ def test_rows_are_added_and_priced_again_as_an_estimate_is(tmp_path):
     graph, rows, other = llama(tmp_path), tmp_path / "steps.csv", sp.Cluster.preset("a100-80gb:4")
     for zero in (0, 1):
         (plan := sp.estimate(graph, h100(4), zero=zero)).save(path := tmp_path / f"={zero}.json")
-        add_row(rows, path, PlanTime(plan, None, [0.5 + zero]), "CPU")
+        add_row(rows, path, PlanTime(plan, None, [0.5 + zero]), "NVIDIA A100-SXM4-80GB")
     first, second = read_step_table(rows, other)
     assert (first.seconds[0], second.seconds[0]) == (0.5, 1.5) and ",=" not in rows.read_text()
     assert first.predicted_seconds(other)[0] == pytest.approx(

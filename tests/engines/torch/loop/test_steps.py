@@ -78,8 +78,13 @@ def test_short_padded_and_packed_batches(job, tmp_path, name, recipe):
 
 
 def test_a_loss_of_the_callers_own(job, tmp_path):
-    plan = sp.estimate(graph_of(tmp_path, "llama"), h100(4), pp=2, micro_batch=2, **TYPES)
+    plan = sp.estimate(graph_of(tmp_path, "llama"), h100(4), pp=2, micro_batch=1, **TYPES)
     job.run("steps.compare_own_loss", plan)
+
+
+def test_a_count_of_items_divides_only_the_cross_entropy(job, tmp_path):
+    plan = sp.estimate(graph_of(tmp_path, "balanced"), h100(4), micro_batch=1, **TYPES)
+    job.run("steps.compare_counted_items", plan)
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ from shardplan.engines.torch.shards.ranks import Ranks
 from shardplan.engines.torch.shards.weights import Weight
 from shardplan.result.execution_plan import ExecutionPlan, Read, Redistributions
 
-# It pauses while each of its collectives is under way.
-_Journey = Iterator[None]
+# A bucket's transfers, which pause while each of their collectives is under way.
+_Transfers = Iterator[None]
 
 
 class Use(NamedTuple):
@@ -56,7 +56,7 @@ class Parameters:
         self._uses: dict[str, list[Use]] = defaultdict(list)
         for use in uses:
             self._uses[use.read.tensor].append(use)
-        self._steps: list[tuple[int, int, _Journey, bool]] = []
+        self._steps: list[tuple[int, int, _Transfers, bool]] = []
         self._order, self._end = itertools.count(), 2 * len(execution.graph.nodes)
         for bucket in self._buckets():
             self._schedule(bucket, [name for name in bucket if name in learners])
@@ -70,8 +70,8 @@ class Parameters:
     def advance_to(self, moment: float) -> None:
         """Start, and wait for, all that is to be by the time that an operator runs."""
         while self._steps and self._steps[0][0] <= moment:
-            _, _, journey, is_due = heapq.heappop(self._steps)
-            for _ in journey:
+            _, _, transfers, is_due = heapq.heappop(self._steps)
+            for _ in transfers:
                 if not is_due:
                     break
 
@@ -125,14 +125,14 @@ class Parameters:
         return windows[moment] if moment < len(windows) else (moment, moment)
 
     def _spread(
-        self, journey: _Journey, start: int, due: int, steps: int, leaves: bool = False
+        self, transfers: _Transfers, start: int, due: int, steps: int, leaves: bool = False
     ) -> None:
         """Each collective gets an equal time. With none, a gradient `leaves` at once."""
         for step in range(steps):
             moment = start + (due - start) * step // steps
-            heapq.heappush(self._steps, (moment, next(self._order), journey, False))
+            heapq.heappush(self._steps, (moment, next(self._order), transfers, False))
         end = start if leaves and not steps else due
-        heapq.heappush(self._steps, (end, next(self._order), journey, True))
+        heapq.heappush(self._steps, (end, next(self._order), transfers, True))
 
     def _travel(
         self, phase: Phase, transfers: Mapping[str, Transfer]
@@ -145,13 +145,13 @@ class Parameters:
                 flight.advance()
         return flight.arrived
 
-    def _fetch(self, bucket: list[str]) -> _Journey:
+    def _fetch(self, bucket: list[str]) -> _Transfers:
         updates = {name: self._weights[name].updated(self.master(name)) for name in bucket}
         self._working.update((yield from self._travel(Phase.UPDATE, updates)))
         fetches = {name: self._fetched(name, self._working[name]) for name in bucket}
         self.first.update((yield from self._travel(Phase.FORWARD, fetches)))
 
-    def _fetch_again(self, bucket: list[str]) -> _Journey:
+    def _fetch_again(self, bucket: list[str]) -> _Transfers:
         working = {name: self._working[name] for name in bucket}
         if collectives_in(self._moves(bucket[0]).forward):
             working = {name: again(x) for name, x in working.items()}
@@ -161,7 +161,7 @@ class Parameters:
     def _fetched(self, name: str, working: Tensor) -> Transfer:
         return self._weights[name].fetched(self._moves(name).forward, working)
 
-    def _send_back(self, bucket: list[str]) -> _Journey:
+    def _send_back(self, bucket: list[str]) -> _Transfers:
         recording, weights = self._recording, self._weights
         origins = {name: self.gradients[name] for name in bucket if name in self.gradients}
         sent = {n: weights[n].returned(self._moves(n).gradient, x) for n, x in origins.items()}

@@ -1,5 +1,6 @@
 """Record what runs on fake shards as one FX graph, with each node in a phase of the step."""
 
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -90,6 +91,7 @@ class Recording:
         self.tracer, self._phase, self.recorded = mode.tracer, Phase.FORWARD, Recorded()
         self._inputs: dict[Key, Tensor] = {}
         self._salts: dict[fx.Node, int] = {}
+        self._claims: dict[fx.Node, list[tuple[Any, Any]]] = {}  # spans of each one's memory
 
     def input(self, key: Key, spec: Spec) -> Tensor:
         """Return the tensor that will be passed under this key."""
@@ -100,10 +102,34 @@ class Recording:
         return self._inputs[key]
 
     def result(self, key: Key, x: Tensor, origin: Tensor | None = None) -> None:
-        """Have the graph give a tensor under this key."""
+        """Have the graph give a tensor under this key. A gradient gets memory of its own."""
+        if key[0] == "gradient" and not self._claim(x):
+            x = x.clone()
         self.recorded.results[key] = self.node(x.view_as(x))
         if origin is not None:
             self.recorded.origins[key] = self.node(origin)
+
+    def _claim(self, x: Tensor) -> bool:
+        """Take a contiguous tensor's memory, unless a tangent or another gradient has it."""
+        span = x.storage_offset(), x.storage_offset() + x.numel()
+        tangents = {node for key, node in self.recorded.inputs.items() if key[0] == "tangent"}
+        owners = list(self._owners(self.node(x)))
+        taken = (each for owner in owners for each in self._claims.get(owner, ()))
+        if not tangents.isdisjoint(owners) or any(a < span[1] and span[0] < b for a, b in taken):
+            return False
+        for owner in owners:
+            self._claims.setdefault(owner, []).append(span)
+        return True
+
+    def _owners(self, node: fx.Node) -> Iterator[fx.Node]:
+        """The nodes whose memory it may share. A sum that loses a term is its other term."""
+        if _is_view(node):
+            yield from self._owners(node.all_input_nodes[0])
+            return
+        yield node
+        if node in self.recorded.sums:
+            for term in node.all_input_nodes:
+                yield from self._owners(term)
 
     def sum(self, total: Tensor | None, term: Tensor) -> Tensor:
         """Add a term of a gradient. If the caller gives either no gradient, nothing is added."""
@@ -184,6 +210,12 @@ def is_random(function: Any) -> bool:
     """Say whether an operator may be random. Only torch's own can say that they are not."""
     is_tagged = getattr(function, "namespace", "aten") in ("aten", "_c10d_functional", "shardplan")
     return not is_tagged or torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.all_input_nodes[0])
+    return node.target is _ATEN._unsafe_view.default or getattr(node.target, "is_view", False)
 
 
 def _does_nothing(node: fx.Node) -> bool:

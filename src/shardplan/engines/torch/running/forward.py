@@ -26,7 +26,7 @@ from shardplan.sizes import Dynamic
 
 
 class Forward:
-    """It stands in for the method."""
+    """An object that takes the place of the module's `forward` method."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self._working, self._wholes = runtime, WorkingCopies(), list[Whole]()

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardplan.engines.torch.calls.binding import Binding, cross_entropy_in
+from shardplan.engines.torch.calls.splitting import MicroBatch
 from shardplan.engines.torch.running.program import Program
 from shardplan.engines.torch.running.runtime import Call, Runtime
 from shardplan.errors import ShardplanError
@@ -17,7 +18,7 @@ Weight = Tensor | float
 
 
 class Losses:
-    """The module's own. Their gradients don't depend on them, so they may arrive at the end.
+    """The module's own losses. Their gradients don't depend on them, so they may arrive late.
 
     Calling it with a micro-batch's number and the shards of its outputs gives their gradients.
     """
@@ -72,7 +73,7 @@ class CallersLosses(Losses):
 def _weighted(loss: Tensor, weight: Weight) -> Tensor:
     """A micro-batch with no labels has a mean of nothing."""
     if isinstance(weight, Tensor):
-        return torch.where(weight == 0, 0, loss * weight)
+        return torch.where(weight == 0, 0, loss * weight).to(loss.dtype)
     return loss * weight
 
 
@@ -87,14 +88,22 @@ def own_loss(binding: Binding) -> Value:
     return loss
 
 
-def weights_of(runtime: Runtime, calls: Sequence[Call], loss: Value | None) -> list[Weight]:
-    """A mean over the labels that count has more of them in some micro-batches than in others."""
+def weights_of(
+    runtime: Runtime, calls: Sequence[Call], parts: Sequence[MicroBatch], loss: Value | None
+) -> list[Weight]:
+    """A mean over the labels that count has more of them in some micro-batches than in others.
+
+    Any other loss is taken for a mean over rows.
+    """
+    if counted := [part.weight for part in parts if part.weight is not None]:
+        return list(counted)
     entropy = loss and cross_entropy_in(loss)
     exact = entropy.call.exact if entropy and entropy.call else {}
     if len(calls) == 1 or not exact.get("by_weight") or exact["weights"].origin == Origin.LIVE:
-        return [1 / len(calls)] * len(calls)
+        rows = [part.size[0] if part.size else 1 for part in parts]
+        return [each / sum(rows) for each in rows]
     dtype = torch.float64 if runtime.ranks.device.type == "cpu" else torch.float32
-    parts = (runtime.at_once(call).part(exact["weights"]) for call in calls)
-    counts = torch.stack([part.sum(dtype=dtype) for part in parts])
+    by_label = (runtime.at_once(call).part(exact["weights"]) for call in calls)
+    counts = torch.stack([each.sum(dtype=dtype) for each in by_label])
     shares = (counts / counts.sum()).to(getattr(torch, entropy.dtype if entropy else "float32"))
     return list(shares.unbind())

@@ -109,7 +109,7 @@ class _Stage(_PipelineStageBase):
         """A program knows its own shapes."""
 
     def _prepare_backward_infra(self, *_: Any, **__: Any) -> None:
-        """Those of its gradients too."""
+        """A program knows the shapes of its gradients."""
 
     def _create_grad_recv_info(self, act_send_info: Any) -> tuple[()]:
         return ()
@@ -118,13 +118,13 @@ class _Stage(_PipelineStageBase):
 def buffers_for(program: Program, kind: str) -> dict[Any, Tensor]:
     """Make room for a program's inputs of one kind."""
     buffers = {key[1]: program.recorded.specs[key].empty() for key in program.keys(kind)}
-    for x in buffers.values() if dist.get_backend() == "fake" else ():  # no stage will fill them
-        x.normal_() if x.is_floating_point() else x.zero_()
+    if dist.get_backend() == "fake":  # no other stage will fill them
+        return {n: x.normal_() if x.is_floating_point() else x.zero_() for n, x in buffers.items()}
     return buffers
 
 
 class Schedule:
-    """The plan's, for this stage."""
+    """The plan's pipeline schedule, as this stage runs it."""
 
     def __init__(self, runtime: Runtime) -> None:
         stages, count, _, name, _ = runtime.execution.pipeline.schedule

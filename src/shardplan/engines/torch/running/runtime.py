@@ -18,7 +18,7 @@ from shardplan.engines.torch.lowering.chunk import lower
 from shardplan.engines.torch.lowering.edges import Argument, Job
 from shardplan.engines.torch.lowering.recording import Key, Spec
 from shardplan.engines.torch.lowering.unplanned import Shard, Unplanned
-from shardplan.engines.torch.running.program import Program
+from shardplan.engines.torch.running.program import Compiler, Program
 from shardplan.engines.torch.shards.ranks import Ranks, number_for, unobserved
 from shardplan.engines.torch.shards.weights import Weight
 from shardplan.errors import ShardplanError
@@ -57,6 +57,7 @@ class Runtime:
         self.chunks = self.execution.pipeline.chunks
         self.seed, self._seeds = seed, dict[int, int]()
         self._programs: dict[Hashable, list[Program]] = {}
+        self.compiler: Compiler | None = None  # if the module was compiled in place
         self._checks = CheckSchedule()
         self._tables = {name: _table_of(module, name, "_parameters") for name in weights}
         self._buffers = {
@@ -193,7 +194,7 @@ class Runtime:
 
     def _check_planned(self, needing_gradients: set[str]) -> None:
         """Without its steps in the plan, a gradient would be silently wrong."""
-        for name in sorted(needing_gradients.difference(self.execution.trained))[:1]:
+        if name := min(needing_gradients.difference(self.execution.trained), default=None):
             raise ShardplanError(
                 f"{name} requires a gradient, but the plan gives it none; detach or freeze it, or"
                 " plan with it requiring one"

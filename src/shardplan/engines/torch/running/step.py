@@ -7,9 +7,10 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardplan.engines.torch.calls.binding import Binding
-from shardplan.engines.torch.calls.splitting import micro_batches_of
+from shardplan.engines.torch.calls.splitting import MicroBatch, micro_batches_of
 from shardplan.engines.torch.running.losses import (
     CallersLosses,
     Losses,
@@ -41,28 +42,38 @@ def run_step(
     is_for_the_loss = loss_fn is not None and "target" not in runtime.calls.signature.parameters
     targets = [keywords.pop("target")] if is_for_the_loss and "target" in keywords else []
 
-    def prepare() -> tuple[Binding, list[Any], tuple[Value, ...]]:
+    def prepare() -> tuple[Binding, list[MicroBatch], tuple[Value, ...]]:
         parts = micro_batches_of(runtime.calls, runtime.padding, arguments, keywords, targets)
-        binding, tensors = runtime.bound(*parts[0][:2])
+        binding, tensors = runtime.bound(parts[0].arguments, parts[0].keywords)
         if pipeline.count > 1 and learners and any(x.requires_grad for x in tensors):
             raise ShardplanError("a pipeline gives its inputs no gradients; detach them")
         outputs = dict.fromkeys(binding.traced.outputs) if loss_fn else [own_loss(binding)]
         return binding, parts, tuple(outputs)
 
     binding, parts, outputs = runtime.checked(runtime.calls.named(arguments, keywords), prepare)
-    calls = [runtime.call(binding, runtime.calls.tensors_in(*part[:2])) for part in parts]
+    calls = [
+        runtime.call(binding, runtime.calls.tensors_in(part.arguments, part.keywords))
+        for part in parts
+    ]
     defers = loss_fn is None and compiler is None
     programs = runtime.programs(calls[0], learners, outputs, len(calls) > 1, defers_loss=defers)
 
     def loss_of(number: int, made: Mapping[Value, Tensor]) -> Any:
         assert loss_fn
-        returned = binding.traced.returned(map(made.get, binding.traced.outputs))
-        return loss_fn(returned, *parts[number][2])
+        returned, part = (
+            binding.traced.returned(map(made.get, binding.traced.outputs)),
+            parts[number],
+        )
+        if runtime.padding and part.size:
+            if not part.size[0]:  # a pipeline runs even one of mere padding
+                floats = (x.to_local() for x in made.values() if isinstance(x, DTensor))
+                return sum(x.flatten()[:0].sum() for x in floats)
+            returned = runtime.padding.trimmed(returned, part.size)
+        return loss_fn(returned, *part.targets)
 
-    is_summed = keywords.get("num_items_in_batch") is not None  # transformers has divided by it
     weights: Sequence[Weight] = [1.0] * len(calls)
-    if runtime.chunks[-1].sent is None and not is_summed:
-        weights = weights_of(runtime, calls, None if loss_fn else outputs[0])
+    if runtime.chunks[-1].sent is None:
+        weights = weights_of(runtime, calls, parts, None if loss_fn else outputs[0])
     weights, tied = [weight * share for weight in weights], dict[str, Tensor]()
     losses = Losses(programs[-1], weights)
     if loss_fn:

@@ -29,7 +29,7 @@ def from_all_ranks(own: Sequence[Mapping[str, Any]]) -> list[Batch]:
 
 def joined(batches: Sequence[Batch], length: int = 0) -> Batch:
     """Make one batch. Sequences are padded at their ends to the longest, or to `length`."""
-    if "input_ids" in batches[0]:
+    if "input_ids" in batches[0]:  # only a causal model's can still differ in length
         length = max(length, *(each["input_ids"].shape[-1] for each in batches))
         batches = [_lengthened(each, length) for each in batches]
     return {
@@ -40,18 +40,25 @@ def joined(batches: Sequence[Batch], length: int = 0) -> Batch:
 def in_parts(batch: Batch, rows: int) -> Iterator[Batch]:
     """Cut it into parts of so many rows, of which the last may be short."""
     for start in range(0, rows_in(batch), rows):
-        yield {k: x[start : start + rows] if _has_rows(x) else x for k, x in batch.items()}
+        yield _rows_of(batch, start, start + rows)
 
 
-def filled(batch: Batch, rows: int) -> Batch:
-    """Add copies of its first row, with labels that the loss ignores. Other labels allow none."""
-    labels, spare = batch.get("labels"), rows - rows_in(batch)
-    if not spare or (labels is not None and labels.is_floating_point()):
-        return batch
-    added = {k: x[:1].expand(spare, *x.shape[1:]) if _has_rows(x) else x for k, x in batch.items()}
-    if labels is not None:
-        added["labels"] = torch.full_like(added["labels"], IGNORED)
-    return joined([batch, added])
+def in_divisors(batch: Batch, rows: int) -> Iterator[Batch]:
+    """Cut it into parts whose sizes divide `rows`, the largest first."""
+    start = 0
+    while left := rows_in(batch) - start:
+        size = next(size for size in range(min(left, rows), 0, -1) if rows % size == 0)
+        yield _rows_of(batch, start, start + size)
+        start += size
+
+
+def repeated(batch: Batch, rows: int) -> Batch:
+    """Repeat a batch whole until it has so many rows, which leaves any mean loss as it was."""
+    return joined([batch] * (rows // rows_in(batch)))
+
+
+def _rows_of(batch: Batch, start: int, end: int) -> Batch:
+    return {k: x[start:end] if _has_rows(x) else x for k, x in batch.items()}
 
 
 def without_idle_mask(batch: Batch) -> Batch:

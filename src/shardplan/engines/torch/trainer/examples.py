@@ -1,7 +1,8 @@
 """What a `Trainer`'s plan is made from: the model, and the largest batch that its data gives."""
 
+import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ import transformers
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from shardplan.engines.torch.calls.agreement import refusing_together
 from shardplan.engines.torch.calls.padding import FILLS
-from shardplan.engines.torch.calls.stand_in import copy_with, like
-from shardplan.engines.torch.trainer.batches import Batch, joined
+from shardplan.engines.torch.calls.stand_in import copy_with, is_from_transformers, like
+from shardplan.engines.torch.trainer.batches import Batch, in_parts, joined
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
 from shardplan.importers.huggingface.config import MODEL_TYPES, from_config
@@ -21,46 +23,95 @@ from shardplan.importers.torch.exported import from_torch
 _STREAMED_EXAMPLES = 1000  # a stream may have no end
 
 
-def largest_batch(trainer: Any) -> Batch:
-    """Return a step's whole batch, as large as the datasets can make it. Every rank must ask."""
-    args, evaluated = trainer.args, trainer.eval_dataset
-    datasets = [
-        trainer.train_dataset,
-        *(evaluated.values() if isinstance(evaluated, dict) else [evaluated]),
-    ]
-    own = (each for dataset in datasets if dataset is not None for each in _own_examples(dataset))
+def is_causal_lm(module: Any) -> bool:
+    """Whether it is one of transformers', in which no token sees the padding after it."""
+    base = getattr(module, "get_base_model", lambda: module)()
+    classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    kind = type(getattr(base, "config", None))
+    return kind in classes and type(base) is classes[kind]
+
+
+def longest_examples(trainer: Any) -> list[Any]:
+    """Return the example with the most input ids, and likewise for labels. Every rank must ask."""
+    evaluated = trainer.eval_dataset
+    datasets = list(evaluated.values()) if isinstance(evaluated, dict) else [evaluated]
+    longest: dict[str, Any] = {}
+
+    def note(example: Any) -> None:
+        for key in ("input_ids", "labels"):
+            if key not in longest or _length(example, key) > _length(longest[key], key):
+                longest[key] = example
+
+    with refusing_together():
+        for dataset in (trainer.train_dataset, *datasets):
+            for example in () if dataset is None else _this_ranks_examples(dataset):
+                note(example)
     by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, max(own, key=_length, default=None))
-    if (longest := max((x for x in by_rank if x is not None), key=_length, default=None)) is None:
+    dist.all_gather_object(by_rank, list(longest.values()))
+    longest.clear()
+    for example in itertools.chain(*by_rank):
+        note(example)
+    return list({id(example): example for example in longest.values()}.values())
+
+
+class PaddingToLongest:
+    """A collator that has the user's own pad each batch as if the longest examples were in it."""
+
+    def __init__(self, collate: Callable[[list[Any]], Any], longest: Sequence[Any]) -> None:
+        self._collate, self._longest = collate, longest
+
+    def __call__(self, examples: Sequence[Any]) -> Batch:
+        try:
+            batch = dict(self._collate([*examples, *copy.deepcopy(self._longest)]))
+        except (RuntimeError, ValueError) as error:
+            raise ShardplanError(
+                f"the collator can't put the longest example in a batch ({error}); a plan takes one"
+                " shape, so give a data_collator that pads"
+            ) from error
+        return next(in_parts(batch, len(examples)))
+
+
+def largest_batch(trainer: Any, longest: Sequence[Any]) -> Batch:
+    """Return a step's whole batch, as large as the datasets can make it."""
+    if not longest:
         raise ShardplanError("Trainer makes its plan from a dataset; give it one, or a plan")
-    collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
+    args, collate = trainer.args, trainer._get_collator_with_removed_columns(trainer.data_collator)
+    evaluated = args.per_device_eval_batch_size if trainer.eval_dataset is not None else 1
     with torch.random.fork_rng([]):  # a collator may mask tokens at random
-        one = dict(collate([longest] * args.per_device_train_batch_size))
-    return joined([one] * (args.gradient_accumulation_steps * dist.get_world_size()))
+        for_training = dict(collate([longest[0]] * args.per_device_train_batch_size))
+        packed = collate([longest[0]] * evaluated).get("input_ids")  # it may join them in one row
+    batches = [for_training] * (args.gradient_accumulation_steps * dist.get_world_size())
+    return joined(batches, 0 if packed is None else packed.shape[-1])
 
 
-def _own_examples(dataset: Any) -> Iterator[Any]:
-    """The ranks share the search. Only tokens differ in length."""
+def _this_ranks_examples(dataset: Any) -> Iterator[Any]:
+    """The ranks share the search. Examples without tokens are taken to be of one size."""
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+        if iter(dataset) is iter(dataset):
+            raise ShardplanError(
+                "planning would use up a dataset that can be read only once; give one whose"
+                " __iter__ starts anew"
+            )
         yield from itertools.islice(dataset, _STREAMED_EXAMPLES)
         return
     for number in range(dist.get_rank(), len(dataset), dist.get_world_size()):
         yield (example := dataset[number])  # type: ignore[index]
-        if not _length(example):
+        if not _length(example, "input_ids"):
             return
 
 
-def _length(example: Any) -> int:
-    return len(example.get("input_ids", ())) if isinstance(example, Mapping) else 0
+def _length(example: Any, key: str) -> int:
+    value = example.get(key) if isinstance(example, Mapping) else None
+    return len(value) if isinstance(value, Sized) and getattr(value, "ndim", None) != 0 else 0
 
 
 def graph_of(module: Any, batch: Batch) -> Graph:
     """A plain language model is planned from its config, which allows more; others are traced."""
     config: Any = getattr(module, "config", None)
-    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     is_plain = (
-        getattr(config, "model_type", None) in MODEL_TYPES
-        and type(module) is causal[type(config)]
+        is_causal_lm(module)
+        and is_from_transformers(module)
+        and config.model_type in MODEL_TYPES
         and {"input_ids", "labels"} <= batch.keys() <= FILLS.keys()
         and all(x.requires_grad for x in module.parameters())
         and not any(x for key, x in vars(config).items() if "drop" in key)

@@ -4,7 +4,7 @@ Each rank loads its own batches, as usual. When a step's last ones have come, th
 them, and the plan runs on them all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,23 +17,24 @@ from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
 from shardplan.engines.torch.entry import clip_grad_norm_, to_torch
+from shardplan.engines.torch.pretrained import gathered
 from shardplan.engines.torch.running.runtime import runtime_of
 from shardplan.engines.torch.running.step import run_step
-from shardplan.engines.torch.trainer import batches
+from shardplan.engines.torch.shards.ranks import number_for
+from shardplan.engines.torch.shards.weights import torch_dtype
+from shardplan.engines.torch.trainer import batches, examples
 from shardplan.engines.torch.trainer.batches import Batch
-from shardplan.errors import ShardplanError, either
+from shardplan.engines.torch.trainer.settings import check_settings
+from shardplan.errors import ShardplanError
+from shardplan.files import PathLike
 from shardplan.graph.batch import first_input
 from shardplan.result.record import PlanRecord
 
 # Beside transformers' own files: all that resuming needs, in shards that suit any plan.
 _WEIGHTS, _OPTIMIZER, _SCHEDULER = "sharded_weights", "sharded_optimizer", "scheduler.pt"
 _BY_NAME = states.StateDictOptions(flatten_optimizer_state_dict=True)  # stages' groups differ
-# Those of transformers' that take DTensors, each with the planner's that has as much state.
-OPTIMIZERS = {"adamw_torch_fused": "adamw", "adamw_torch": "adamw", "sgd": "sgd"}
-OPTIMIZERS |= {"adagrad": "momentum", "rmsprop": "momentum"}
 
 
 class PlannedTrainer(transformers.Trainer):
@@ -43,56 +44,47 @@ class PlannedTrainer(transformers.Trainer):
 
     def __init__(
         self,
-        model: Any,
+        model: Any = None,
         args: Any = None,
         plan: PlanRecord | None = None,
         *others: Any,
+        weights: PathLike | None = None,
         **named: Any,
     ) -> None:
         super().__init__(model, args, *others, **named)
-        self._check_settings()
+        check_settings(self)
         if not dist.is_initialized():  # one process, with no launcher
-            dist.init_process_group(
-                store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1
-            )
-        self.plan = self._made_plan() if plan is None else plan
-        self.model = self.model_wrapped = self.callback_handler.model = to_torch(self.plan, model)
-        self._runtime, self._waiting = runtime_of(self.model, "Trainer"), list[Batch]()
-        self._compiler = None
+            backend = "gloo" if self.args.device.type == "cpu" else None
+            store = torch._C._distributed_c10d.HashStore()
+            dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        self._original, self._is_causal = model, examples.is_causal_lm(model)
+        longest = examples.longest_examples(self) if plan is None or not self._is_causal else []
+        if not self._is_causal and any("input_ids" in x for x in longest if isinstance(x, Mapping)):
+            collate = self._get_collator_with_removed_columns(self.data_collator)
+            self.data_collator = examples.PaddingToLongest(collate, longest)
+        self.plan = self._made_plan(examples.largest_batch(self, longest)) if plan is None else plan
+        self.model = to_torch(self.plan, model, weights=weights)
+        self.model_wrapped = self.callback_handler.model = self.model
+        self._runtime = runtime_of(self.model, "Trainer")
+        self._waiting: list[Batch] = []
         if self.args.torch_compile:
-            settings = {
-                "backend": self.args.torch_compile_backend,
-                "mode": self.args.torch_compile_mode,
-            }
-            self._compiler = torch.compile(self.model, **settings).dynamo_ctx  # type: ignore[call-overload]
+            self.model.compile(
+                backend=self.args.torch_compile_backend, mode=self.args.torch_compile_mode
+            )
         self.accelerator.clip_grad_norm_ = lambda _, *norm: clip_grad_norm_(self.model, *norm)
 
-    def _made_plan(self) -> PlanRecord:
+    def _made_plan(self, batch: Batch) -> PlanRecord:
         raise NotImplementedError
 
-    def _check_settings(self) -> None:
-        args = self.args
-        for name in ("activation_checkpointing", "gradient_checkpointing"):
-            if vars(args).get(name):  # the plan says what is recomputed
-                setattr(args, name, False)
-        names = "fsdp deepspeed fp16 label_smoothing_factor neftune_noise_alpha use_liger_kernel"
-        names += " auto_find_batch_size bf16_full_eval fp16_full_eval"
-        used = {name: getattr(args, name, None) for name in names.split()}
-        used |= {"model_init": self.model_init, "compute_loss_func": self.compute_loss_func}
-        used["optimizers, but takes optimizer_cls_and_kwargs"] = self.optimizer
-        used["compute_loss of a subclass"] = (
-            type(self).compute_loss is not transformers.Trainer.compute_loss
-        )
-        if refused := [name for name in used if used[name]]:
-            raise ShardplanError(f"shardplan's Trainer takes no {refused[0]}; leave that out")
-        if not (self.optimizer_cls_and_kwargs or args.optim in OPTIMIZERS):
-            raise ShardplanError(
-                f"{args.optim} can't update sharded parameters; set optim to {either(OPTIMIZERS)}"
-            )
-        if args.n_gpu > 1:
-            raise ShardplanError(
-                f"each GPU needs a process; start with torchrun --nproc-per-node {args.n_gpu}"
-            )
+    def train(self, *arguments: Any, **keywords: Any) -> Any:
+        """The given model gets the trained weights too, unless it is on the meta device."""
+        result = super().train(*arguments, **keywords)
+        tensors = self._original.state_dict(keep_vars=True)
+        if not any(x.is_meta for x in tensors.values()):
+            changed = {name: x for name, x in tensors.items() if _may_change(x)}
+            for name, whole in gathered(self._runtime, changed):
+                changed[name].detach().copy_(whole)
+        return result
 
     def _move_model_to_device(self, *_: Any) -> None:
         """Only its shards go there."""
@@ -108,79 +100,76 @@ class PlannedTrainer(transformers.Trainer):
         self._waiting.append(inputs)
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        own, self._waiting = self._waiting, []
+        loaded, self._waiting = self._waiting, []
         model.train()
-        return self._loss(self._whole(batches.from_all_ranks(own)))
+        runtime, total = self._runtime, torch.zeros((), device=self.args.device)
+        runtime.seed = number_for(self.args.seed, self.state.global_step)  # as before any resuming
+        batch = self._joined(batches.from_all_ranks(loaded))
+        for part, _, share in self._parts(batch, runtime.execution.micro_batches):
+            if share:
+                total += run_step(runtime, runtime.compiler, (), part, None, share)
+        return total
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
     ) -> tuple[Any, Any, Any]:
         """Return the loss over all ranks' batches, and this rank's own outputs and labels."""
-        by_rank = batches.from_all_ranks([inputs])
-        whole, names = self._whole(by_rank), self.label_names
+        by_rank, names = batches.from_all_ranks([inputs]), self.label_names
         has_labels = bool(names) and all(inputs.get(name) is not None for name in names)
+        batch = self._joined(by_rank)
         with torch.no_grad():
-            if prediction_loss_only:
-                return self._loss(whole) if has_labels else None, None, None
-            start = sum(map(batches.rows_in, by_rank[: dist.get_rank()]))
-            loss, outputs = self._outputs(
-                whole, slice(start, start + batches.rows_in(inputs)), ignore_keys
-            )
-        if "input_ids" in inputs:
-            length, padded = inputs["input_ids"].shape[1], whole["input_ids"].shape[1]
-            outputs = [
-                x[:, :length] if x.dim() > 2 and x.shape[1] == padded else x for x in outputs
-            ]
+            loss, outputs = self._evaluated(batch, not prediction_loss_only, ignore_keys or ())
+        if prediction_loss_only:
+            return loss if has_labels else None, None, None
+        start = sum(map(batches.rows_in, by_rank[: dist.get_rank()]))
+        outputs = [x[start : start + batches.rows_in(inputs)] for x in outputs]
+        if self._is_causal:
+            length, padded = inputs["input_ids"].shape[1], batch["input_ids"].shape[1]
+            outputs = [x[:, :length] if x.shape[1:2] == (padded,) else x for x in outputs]
         labels = [self._prepare_input(inputs[name]) for name in names if has_labels]
-        return loss, *(
-            tuple(each) if each[1:] else next(iter(each), None) for each in (outputs, labels)
-        )  # type: ignore[return-value]
+        return loss if has_labels else None, _one_or_all(outputs), _one_or_all(labels)
 
-    def _whole(self, parts: list[Batch]) -> Batch:
-        """A config's plan pads for itself."""
-        ids = self._runtime.execution.graph.tensors.get("input_ids")
-        return batches.joined(parts, ids.shape[1] if ids and not self._runtime.padding else 0)
+    def _joined(self, loaded: list[Batch]) -> Batch:
+        """Make one batch, whose rows have the plan's shape, or one that a config's plan pads."""
+        planned, padding = self._runtime.execution.graph.tensors, self._runtime.padding
+        pads_here = self._is_causal and not padding and "input_ids" in planned
+        batch = batches.joined(loaded, planned["input_ids"].shape[1] if pads_here else 0)
+        for name in batch.keys() & planned.keys():
+            sizes, most = tuple(batch[name].shape[1:]), planned[name].shape[1:]
+            if sizes > most or (sizes < most and not padding):
+                raise ShardplanError(
+                    f"a row of {name} has shape {sizes}, and the plan's {most}; give Trainer this"
+                    " dataset when you make it, or cut and pad the examples to that shape"
+                )
+        if padding:
+            return batch if padding.counts_tokens else batches.without_idle_mask(batch)
+        for name in (planned.keys() & self.label_names) - batch.keys():  # the plan ends in a loss
+            shape = batches.rows_in(batch), *planned[name].shape[1:]
+            batch[name] = torch.zeros(shape, dtype=torch_dtype(planned[name].dtype))
+        return batch
 
-    def _shares(self, whole: Batch, micro_batches: int) -> list[tuple[Batch, float]]:
-        """Cut a batch into what the plan takes, each part with its share of the labels."""
+    def _parts(self, batch: Batch, micro_batches: int) -> Iterator[tuple[Batch, int, float]]:
+        """Cut a batch into what the plan takes, each with its real rows and share of the labels."""
         first, padding = first_input(self._runtime.execution.graph), self._runtime.padding
         assert first
-        rows, is_causal = (
-            first.shape[0] * micro_batches,
-            getattr(self, "_loss_shifts_labels", bool(padding)),
-        )
-        parts = list(batches.in_parts(whole, rows))
-        counts = [batches.labels_in(each, is_causal) for each in parts]
-        parts = parts if padding else [batches.filled(each, rows) for each in parts]
-        return [
-            (each, count / max(1, sum(counts))) for each, count in zip(parts, counts, strict=True)
-        ]
+        rows = first.shape[0] * micro_batches
+        parts = list((batches.in_parts if padding else batches.in_divisors)(batch, rows))
+        counts = [batches.labels_in(part, self._is_causal) for part in parts]
+        for part, count in zip(parts, counts, strict=True):
+            filled = part if padding else batches.repeated(part, rows)
+            yield self._prepare_inputs(filled), batches.rows_in(part), count / max(1, sum(counts))
 
-    def _loss(self, whole: Batch) -> Tensor:
-        runtime, total = self._runtime, torch.zeros((), device=self.args.device)
-        if runtime.padding and not runtime.padding.counts_tokens:
-            whole = batches.without_idle_mask(whole)
-        for part, share in self._shares(whole, runtime.execution.micro_batches):
-            if share:
-                total += run_step(
-                    runtime, self._compiler, (), self._prepare_inputs(part), None, share
-                )
-        return total
-
-    def _outputs(
-        self, whole: Batch, own: slice, ignored: Any
-    ) -> tuple[Tensor | None, list[Tensor]]:
-        losses, kept, start = [], [], 0
-        for part, share in self._shares(whole, 1):
-            made = tree_map_only(
-                DTensor, DTensor.full_tensor, self.model(**self._prepare_inputs(part))
-            )
-            losses += [made["loss"] * share] if "loss" in made and share else []
-            rows = slice(max(0, own.start - start), max(0, own.stop - start))
-            start += batches.rows_in(part)
-            named = ((k, x) for k, x in made.items() if k not in ("loss", *(ignored or ())))
-            kept.append([x[rows].clone() for _, x in named if isinstance(x, Tensor) and x.dim()])
-        loss = torch.stack(losses).sum() if losses else None
+    def _evaluated(
+        self, batch: Batch, keeps_outputs: bool, ignored: Collection[str]
+    ) -> tuple[Tensor, list[Tensor]]:
+        loss, kept = torch.zeros((), device=self.args.device), []
+        for part, rows, share in self._parts(batch, 1):
+            outputs = dict(self.model.forward(**part))  # never compiled
+            if (own_loss := outputs.pop("loss", None)) is not None and share:
+                loss += own_loss.full_tensor() * share
+            wanted = (x for name, x in outputs.items() if keeps_outputs and name not in ignored)
+            by_row = (x for x in wanted if isinstance(x, DTensor) and x.dim())
+            kept.append([x.full_tensor()[:rows] for x in by_row])
         return loss, [torch.cat(each) for each in zip(*kept, strict=True)]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -202,9 +191,7 @@ class PlannedTrainer(transformers.Trainer):
 
     def _resumable_weights(self) -> dict[str, Tensor]:
         tensors = self.model.state_dict(keep_vars=True).items()
-        return {
-            k: x.detach() for k, x in tensors if x.requires_grad or not isinstance(x, nn.Parameter)
-        }
+        return {name: x.detach() for name, x in tensors if _may_change(x)}
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if not Path(resume_from_checkpoint, _WEIGHTS).is_dir():
@@ -242,3 +229,13 @@ class PlannedTrainer(transformers.Trainer):
             self.lr_scheduler.load_state_dict(
                 torch.load(Path(folder, _SCHEDULER), weights_only=True)
             )
+
+
+def _may_change(x: Tensor) -> bool:
+    """Whether it is a trained parameter or a buffer."""
+    return x.requires_grad or not isinstance(x, nn.Parameter)
+
+
+def _one_or_all(tensors: list[Any]) -> Any:
+    """Give several as a tuple, one as it is, and none as None, as transformers does."""
+    return tuple(tensors) if len(tensors) > 1 else next(iter(tensors), None)
