@@ -9,10 +9,10 @@ import numpy as np
 from shardplan.cost.options import Options
 from shardplan.cost.tensor_options import TensorOptions
 from shardplan.hardware.dtypes import element_bytes
-from shardplan.layout.layout import at_end
+from shardplan.layout.layout import PARTIAL, at_end
 from shardplan.request.precision import MATMUL_FORMATS, Storage
 from shardplan.solver.problem import Table
-from shardplan.step.kinds import TensorKind
+from shardplan.step.kinds import Copy, TensorKind
 from shardplan.step.lifetimes import Holding
 from shardplan.step.step import Step
 
@@ -21,6 +21,8 @@ def held_bytes(options: Options, tensor: TensorOptions, holding: Holding) -> Tab
     """With all of the buffer held, whatever the holding's `shares`."""
     copy, content, _, copied_from, _ = holding
     storage = tensor.kind.storage
+    if content == "staged":
+        return _staged_bytes(tensor, copy)
     if storage and content != "value" and options.step.engine.updates_one_tensor:
         return _one_tensor_optimizer_bytes(tensor, holding, storage)
     if storage and copy == "source":
@@ -42,6 +44,17 @@ def held_bytes(options: Options, tensor: TensorOptions, holding: Holding) -> Tab
     has_another_type = bool(storage and not quantized and storage.weights != tensor.kind.dtype)
     is_cast = has_another_type and copied_from == "source"
     return size * (is_cast | (tensor.redistribution("forward", copied_from, copy).ns() > 0))
+
+
+def _staged_bytes(tensor: TensorOptions, copy: Copy) -> Table:
+    """PyTorch scatters only along a buffer's outermost dimension, so any other takes a copy."""
+    paths, sources = tensor.values, tensor.numbers("source")
+    before, after = paths.pieces[sources], paths.pieces[tensor.numbers(copy)]
+    has_length = np.array(at_end(tensor.kind.shape)) > before
+    is_inner = np.cumsum(has_length, axis=1) - has_length > 0
+    is_cut_inside = ((after > before[:, None]) & is_inner[:, None]).any(axis=2)
+    is_partial = np.array([PARTIAL in paths.layouts[each] for each in sources])
+    return np.asarray((paths.shard_bytes[sources] * is_partial)[:, None] * is_cut_inside)
 
 
 def _kept_format(step: Step, tensor: TensorKind) -> str | None:

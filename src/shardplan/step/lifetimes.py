@@ -15,7 +15,8 @@ from shardplan.step.kinds import Copy, Port, TensorKind
 MemoryKind = Literal["weights", "gradients", "optimizer", "kv_cache", "activations", "temporaries"]
 # If a parameter's gradient is copied to the optimiser, it is also `sent`, and `cast` on arrival.
 # Otherwise the optimiser may have it `widened`, for as long as its update takes.
-Content = Literal["value", "gradient", "state", "sent", "cast", "widened"]
+# A tensor is `staged` while it is copied into the order in which a collective sends it.
+Content = Literal["value", "gradient", "state", "sent", "cast", "widened", "staged"]
 # The share of a buffer that is held under each option of a switch. Empty if none decides it.
 Shares = tuple[float, ...]
 
@@ -136,6 +137,19 @@ def value_spans(
             again = clock.backward(reading.late)
             hold(reading.port, reading, again, clock.backward(reading.moment) + 1, 0)
     return spans, covered
+
+
+def staging_spans(
+    tensor: TensorKind, birth: Birth | None, readings: Sequence[Reading], clock: Clock
+) -> Iterator[Span]:
+    """Around the reduce-scatter of a partial result, and the gather of its gradient."""
+    if birth and readings and clock.copies_gradients:
+        copy = tensor.copies[1] if len(tensor.copies) > 1 else readings[0].port
+        holding = Holding(copy, "staged", "temporaries", "source")
+        reading = readings[0] if isinstance(copy, Port) else None
+        yield holding, reading, birth.moment, birth.moment + 1
+        if tensor.gradient:
+            yield holding, reading, clock.backward(birth.moment), clock.backward(birth.moment) + 1
 
 
 def only_in(modes: Modes) -> Shares:

@@ -113,6 +113,7 @@ class PlaceFinder:
         nodes, kind, clock = self._nodes, self._kinds.tensors[tensor.kind], self._clock
         values, held_until = lifetimes.value_spans(kind, birth, readings, clock)
         spans, block = [*values, *lifetimes.gradient_spans(kind, birth, readings, clock)], 0
+        spans += lifetimes.staging_spans(kind, birth, readings, clock)
         if kind.dropped or any(reader.reruns for reader in kind.readers):
             block = nodes.recomputed_with(tensor)
             needed = max(map(clock.needed_until, readings), default=0)

@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.runtime.large_plan [PLAN]
 
-It exits with 1 if a stage is off by more than 10%.
+A PLAN is another saved one for 64 devices. It exits with 1 if a stage is off by more than 10%.
 """
 
 import sys

@@ -55,7 +55,7 @@ def test_mixed_precision_computes_narrow_and_updates_wide(job):
 
 def test_zero_2_gathers_once_a_step(job):
     plan = sp.plan(traced("mlp"), h100(4), zero=2, target="torch", **DATA_PARALLEL)
-    assert job.run("features.gathers_in_two_micro_batches", plan) == [4] * 4
+    assert job.run("features.gathers_in_two_micro_batches", plan) == [3] * 4  # two share a bucket
 
 
 def test_a_dynamic_batch_runs_at_each_size(job, engine):
