@@ -51,7 +51,7 @@ def _staged_bytes(tensor: TensorOptions, copy: Copy) -> Table:
     paths, sources = tensor.values, tensor.numbers("source")
     before, after = paths.pieces[sources], paths.pieces[tensor.numbers(copy)]
     has_length = np.array(at_end(tensor.kind.shape)) > before
-    is_inner = np.cumsum(has_length, axis=1) - has_length > 0
+    is_inner = np.greater(np.cumsum(has_length, axis=1), has_length)
     is_cut_inside = ((after > before[:, None]) & is_inner[:, None]).any(axis=2)
     is_partial = np.array([PARTIAL in paths.layouts[each] for each in sources])
     return np.asarray((paths.shard_bytes[sources] * is_partial)[:, None] * is_cut_inside)
