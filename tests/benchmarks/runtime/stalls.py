@@ -68,11 +68,11 @@ class Events(TorchDispatchMode):
             [x for x in tree_leaves(e) if torch.is_tensor(x)] for e in (arguments, result)
         )
         if name == "wait_tensor":
-            self.events.append(("wait", self.under_way.pop(id(given[0]))))
+            self.events.append(("wait", self.under_way.pop(given[0].untyped_storage()._cdata)))
         elif kind := KINDS.get(name.removesuffix("_coalesced")):
             size = max(sum(x.nbytes for x in side) for side in (given, made))
             seconds = float(self.costs.ns(kind, self.axes[arguments[-1]], size)) / 1e9
-            self.under_way |= dict.fromkeys(map(id, made), len(self.events))
+            self.under_way |= {x.untyped_storage()._cdata: len(self.events) for x in made}
             self.events.append(("launch", (arguments[-1], seconds)))
         elif made and not function.is_view and "empty" not in name:
             count, device = FLOPS.get(function.overloadpacket), self.costs.cluster.device
