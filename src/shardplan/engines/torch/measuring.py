@@ -54,10 +54,8 @@ def in_job(plan: PlanRecord) -> Iterator[int | None]:
         dist.init_process_group()
         stage = None
     else:
-        peaks, devices = (
-            [s["peak_memory_bytes"] for s in plan.pipeline],
-            plan._context.cluster.devices,
-        )
+        peaks = [each["peak_memory_bytes"] for each in plan.pipeline]
+        devices = plan._context.cluster.devices
         stage = peaks.index(max(peaks)) if peaks else 0
         rank = stage * devices // plan.stages
         dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=devices)

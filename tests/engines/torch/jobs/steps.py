@@ -127,6 +127,9 @@ def compare_compiled(name, plan, backend):
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     if plan.stages * plan.micro_batches > 1:
         train_alike(compiled, plain, [batch() for _ in range(3)])
+        with torch.no_grad():
+            ids, model = batch(1)["input_ids"], torch.compile(compiled._orig_mod, backend="eager")
+            assert_close(model(ids).logits, plain(ids).logits, TOLERANCE, "the logits")
     else:
         losses = [each(**inputs).loss for inputs in [batch()] for each in (compiled, plain)]
         assert_close(*losses, TOLERANCE, "the loss")

@@ -39,7 +39,7 @@ class Forward:
         arguments: Sequence[Any] = given
         if runtime.padding:
             arguments, keywords, size = runtime.padding.padded(arguments, keywords)
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() and runtime.execution.pipeline.count == 1:
             outputs = self._compiled(arguments, keywords)
         else:
             outputs = self._eager(arguments, keywords)
@@ -116,8 +116,6 @@ class Forward:
 
     def whole_for(self, others: Any, tensors: Sequence[Tensor]) -> Any:
         """Lower a call for the compiler, whose tensors' places in `others` hold an ellipsis."""
-        if self.runtime.execution.pipeline.count > 1:
-            raise ShardplanError("a compiled pipeline runs only through sp.forward_backward")
         given = iter(tensors := [x.view_as(x) for x in tensors])
         arguments, keywords = tree_map(lambda x: next(given) if x is ... else x, others)
         call, wanted, (program,) = self._prepared(arguments, keywords, is_compiled=True)

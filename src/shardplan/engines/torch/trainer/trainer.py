@@ -17,6 +17,7 @@ from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
 from shardplan.engines.torch.entry import clip_grad_norm_, to_torch
 from shardplan.engines.torch.pretrained import gathered
@@ -164,7 +165,7 @@ class PlannedTrainer(transformers.Trainer):
     ) -> tuple[Tensor, list[Tensor]]:
         loss, kept = torch.zeros((), device=self.args.device), []
         for part, rows, share in self._parts(batch, 1):
-            outputs = dict(self.model.forward(**part))  # never compiled
+            outputs = _by_name(self.model.forward(**part))  # never compiled
             if (own_loss := outputs.pop("loss", None)) is not None and share:
                 loss += own_loss.full_tensor() * share
             wanted = (x for name, x in outputs.items() if keeps_outputs and name not in ignored)
@@ -234,6 +235,13 @@ class PlannedTrainer(transformers.Trainer):
 def _may_change(x: Tensor) -> bool:
     """Whether it is a trained parameter or a buffer."""
     return x.requires_grad or not isinstance(x, nn.Parameter)
+
+
+def _by_name(outputs: Any) -> dict[Any, Any]:
+    """A module that isn't from transformers may return a tuple, with any loss first."""
+    if isinstance(outputs, Mapping):
+        return dict(outputs)
+    return {"loss" if n == 0 == x.dim() else n: x for n, x in enumerate(tree_leaves(outputs))}
 
 
 def _one_or_all(tensors: list[Any]) -> Any:
