@@ -93,9 +93,79 @@ ENUMERATED = [
 _ONE_HALO = {"stride": (2, 1), "padding": ((0, 0), (1, 2))}
 _CHANNELS = [(6,)] * 4
 _INDEXED = ["float32", "int64", "int32"]
+_CHOOSING = [(4, 1, 3), (4, 1, 2), (4, 1, 2)]
+_HEADS, _GATES, _NEXT = (
+    [(2, 5, 6), (2, 5, 6), (2, 5, 8)],
+    (2, 5, 4),
+    [(3, 1, 4), (3, 1, 4), (3, 1, 12)],
+)
+_SPARSE = [(2, 12, 8), (2, 12, 2), (4,), (2, 12, 4), (2, 12, 4), (3, 4), (2,)]
+_NEXT_SPARSE = [(2, 1, 8), (2, 1, 2), (4,), (2, 1, 2), (2, 1, 2), (3, 2), (2,)]
+
+
+def _last_is_ids(type, *inputs, **attributes):
+    return operator(type, *inputs, dtype=["bfloat16"] * len(inputs[1:]) + ["int32"], **attributes)
+
+
+MIXERS = [
+    operator("Attention", (2, 6, 8), (2, 6, 4), (2, 6, 4), (4,), heads=4, causal=True, sinks=True),
+    operator("Attention", *[(1, 2, 12, 2)] * 3, causal=True, window=5, chunked=True, softcap=0.5),
+    _last_is_ids("Attention", *[(2, 6, 4)] * 3, (2, 6, 3), heads=2, causal=True, selected=True),
+    operator("CachedAttention", (2, 4, 1, 2), *[(2, 2, 1, 2)] * 2, *[(2, 2, 6, 2)] * 2, (4,)),
+    _last_is_ids(
+        "LatentAttention", (2, 1, 20), (2, 1, 3), (2, 1, 2), (28, 3), (2, 12, 5), (2, 1, 4), heads=4
+    ),
+    operator("CausalConv", (2, 5, 6), (6, 1, 3), (6,)),
+    operator("CausalConv", (3, 1, 4), (4, 1, 2), (3, 4, 2), decodes=True),
+    operator("GatedDeltaRule", *_HEADS, _GATES, _GATES, (4,), (4,), key_heads=2),
+    operator("GatedDeltaRule", *_NEXT, *[(3, 1, 6)] * 2, (3, 6, 2, 2), key_heads=2, decodes=True),
+    operator("Mamba2", *_HEADS, _GATES, (4,), (4,), (4,), key_heads=2, chunk=2),
+    operator("Mamba2", *_NEXT, (3, 1, 6), *[(6,)] * 3, (3, 6, 4, 2), key_heads=1, decodes=True),
+    operator("Indexer", (2, 6, 8), (2, 6, 2), (2, 6, 4), k=3),
+    operator("Indexer", (2, 12, 8), (2, 12, 4), (2, 12, 4), *_SPARSE[4:], k=2, ratio=3),
+    operator("Indexer", (2, 1, 8), (2, 1, 2), (2, 1, 4), (2, 6, 2), k=3, decodes=True),
+    operator("CompressedAttention", *_SPARSE[:3], window=4),
+    _last_is_ids("CompressedAttention", *_SPARSE, (2, 12, 2), window=4, ratio=3),
+    operator(
+        "CompressedAttention",
+        *(*_NEXT_SPARSE, (2, 4, 2), (2, 5, 2), (2, 3, 4)),
+        window=4,
+        ratio=3,
+        decodes=True,
+    ),
+    operator("ReadStreams", (2, 3, 8), (2, 3, 8), (8,), (3,), streams=2),
+    operator("ReadStreams", (2, 3, 9), (2, 3, 3), (3,), (1,), streams=3),
+    operator("WriteStreams", (2, 3, 8), (2, 3, 4), (2, 3, 6), streams=2),
+    operator("PlaceImages", (2, 6, 4), (2, 3, 4), (2, 6), add=True),
+    operator("BlockMatMul", (3, 12), (8, 6), blocks=2),
+    operator("Split", (2, 24), axis=1, sizes=(8, 16), groups=4),
+    operator("PartialRotary", (1, 4, 12), heads=2, rotated=4, leading=True),
+    operator("Router", (4, 6), k=3, scoring="sqrtsoftplus"),
+    operator(
+        "GroupedMatMul",
+        (2, 3, 2),
+        (2, 2, 8),
+        (2, 8),
+        output_num=2,
+        transpose_b=False,
+        interleaved=True,
+    ),
+    operator("Experts", *_CHOOSING, (6, 4, 3), (6, 3, 4)),
+    operator(
+        "Experts",
+        *_CHOOSING,
+        (2, 3, 8),
+        (2, 4, 3),
+        (2, 8),
+        (2, 3),
+        transpose_b=False,
+        interleaved=True,
+    ),
+]
 
 EXAMPLES = [
     *ENUMERATED,
+    *MIXERS,
     operator("EmbeddingLookup", (12, 2), (2,)),
     operator("Attention", (2, 4, 2, 2), (2, 2, 3, 2), (2, 2, 3, 5), (4, 2, 3), scale=0.3),
     operator("Attention", (2, 4, 8), (2, 3, 4), (2, 3, 6), (2, 1, 1, 3), heads=4, dropout=0.1),
@@ -210,6 +280,8 @@ def _choices(info, position):
         return info.experts
     if info.type == "Experts":
         return info.inputs[4][0]
+    if info.type.endswith("Attention") or info.type == "PlaceImages":
+        return info.inputs[1][1] if info.type in ("Attention", "PlaceImages") else 4
     if info.type == "Combine":
         return math.lcm(info.inputs[0][0], info.k)
     first = getattr(info, "axis", -1 if info.type == "CrossEntropy" else 0)

@@ -107,6 +107,11 @@ class OperatorInfo(metaclass=BuiltByType):
         """The inputs that a gradient can reach."""
         return range(len(self.inputs))
 
+    @property
+    def caches(self) -> Sequence[int]:
+        """The inputs that stay on the device between the steps of decoding."""
+        return ()
+
     def keeps(self, gradients: frozenset[int]) -> Kept:
         """What the backward pass reads to make these inputs' gradients."""
         return Kept() if self.built_in else Kept(frozenset(range(len(self.inputs))))

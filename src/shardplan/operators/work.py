@@ -56,7 +56,7 @@ class Shard:
         self.input_bytes: list[Amount] = operands[: len(rule.inputs)]
         self.output_bytes: list[Amount] = operands[len(rule.inputs) :]
 
-    def scaled(self, shares: Mapping[int, float]) -> "Shard":
+    def scaled(self, shares: Mapping[int, Amount]) -> "Shard":
         """With some inputs held in these shares of their bytes."""
         other = copy.copy(self)
         other.input_bytes = [own * shares.get(at, 1) for at, own in enumerate(self.input_bytes)]

@@ -31,6 +31,11 @@ def _multiples(place, x):
     return np.array(shape) // (*[1] * (len(shape) - x.ndim), *x.shape)
 
 
+def _own_groups(place, x):
+    info = place.info
+    return max(1, info.groups * x.shape[info.axis] // info.inputs[0][info.axis])
+
+
 def _part_sizes(place, x):
     axis = place.info.axis
     return [size * x.shape[axis] // place.info.inputs[0][axis] for size in place.info.sizes]
@@ -146,6 +151,6 @@ PROGRAMS = {
     "Resize": _with_local(_IMAGES["Resize"], shape=_output_shape),
     "Scatter": _with_local(_ARRAYS["Scatter"], places=_own_places),
     "Shape": lambda place, x: np.array(place.info.inputs[0]),
-    "Split": _with_local(_ARRAYS["Split"], sizes=_part_sizes),
+    "Split": _with_local(_ARRAYS["Split"], sizes=_part_sizes, groups=_own_groups),
     "Tile": _with_local(_ARRAYS["Tile"], multiples=_multiples),
 }

@@ -24,7 +24,11 @@ def one_hot(indices, depth, axis=-1, to="float32"):
     return np.moveaxis(np.eye(depth, dtype=to)[indices], -1, axis)
 
 
-def split(x, output_num=None, axis=0, sizes=()):
+def split(x, output_num=None, axis=0, sizes=(), groups=1):
+    if groups > 1:
+        own = [size // groups for size in sizes]
+        runs = [split(run, output_num, axis, own) for run in np.split(x, groups, axis)]
+        return [np.concatenate(shares, axis) for shares in zip(*runs, strict=True)]
     return np.split(x, np.cumsum(sizes)[:-1] if sizes else output_num, axis)
 
 

@@ -8,6 +8,8 @@ import numpy as np
 def router(logits, k, scoring="softmax", normalize=True):
     scores = np.exp(logits)
     scores = scores / (scores.sum(-1, keepdims=True) if scoring == "softmax" else 1 + scores)
+    if scoring == "sqrtsoftplus":
+        scores = np.sqrt(np.logaddexp(0, logits))
     choices = np.argsort(-scores)[..., :k]
     best = np.take_along_axis(scores, choices, -1)
     return [best / best.sum(-1, keepdims=True) if normalize else best, choices]
@@ -46,9 +48,16 @@ def combine(rows, weights, origins, k, shards=None):
     return total
 
 
-def grouped_matmul(rows, weight, output_num=1, imbalance=None):
+def in_parts(x, count, interleaved):
+    return [x[..., part::count] for part in range(count)] if interleaved else np.split(x, count, -1)
+
+
+def grouped_matmul(rows, weight, bias=None, output_num=1, transpose_b=True, interleaved=False, **_):
     """With each expert's slots holding its own rows, as they do under an even load."""
-    return np.split(np.einsum("e...k,enk->e...n", rows, weight), output_num, axis=-1)
+    result = np.einsum("e...k,enk->e...n", rows, weight if transpose_b else weight.mT)
+    if bias is not None:
+        result = result + bias.reshape(len(bias), *[1] * (rows.ndim - 2), -1)
+    return in_parts(result, output_num, interleaved)
 
 
 def expand_kv(pairs, shared, heads, value_width):
@@ -75,7 +84,13 @@ def _expand_kv(place, pairs, shared):
     return expand_kv(pairs, shared, heads, place.info.value_width)
 
 
+def _grouped_matmul(place, rows, weight, *bias):
+    own = (each * (0 in place.indices(0, -1)) for each in bias)
+    return grouped_matmul(rows, weight, *own, **place.info.attributes)
+
+
 PROGRAMS = {
+    "GroupedMatMul": _grouped_matmul,
     "Combine": lambda place, *operands: combine(*operands, place.info.k, place.info.inputs[0][0]),
     "Dispatch": _dispatch,
     "ExpandKV": _expand_kv,

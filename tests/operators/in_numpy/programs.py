@@ -14,6 +14,7 @@ import numpy as np
 from tests.operators.in_numpy import (
     array_programs,
     expert_references,
+    mixer_references,
     references,
     serving_references,
 )
@@ -81,9 +82,12 @@ def _heads(place, x):
 
 def attention(place, query, key, value, *bias):
     info, (heads, _, along) = place.info, _heads(place, query)
-    whole_mask = references.visible(info.inputs[0][along], info.inputs[1][along], info.window)
+    lengths = info.inputs[0][along], info.inputs[1][along]
+    whole_mask = references.visible(*lengths, info.window, info.chunked)
     mask = whole_mask[place.indices(0, along)] if info.causal else True
-    return references.attention(query, key, value, *bias, heads=heads, scale=info.scale, mask=mask)
+    return references.attention(
+        query, key, value, *bias, **info.attributes | {"heads": heads, "mask": mask}
+    )
 
 
 def rotary(place, x, *tables):
@@ -101,6 +105,7 @@ def partial_rotary(place, x, *tables):
 PROGRAMS = {
     **array_programs.PROGRAMS,
     **expert_references.PROGRAMS,
+    **mixer_references.PROGRAMS,
     **serving_references.PROGRAMS,
     "Addmm": addmm,
     "Attention": attention,

@@ -7,6 +7,7 @@ from tests.operators.in_numpy import (
     elementwise_references,
     expert_references,
     image_references,
+    mixer_references,
     serving_references,
 )
 
@@ -45,24 +46,33 @@ def pack_heads(x):
     return x.swapaxes(1, 2).reshape(x.shape[0], x.shape[2], -1)
 
 
-def visible(queries, keys, window=None):
+def visible(queries, keys, window=None, chunked=False):
     """The causal mask. The last query sees the last key, as when earlier keys are cached."""
-    distance = np.arange(keys - queries, keys)[:, None] - np.arange(keys)
-    return (distance >= 0) & (distance < (window or keys))
+    places = np.arange(keys - queries, keys)[:, None]
+    distance = places - np.arange(keys)
+    return (distance >= 0) & (
+        distance <= places % window if chunked else distance < (window or keys)
+    )
 
 
-def attention(query, key, value, bias=0, *, heads=None, scale=None, mask=None, **causality):
+def attention(query, key, value, bias=0, *, heads=None, scale=None, mask=None, **flags):
     if heads:
         kv_heads = key.shape[2] * heads // query.shape[2]
         counts = zip((query, key, value), (heads, kv_heads, kv_heads), strict=True)
         unpacked = (unpack_heads(x, x.shape[2] // count) for x, count in counts)
-        return pack_heads(attention(*unpacked, bias, scale=scale, mask=mask, **causality))
+        return pack_heads(attention(*unpacked, bias, scale=scale, mask=mask, **flags))
     if mask is None:
-        window = causality.get("window")
-        mask = visible(query.shape[2], key.shape[2], window) if causality.get("causal") else True
+        reach = flags.get("window"), flags.get("chunked")
+        mask = visible(query.shape[2], key.shape[2], *reach) if flags.get("causal") else True
+    sinks = np.exp(bias)[:, None, None] if flags.get("sinks") else 0
+    if flags.get("selected"):
+        mask = mask & mixer_references.are_chosen(bias, key.shape[2])[:, None]
     key, value = (x.repeat(query.shape[1] // x.shape[1], axis=1) for x in (key, value))
-    scores = query @ key.mT * (scale or query.shape[3] ** -0.5) + bias
-    return softmax(np.where(mask, scores, -np.inf)) @ value
+    scores = query @ key.mT * (scale or query.shape[3] ** -0.5)
+    if cap := flags.get("softcap"):
+        scores = cap * np.tanh(scores / cap)
+    weights = mask * np.exp(scores + (0 if flags.get("sinks") or flags.get("selected") else bias))
+    return weights / (weights.sum(-1, keepdims=True) + sinks + 1e-300) @ value
 
 
 def rotary_tables(positions, width):
@@ -78,7 +88,10 @@ def rotary(x, *tables, heads=None):
     return (x * cos + np.concatenate([-second, first], axis=-1) * sin).reshape(x.shape)
 
 
-def partial_rotary(x, *tables, heads, rotated, interleaved=False):
+def partial_rotary(x, *tables, heads, rotated, interleaved=False, leading=False):
+    if leading:
+        start, plain = np.split(unpack_heads(x, x.shape[2] // heads), [rotated], axis=-1)
+        return pack_heads(np.concatenate([rotary(start, *tables), plain], axis=-1))
     plain, end = np.split(unpack_heads(x, x.shape[2] // heads), [-rotated], axis=-1)
     if interleaved:
         end = np.concatenate([end[..., ::2], end[..., 1::2]], axis=-1)
@@ -92,6 +105,7 @@ REFERENCES = {
     **expert_references.REFERENCES,
     **serving_references.REFERENCES,
     **image_references.REFERENCES,
+    **mixer_references.REFERENCES,
     "Addmm": lambda bias, a, b: bias + a @ b,
     "Attention": attention,
     "BatchMatMul": matmul,

@@ -1,5 +1,7 @@
 """Fused attention with grouped KV heads. It never holds the matrix of scores."""
 
+import math
+
 import numpy as np
 
 from shardplan.errors import ShardplanError
@@ -14,12 +16,22 @@ from shardplan.operators.work import STATISTIC_BYTES, Kept, Shard, Usage
 _FORWARD_MATMULS, _BACKWARD_MATMULS = (1, 1), (3, 2)
 
 
+def causal_scores(queries: Amount, keys: Amount, reach: Amount) -> Amount:
+    """How many scores the last of a sequence's queries have, if none sees over `reach` keys."""
+    growing = np.maximum(0, reach - np.maximum(0, keys - queries))  # those that see fewer
+    scores: Amount = np.minimum(queries, keys) * reach - growing**2 / 2
+    return scores
+
+
 class Attention(OperatorInfo):
     """(query, key, value, optional mask or bias). Keys and values may have fewer heads, and values
     another width. It splits the batch, KV heads, query heads in a group, and query length.
 
     On (batch, heads, length, width), or with `heads` on (batch, length, heads x width). `window` is
-    how many earlier keys a causal query sees. `scale` and `dropout` cost nothing.
+    how many earlier keys a causal query sees or, if `chunked`, the length of the chunks that no
+    query sees beyond. In the mask's place there may be `sinks`, one more score for each head's
+    softmax, or the keys `selected` for each query, as (batch, queries, keys chosen). `scale`,
+    `softcap` and `dropout` cost nothing.
     """
 
     causal: bool = False
@@ -27,6 +39,10 @@ class Attention(OperatorInfo):
     window: int | None = None
     scale: float | None = None
     dropout: float = 0.0
+    softcap: float | None = None
+    chunked: bool = False
+    sinks: bool = False
+    selected: bool = False
 
     def unpacked(self) -> list[tuple[int, ...]]:
         """Query, key and value as (batch, heads, length, width); none if they make no sense."""
@@ -54,8 +70,10 @@ class Attention(OperatorInfo):
             raise ShardplanError(
                 f"{operation}: {kv_heads} KV heads must divide {heads} query heads"
             )
-        if self.window is not None and (self.window < 1 or not self.causal):
-            raise ShardplanError(f"{operation}: window {self.window} must be positive, with causal")
+        if self.window is not None and (self.window < 1 or not (self.causal or self.chunked)):
+            raise ShardplanError(
+                f"{operation}: window {self.window} must be positive, with causal or chunked"
+            )
         query, key = "batch (KV_heads groups) queries width", "batch KV_heads keys width"
         if self.heads:
             query, key = "batch queries (KV_heads groups width)", "batch keys (KV_heads width)"
@@ -66,17 +84,29 @@ class Attention(OperatorInfo):
             value, output = (each.replace("width", "value_width") for each in (key, query))
             sizes["value_width"] = value_width
         scores = {"batch": batch, "(KV_heads groups)": heads, "queries": queries, "keys": keys}
+        if self.selected:
+            sizes["chosen"] = math.prod(self.inputs[-1][2:])
         return Rule.parse(
-            f"{query}, {key}, {value}{self._mask(scores)} -> {output}",
+            f"{query}, {key}, {value}{self._last_input(scores)} -> {output}",
             sizes,
-            whole=["keys", "width", "value_width"],
+            whole=["keys", "width", "value_width", "chosen"],
             last_resort=["groups"] if kv_heads > 1 else [],
             roles={"KV_heads": "heads", "groups": "heads", "queries": "sequence"},
         )
 
-    def _mask(self, scores: dict[str, int]) -> str:
-        """The mask's part of the rule, if there is one."""
-        if len(self.inputs) < 4:
+    def _last_input(self, scores: dict[str, int]) -> str:
+        """The rule's part for the sinks, the selected keys or the mask, if there are any."""
+        (batch, heads, queries, _), last = scores.values(), self.inputs[3:]
+        if self.sinks and not self.selected and last == ((heads,),):
+            return ", (KV_heads groups)"
+        if self.selected and not self.sinks and [x[:-1] for x in last] == [(batch, queries)]:
+            return ", batch queries chosen"
+        if self.sinks or self.selected:
+            raise ShardplanError(
+                f"Attention's fourth input is either sinks, of {(heads,)}, or the selected keys, of"
+                f" ({batch}, {queries}, keys chosen); it got {last[0] if last else 'none'}"
+            )
+        if not last:
             return ""
         if (words := stretched(self.inputs[3], scores)) is None:
             raise ShardplanError(
@@ -93,12 +123,18 @@ class Attention(OperatorInfo):
 
     def _visible_share(self, shard: Shard) -> Amount:
         """The share of scores that the mask leaves to the last queries, which see the most."""
-        if not self.causal:
-            return 1.0
         queries, keys = shard.size("queries"), shard.size("keys")
         reach = np.minimum(keys, int(self.window) if self.window else keys)
-        growing = np.maximum(0, reach - np.maximum(0, keys - queries))  # those that see fewer
-        share: Amount = (np.minimum(queries, keys) * reach - growing**2 / 2) / (queries * keys)
+        if self.selected:
+            reach = np.minimum(reach, shard.size("chosen"))
+        if not self.causal:
+            return reach / keys
+        if self.chunked:  # a device's odd queries end a chunk, unless it has all the queries
+            chunks, odd = np.divmod(queries, reach)
+            seen = chunks * reach**2 / 2 + np.where(queries < keys, reach - odd / 2, odd / 2) * odd
+        else:
+            seen = causal_scores(queries, keys, reach)
+        share: Amount = seen / (queries * keys)
         return share
 
     def _matmul(self, shard: Shard, matmuls: tuple[int, int], skips: bool = True) -> Matmul:

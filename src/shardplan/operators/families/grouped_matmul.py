@@ -38,22 +38,28 @@ def check_imbalance(imbalance: float) -> None:
 
 
 class GroupedMatMul(Contraction):
-    """(rows as Dispatch gives them, weight of (experts, out, in)), cut into `output_num` results.
-    It splits the experts, and as MatMul does. Split experts wait for the fullest shard, which has
-    `imbalance` times the mean load.
+    """(rows as Dispatch gives them, weight of (experts, out, in), optional bias of (experts, out)),
+    cut into `output_num` results, whose columns take turns if they are `interleaved`. Without
+    `transpose_b`, the weight is (experts, in, out). It splits the experts, and as MatMul does.
+    Split experts wait for the fullest shard, which has `imbalance` times the mean load.
     """
 
     output_num: int = 1
     imbalance: float = IMBALANCE
+    transpose_b: bool = True
+    interleaved: bool = False
 
     def declare(self) -> Rule:
-        x, weight = self.require_inputs("rows", "weight")
+        x, weight, *biases = self.require_inputs("rows", "weight", "bias", optional=1)
         operation = f"GroupedMatMul of {x} and {weight}"
+        weight = weight if self.transpose_b else weight[:1] + weight[:0:-1]
         if len(x) < 3 or len(weight) != 3 or weight[0] % x[0] or x[-1] != weight[2]:
             raise ShardplanError(
                 f"{operation} needs rows of (experts, ..., slots, in) and a weight of (experts,"
                 " out, in)"
             )
+        if biases not in ([], [weight[:2]]):
+            raise ShardplanError(f"{operation} needs a bias of {weight[:2]}, not {biases[0]}")
         if not 1 <= self.output_num <= MAX_PARTS or weight[1] % self.output_num:
             raise ShardplanError(
                 f"{operation} can't cut {weight[1]} columns into {self.output_num} equal parts;"
@@ -64,8 +70,11 @@ class GroupedMatMul(Contraction):
         rows = " ".join(sizes := {"experts": x[0]} | named("d", x[1:-1]))
         sizes |= {"k": x[-1], "n": weight[1] // self.output_num}
         results = ", ".join([f"{rows} n"] * self.output_num)
+        stack, columns = "(experts neighbours)", "(n parts)" if self.interleaved else "(parts n)"
+        operands = [f"{stack} {columns} k" if self.transpose_b else f"{stack} k {columns}"]
+        operands += [f"{stack} {columns}" for _ in biases]
         return Rule.parse(
-            f"{rows} k, (experts neighbours) (parts n) k -> {results}",
+            f"{rows} k, {', '.join(operands)} -> {results}",
             sizes | {"neighbours": weight[0] // x[0], "parts": self.output_num},
             whole=["neighbours", "parts"],
             roles={"experts": "expert"},
@@ -82,7 +91,7 @@ class GroupedMatMul(Contraction):
         """
         load = np.minimum(self.imbalance, self.inputs[0][0] / shard.size("experts"))
         m = load * shard.size("d") / shard.size("neighbours")
-        k, n = shard.size("k"), shard.product(self.rule.inputs[1][1])
+        k, n = shard.size("k"), shard.product(self.rule.inputs[1][1 if self.transpose_b else 2])
         sizes = {None: (m, k, n), 0: (m, n, k), 1: (k, m, n)}[gradient]
         rows = load * sum(shard.output_bytes, start=shard.input_bytes[0])
         matmul = Matmul(shard.size("experts", "neighbours"), *sizes, self.dtypes[0])
@@ -96,4 +105,8 @@ class GroupedMatMul(Contraction):
         return self._kernels(shard, usage, None)
 
     def backward(self, shard: Shard, usage: Usage) -> list[Kernel]:
-        return [k for index in sorted(usage.gradients) for k in self._kernels(shard, usage, index)]
+        multiplied = sorted(usage.gradients - {2})
+        kernels = [each for index in multiplied for each in self._kernels(shard, usage, index)]
+        if 2 in usage.gradients:  # the bias's is a sum over the rows
+            kernels.append(Kernel(sum(shard.output_bytes, start=shard.input_bytes[2])))
+        return kernels

@@ -38,11 +38,13 @@ class ExpandKV(OperatorInfo):
 
 class PartialRotary(RotaryEmbedding):
     """RotaryEmbedding of the last `rotated` elements of each of `heads` packed heads, with tables
-    that wide. `interleaved` pairs lie side by side, and come out in two halves.
+    that wide, or of the first if they are `leading`. `interleaved` pairs lie side by side, and come
+    out in two halves.
     """
 
     rotated: int
     interleaved: bool = False
+    leading: bool = False
 
     def declare(self) -> Rule:
         self.require_inputs("x", "cos", "sin", optional=2)

@@ -81,3 +81,24 @@ class Addmm(Contraction):
         self.require_one_dtype()
         sizes = {"m": a[0], "k": a[1], "n": b[1]}
         return rule_of([words, ["m", "k"], ["k", "n"]], [["m", "n"]], sizes)
+
+
+class BlockMatMul(Contraction):
+    """(x, weight of (blocks x out, in)). Each of the `blocks` parts of x's last dimension has its
+    own matrix. It splits the blocks, and as MatMul does.
+    """
+
+    blocks: int
+
+    def declare(self) -> Rule:
+        x, weight = self.require_inputs("x", "weight")
+        fits = len(weight) == 2 and self.blocks > 0 and x[-1:] == (self.blocks * weight[1],)
+        if not fits or weight[0] % self.blocks:
+            raise ShardplanError(
+                f"BlockMatMul got {x} and {weight}; give (..., {self.blocks} x in) and"
+                f" ({self.blocks} x out, in)"
+            )
+        self.require_one_dtype()
+        rows = " ".join(sizes := named("d", x[:-1]))
+        sizes |= {"blocks": self.blocks, "k": weight[1], "n": weight[0] // self.blocks}
+        return Rule.parse(f"{rows} (blocks k), (blocks n) k -> {rows} (blocks n)", sizes)

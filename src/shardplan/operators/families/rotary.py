@@ -14,10 +14,11 @@ class RotaryEmbedding(OperatorInfo):
     head's width splits.
 
     On (batch, heads, length, width), or with `heads` on (batch, length, heads x width). Without
-    tables, the kernel makes them.
+    tables, the kernel makes them. `scaled` says that they carry YaRN's factor.
     """
 
     heads: int | None = None
+    scaled: bool = False
 
     def declare(self) -> Rule:
         x, *tables = self.require_inputs("x", "cos", "sin", optional=2)

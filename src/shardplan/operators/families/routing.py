@@ -23,7 +23,7 @@ class Router(OperatorInfo):
     """
 
     k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     normalize: bool = True
 
     def declare(self) -> Rule:

@@ -16,12 +16,14 @@ class _Parts(OperatorInfo, base=True):
 
 class Split(_Parts):
     """Into `output_num` equal parts, or parts of `sizes`. Each device gets its share of every equal
-    part, so a fused projection can split its heads. Unequal parts keep the axis whole.
+    part, so a fused projection can split its heads. Unequal parts keep the axis whole, unless it
+    is `groups` runs that each hold a share of every part. Those split as wholes.
     """
 
     output_num: int | None = None
     axis: int = 0
     sizes: tuple[int, ...] = ()
+    groups: int = 1
 
     def _lengths(self, size: int) -> tuple[int, ...]:
         count = len(self.sizes) if self.output_num is None else self.output_num
@@ -44,12 +46,24 @@ class Split(_Parts):
         self.require_inputs("x")
         x, axis = self.inputs[0], self.require_axis(self.axis)
         parts = [resized(x, axis, length) for length in self._lengths(x[axis])]
+        if self.groups != 1:
+            return self._in_groups(axis, [part[axis] for part in parts])
         if len(set(parts)) > 1:
             return aligned([x], parts, [axis])
         sizes = named("d", parts[0])
         joined = [f"(parts {name})" if name == f"d{axis}" else name for name in sizes]
         outputs = [list(sizes)] * len(parts)
         return rule_of([joined], outputs, sizes | {"parts": len(parts)}, whole=["parts"])
+
+    def _in_groups(self, axis: int, lengths: list[int]) -> Rule:
+        if self.groups < 1 or any(length % self.groups for length in lengths):
+            raise ShardplanError(f"Split's {self.groups} groups must divide its parts, {lengths}")
+        sizes = named("d", self.inputs[0]) | {f"d{axis}": self.groups}
+        runs = named("run", tuple(length // self.groups for length in (sum(lengths), *lengths)))
+        joined, *parts = (
+            [f"({name} {run})" if name == f"d{axis}" else name for name in sizes] for run in runs
+        )
+        return rule_of([joined], parts, sizes | runs, whole=runs)
 
 
 class Unstack(_Parts):
