@@ -25,13 +25,13 @@ class Trainer(trainer.PlannedTrainer):
 
     plan: Plan
 
-    def _made_plan(self, batch: dict[str, Any]) -> Plan:
+    def _made_plan(self, batch: dict[str, Any], image_tokens: int) -> Plan:
         """The first rank plans for all."""
         plans: list[Any] = [None]
         with refusing_together():
             if dist.get_rank() == 0:
-                graph, cluster = examples.graph_of(self.model, batch), hardware.cluster_at_hand()
-                plans[0] = Plan._of(plan(graph, cluster, **self._options()))
+                graph = examples.graph_of(self.model, batch, image_tokens)
+                plans[0] = Plan._of(plan(graph, hardware.cluster_at_hand(), **self._options()))
         dist.broadcast_object_list(plans)
         return cast(Plan, plans[0])
 

@@ -8,7 +8,9 @@ figure is read, nor a model's name. Sizes that a layout can't split are padded, 
 import math
 import re
 import warnings
+from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -39,6 +41,12 @@ _SERVERS = {"trt|tensorrt": PROFILES["tensorrt-llm"], "vllm": VLLM, "sglang": SG
 # The first pattern that a row's weights hold gives their format. Any other is 16 bits wide.
 _FORMATS = {"fp4|nf4|int4|w4|awq|gptq": "int4", "fp8|float8|e4m3": "fp8", "int8|w8": "int8"}
 _INT4_GROUP = 128
+# As the hf_quant_config.json of NVIDIA's NVFP4 checkpoints of large mixtures has it.
+_NVIDIAS_FP4 = {
+    "quant_algo": "NVFP4",
+    "exclude_modules": ["self_attn"],
+    "kv_cache_quant_algo": "FP8",
+}
 _VOCABULARY_BLOCK = 128  # Megatron-LM pads each device's share to a multiple of this
 _NARROWEST_UNTIED = 4096  # narrower Llama 3 models tie their output head to their embedding
 
@@ -192,10 +200,8 @@ class CurrentRun(PublishedRun):
         )
 
 
-class ServingRun(PublishedRun):
-    """A model of Llama's form, on one node."""
-
-    required = ("layers", "hidden", "heads", "gpu", "concurrency", "prompt_tokens", "output_tokens")
+class _ServedRun(PublishedRun):
+    """One replica, with `concurrency` requests always in flight."""
 
     @property
     def profile(self) -> Profile:
@@ -204,16 +210,70 @@ class ServingRun(PublishedRun):
         return next(named, SERVING)
 
     def token_seconds(self, profile: Profile | None = None) -> float:
-        """Layers are alike, so models of one and two give a deep one's time, many times sooner."""
-        profile, layers = profile or self.profile, self.count("layers")
+        """Layers repeat, so two shallow models give a deep one's time, many times sooner."""
+        profile, (few, more, layers) = profile or self.profile, self._depths()
         quick_host = replace(profile, prompt_layer_seconds=0.0)  # its wait isn't linear in layers
-        one, two = (np.array(self.token_seconds_at(each, quick_host)) for each in (1, 2))
-        alone, shared = map(float, one + (two - one) * (layers - 1))
+        low, high = (np.array(self.token_seconds_at(each, quick_host)) for each in (few, more))
+        alone, shared = map(float, low + (high - low) * (layers - few) / (more - few))
         others, output = self.count("concurrency") - 1, self.count("output_tokens")
         return max(shared, at_the_hosts_pace(others, profile, layers, alone, output))
 
+    def _depths(self) -> tuple[int, int, int]:
+        """Those of the two shallow models, and the real one's."""
+        return 1, 2, self.count("layers")
+
     def token_seconds_at(self, layers: int, profile: Profile | None = None) -> tuple[float, float]:
         """The time between a request's tokens with this many layers: alone, and beside prompts."""
+        config, options = self._served(layers)
+        plan = self._estimate(
+            config,
+            self.count("concurrency"),
+            seq=2,
+            decode=True,
+            tp=self.count("tp"),
+            kv_cache=self.text("kv_cache") or None,
+            **{column: self.count(column) for column in ("prompt_tokens", "output_tokens")},
+            framework=profile or self.profile,
+            **options,
+        )
+        assert plan.serving and plan.serving["shared_token_seconds"]
+        return plan.serving["token_seconds"], plan.serving["shared_token_seconds"]
+
+    @abstractmethod
+    def _served(self, layers: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The model's config at this depth, and the options that depend on the model."""
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertServingRun(_ServedRun):
+    """A published mixture of experts. `configs` has a folder for each model."""
+
+    configs: Path = Path()
+
+    required = ("model", "gpu", "concurrency", "prompt_tokens", "output_tokens")
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        return files.read_json_object(self.configs / self.text("model") / "config.json")
+
+    def _depths(self) -> tuple[int, int, int]:
+        """After any dense layers, the others come in pairs: some models' windows alternate."""
+        dense = self._config.get("first_k_dense_replace", 0)
+        return dense + 2, dense + 4, self._config["num_hidden_layers"]
+
+    def _served(self, layers: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        config = self._config | {"num_hidden_layers": layers}
+        if self.text("weights") == "nvfp4":
+            config["quantization_config"] = _NVIDIAS_FP4
+        return config, {"ep": self.count("ep")}
+
+
+class ServingRun(_ServedRun):
+    """A model of Llama's form, on one node."""
+
+    required = ("layers", "hidden", "heads", "gpu", "concurrency", "prompt_tokens", "output_tokens")
+
+    def _served(self, layers: int) -> tuple[dict[str, Any], dict[str, Any]]:
         tp, hidden, heads = map(self.count, ("tp", "hidden", "heads"))
         stated, kv_heads = self.text("weights"), _rounded_up(self.count("kv_heads", heads), tp)
         weights = next((name for words, name in _FORMATS.items() if re.search(words, stated)), None)
@@ -228,21 +288,11 @@ class ServingRun(PublishedRun):
             "head_dim": self.count("head_dim", math.ceil(hidden / heads)),
             "vocab_size": _rounded_up(self.count("vocab", _GPT2_VOCABULARY), tp),
         }
-        plan = self._estimate(
-            config,
-            self.count("concurrency"),
-            seq=2,
-            decode=True,
-            tp=tp,
-            weights=weights,
-            precision="fp32" if not weights and re.search("fp32|float32", stated) else None,
-            kv_cache=self.text("kv_cache") or None,
-            compute="fp8" if re.search("fp4|a8", stated) else None,
-            **{column: self.count(column) for column in ("prompt_tokens", "output_tokens")},
-            framework=profile or self.profile,
-        )
-        assert plan.serving and plan.serving["shared_token_seconds"]
-        return plan.serving["token_seconds"], plan.serving["shared_token_seconds"]
+        return config, {
+            "weights": weights,
+            "precision": "fp32" if not weights and re.search("fp32|float32", stated) else None,
+            "compute": "fp8" if re.search("fp4|a8", stated) else None,
+        }
 
 
 def _rounded_up(number: int, step: int) -> int:

@@ -24,6 +24,7 @@ _MODEL = (
     "A built-in name, like llama3-8b; a Hugging Face id, config.json or its folder; a graph file;"
     " or an .onnx, .pt2 or .mindir file."
 )
+_IMAGES = "Of each sequence's tokens, those that come from an image."
 _DIM = "A traced file's dynamic dimension: batch=64, or 'batch=[MIN,MAX,MULTIPLE]'. Repeatable."
 _PARAMETERS = "The inputs of an ONNX file that are weights. Repeatable."
 _BATCH = "Sequences in a step, over all devices. Default: one per device."
@@ -58,6 +59,7 @@ def _command(call: Callable[..., Plan], record: type, explanation: str) -> Calla
         network: arguments.NetworkOption = None,
         batch: Annotated[int | None, count_option("--batch", _BATCH)] = None,
         seq: Annotated[int | None, count_option("--seq", _SEQ)] = None,
+        image_tokens: Annotated[int | None, count_option("--image-tokens", _IMAGES)] = None,
         dim: Annotated[list[str] | None, option("NAME=SIZE", _DIM)] = None,
         parameters: Annotated[list[str] | None, option("GLOB", _PARAMETERS)] = None,
         output: Annotated[Path | None, option("FILE", "Save the plan.")] = None,
@@ -75,7 +77,8 @@ def _command(call: Callable[..., Plan], record: type, explanation: str) -> Calla
                 "--decode takes one token of each sequence; give --context, not --seq"
             )
         dims = arguments.parse_dims(dim)
-        graph = load_with_default(model, batch, seq, dims, parameters or (), hardware.devices)
+        sizes = batch, seq, image_tokens, dims
+        graph = load_with_default(model, *sizes, parameters or (), hardware.devices)
         result = call(graph, hardware, **options)
         if output is not None:
             result.save(output)

@@ -77,7 +77,11 @@ def _stored_bytes(
 ) -> Table:
     """What a parameter holds for the whole step: its weights, its state or its gradient."""
     if holding.content == "value":
-        return np.ceil(parameter.elements("source") * storage.weight_bytes)
+        size = parameter.elements("source") * storage.weight_bytes
+        if slices := storage.slices:
+            ways = parameter.values.pieces[parameter.numbers("source")][:, slices.dimension]
+            size = size * slices.padding(slices.features / ways)
+        return np.asarray(np.ceil(size))
     if holding.content == "widened":
         master_bytes = element_bytes(storage.master_weights)
         is_narrow = storage.gradient_bytes < master_bytes

@@ -10,14 +10,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from shardplan.graph.precision_classes import FUSED_MATMULS
 from shardplan.graph.slots import INNER_ROLES
 from shardplan.hardware.mesh import Mesh
-from shardplan.layout.layout import REPLICATED, Layout, Placement
+from shardplan.layout.layout import PARTIAL, REPLICATED, Layout, Placement
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.embedding import Embedding
 from shardplan.operators.families.experts import Experts
+from shardplan.operators.families.recurrent import CausalConv, Recurrence
 from shardplan.request.recipe import ExpertLayout
 from shardplan.step.kinds import OperatorKind
 
@@ -49,6 +51,7 @@ class Splitting:
     sequence_parallel: bool | None = None
     matmuls_only: bool = False
     experts: ExpertLayout = None
+    adds_partial_sums: bool = False  # before it reduces them, as servers do with shared experts
 
     def for_decoding(self, operator: OperatorKind) -> "Splitting":
         """Where there is one new token, `cp` splits the cache, and elsewhere adds to `tp`."""
@@ -57,14 +60,15 @@ class Splitting:
         instead: dict[Purpose, Purpose] = {"cp": "tp", "cp_ep": "tp_ep"}
         if self.experts and _is_inside_experts(operator):
             instead |= _INSIDE_EXPERTS[self.experts]
-        return replace(self, purposes=tuple(instead.get(p, p) for p in self.purposes))
+        purposes = tuple(instead.get(p, p) for p in self.purposes)
+        return replace(self, purposes=purposes, adds_partial_sums=True)
 
     def allowed(
         self, operator: OperatorKind, strategies: Sequence[Layout], mesh: Mesh
     ) -> list[bool]:
         """Whether the recipe would split an operator each of these ways."""
         info = operator.info
-        is_matmul = isinstance(info, Contraction | Attention | Cached | Experts)
+        is_matmul = isinstance(info, Contraction) or info.type in FUSED_MATMULS
         is_free = self.matmuls_only and not is_matmul
         if is_free or (isinstance(info, Embedding) and info.is_sparse):
             return [True] * len(strategies)  # a recommender splits its tables under any recipe
@@ -86,6 +90,8 @@ class Splitting:
             is_either_way = self.sequence_parallel is None and wanted.isdisjoint(INNER_ROLES)
             if purpose == "tp" and (repeats > 1 or is_either_way):
                 by_axis[-1].add(REPLICATED)
+        if self.adds_partial_sums and operator.takes_partial:
+            by_axis = [{*each, PARTIAL} for each in by_axis]
 
         def repeats_of(strategy: Layout) -> int:
             return mesh.devices_along(tensor_axes.intersection(strategy.axes_with(REPLICATED)))
@@ -100,6 +106,8 @@ class Splitting:
         if purpose == "tp":
             return self._tensor_roles(operator, degree)
         if purpose == "cp":  # heads are reached by an all-to-all
+            if isinstance(operator.info, Recurrence | CausalConv):
+                return {"heads", "features"}
             return {"sequence", "heads"} if isinstance(operator.info, Attention) else {"sequence"}
         return {"expert" if purpose == "ep" and _is_inside_experts(operator) else "batch"}
 

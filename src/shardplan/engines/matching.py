@@ -2,7 +2,7 @@
 
 Both are walked back from their outputs. Parameters must have the same names; operators need not.
 Changes of precision and dropout may differ, since the plan's types rule, and since a model has
-dropout only while it trains.
+dropout only while it trains. So may the zeroing of padded tokens, which only some calls ask for.
 """
 
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ class MismatchError(ShardplanError):
 class Match:
     """The keys are the plan's names. An operator with no call passes its input on, or is idle."""
 
-    values: dict[str, Value] = field(default_factory=dict)  # after any dropout
+    values: dict[str, Value] = field(default_factory=dict)  # after any dropout or padding mask
     calls: dict[str, Call] = field(default_factory=dict)
     # For each input of a call, the operator's input that it is, or None if the plan lacks it.
     operands: dict[str, list[int | None]] = field(default_factory=dict)
@@ -78,6 +78,13 @@ def _is_optional(info: OperatorInfo) -> bool:
     return retypes or info.type == "Dropout"
 
 
+def _is_extra(value: Value, planned: OperatorInfo) -> bool:
+    """Whether it is dropout, or a product with a padding mask, where the plan has neither."""
+    masks = [(x.origin, x.shape[-1:]) for x in value.inputs[1:]]
+    is_mask = value.type == "Mul" and masks == [(Origin.INDICES, (1,))]
+    return value.type != planned.type and (is_mask or value.type == "Dropout")
+
+
 def _kind(info: OperatorInfo) -> str:
     return _SYNONYMS.get(info.type, getattr(info, "label", info.type))
 
@@ -111,7 +118,7 @@ class _Matcher:
                 self._differ(name, f"{name} is one tensor in the plan, but two in the model")
             return []
         self.matched.values[name] = value
-        while node and value.call and value.type == "Dropout" != node.info.type:
+        while node and value.call and _is_extra(value, node.info):
             self.matched.dropouts.setdefault(name, []).insert(0, value.call)
             value = uncast(value.inputs[0])
         if difference := self._difference(name, value):

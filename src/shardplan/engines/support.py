@@ -36,6 +36,7 @@ def execution_plan(
 def check_features(plan: PlanRecord, engine: Engine) -> None:
     """Refuse a kind of job, a number format or a schedule that an engine lacks."""
     _check_job(plan, engine)
+    engine.check_model(plan._context.config or {}, trains=bool(plan._context.request.optimizer))
     _check_schedule(plan, engine)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from shardplan.graph.graph import Graph
 
 _NUMBERED_PART = re.compile(r".*?[./_\[]\d+(?=[./_\]]|$)\]?")
+_TRANSFORMER_LAYER = re.compile(r"(.*\.)?(layers|blocks)\.\d+")
 
 
 class Block(NamedTuple):
@@ -21,14 +22,21 @@ class Block(NamedTuple):
     end: int
     name: str | None
     entry: str | None  # the tensor that enters; the first block has none
+    is_joined: bool = False  # other activations enter too, so it stays with the block before it
+
+    @property
+    def starts_a_stage(self) -> bool:
+        """Whether it is a layer before which a pipeline can be cut."""
+        return self.name is not None and not self.is_joined
 
 
 def blocks(graph: Graph, fused: Collection[str]) -> list[Block]:
     """A layer is named by its parameters, up to their first number: `model.layers.3`.
 
-    Layers that more than one activation passes between, such as a U-Net's, are one block.
+    Layers that more than one activation passes between, such as a U-Net's, are one block. But a
+    transformer's, which may read an earlier layer's keys or an image's features, are only joined.
     """
-    crossing = _lone_activations(graph)
+    alive, newest = _alive(graph)
     starts: list[tuple[int, str | None]] = []
     last_labelled, current = -1, None
     for index, node in enumerate(graph.nodes):
@@ -39,8 +47,12 @@ def blocks(graph: Graph, fused: Collection[str]) -> list[Block]:
         if not starts:
             starts.append((0, label))
         elif label != current:
-            cuts = (at for at in range(index, last_labelled, -1) if at in crossing)
-            if cut := next((at for at in cuts if crossing[at] not in fused), 0):
+            places = range(index, last_labelled, -1)
+            most = 1
+            if _TRANSFORMER_LAYER.fullmatch(label or ""):
+                most = min(alive[at] for at in places)
+            cuts = (at for at in places if 0 < alive[at] <= max(1, most))
+            if cut := next((at for at in cuts if newest[at] not in fused), 0):
                 starts.append((cut, label))
             elif starts[-1][1] is None:
                 starts[-1] = (starts[-1][0], label)
@@ -54,7 +66,7 @@ def blocks(graph: Graph, fused: Collection[str]) -> list[Block]:
             seen[name] += 1
             if seen[name] > 1:
                 name += f" (use {seen[name]})"
-        result.append(Block(start, end, name, crossing.get(start)))
+        result.append(Block(start, end, name, newest[start], alive[start] > 1))
     return result
 
 
@@ -65,21 +77,24 @@ def _layer_of(parameter: str) -> str | None:
     return f"layer {number[0]}" if number else None
 
 
-def _lone_activations(graph: Graph) -> dict[int, str]:
-    """By operator: the activation that is alive just before it, if there is only one.
+def _alive(graph: Graph) -> tuple[list[int], list[str | None]]:
+    """By operator: how many activations are alive just before it, and the newest of them.
 
     What depends on no parameter, such as a mask, doesn't count: any stage can make it.
     """
     last_read = {name: index for index, node in enumerate(graph.nodes) for name in node.inputs}
     last_read.update(zip(graph.outputs, itertools.repeat(len(graph.nodes))))
     depends = {name for name, tensor in graph.tensors.items() if tensor.parameter}
-    alive: set[str] = set()
-    lone = {}
+    alive: dict[str, None] = {}
+    counts: list[int] = [0]
+    newest: list[str | None] = [None]
     for index, node in enumerate(graph.nodes):
-        if len(alive) == 1:
-            (lone[index],) = alive
         if not depends.isdisjoint(node.inputs):
             depends.update(node.results)
-            alive.update(name for name in node.results if name in last_read)
-        alive.difference_update(name for name in node.inputs if last_read[name] == index)
-    return lone
+            alive.update((name, None) for name in node.results if name in last_read)
+        for name in node.inputs:
+            if last_read[name] == index:
+                alive.pop(name, None)
+        counts.append(len(alive))
+        newest.append(next(reversed(alive), None))
+    return counts, newest

@@ -85,8 +85,10 @@ def _weights(graph: Graph, node: Node) -> list[tuple[int, int]]:
     """List each weight's position among the inputs, and the dimension that is summed over."""
     info, is_parameter = node.info, [graph.tensors[name].parameter for name in node.inputs]
     places = []
-    if isinstance(info, Experts | LatentAttention):
-        places = [(3, 2), (4, 2)] if isinstance(info, Experts) else [(3, 1)]
+    if isinstance(info, Experts):
+        places = [(at, 2 if info.transpose_b else 1) for at in (3, 4)]
+    elif isinstance(info, LatentAttention):
+        places = [(3, 1)]
     elif is_unsplit_grouped_matmul(info):
         places = [(1, 1)]
     elif isinstance(info, Contraction) and not isinstance(info, Conv) and len(node.inputs) > 1:

@@ -1,7 +1,10 @@
 """Operator types, grouped by how mixed precision treats them."""
 
 # They hold matmuls, though they are not contractions.
-FUSED_MATMULS = frozenset("Attention Experts CachedAttention LatentAttention".split())
+FUSED_MATMULS = frozenset(
+    """Attention Experts CachedAttention LatentAttention CompressedAttention Indexer GatedDeltaRule
+    Mamba2""".split()
+)
 LOOKUPS = frozenset("Embedding EmbeddingLookup Gather".split())
 # They only copy or drop elements, so rounding before them is as good as rounding after.
 COPYING = LOOKUPS | frozenset(
@@ -11,7 +14,7 @@ COPYING = LOOKUPS | frozenset(
 # Each is one kernel that a model would write out in float32, and that needs no wider operand.
 WIDEN_THEMSELVES = frozenset(
     """LayerNorm RMSNorm GroupNorm BatchNorm BatchNormReLU RotaryEmbedding PartialRotary
-    CrossEntropy""".split()
+    CrossEntropy CausalConv""".split()
 )
 # They take tokens to their experts and back, in the tokens' type.
 ROUTING = frozenset("Dispatch Combine".split())

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 from shardplan.graph.graph import Graph
 from shardplan.graph.layers import Block
 from shardplan.graph.parts import Node
+from shardplan.graph.precision_classes import FUSED_MATMULS
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.cross_entropy import CrossEntropy
@@ -83,7 +84,8 @@ class Recomputation:
             return self._weights.isdisjoint(node.inputs)
         if isinstance(node.info, Attention):
             return self._keeps_scores
-        return node.info.built_in and not isinstance(node.info, Unknown)
+        is_slow = node.info.type in FUSED_MATMULS or isinstance(node.info, Unknown)
+        return node.info.built_in and not is_slow
 
     def _rerun(self, layer: Block, allowed: Sequence[int], mode: Modes, to_the_end: bool) -> None:
         """What later blocks read is kept in any case."""

@@ -25,6 +25,8 @@ _Place = tuple[int, int, int]
 
 # The roles that tensor parallelism splits.
 INNER_ROLES = ("heads", "features", "vocabulary")
+# The operators that can expand a latent into heads, and where they take it.
+_EXPANDED_INPUTS = {"MatMul": 0, "LatentAttention": 1}
 
 
 class SlotMap:
@@ -125,17 +127,39 @@ class SlotMap:
             for dimension, role in roles.items():
                 for place in self._places(first.name, dimension, 1, whole=True):
                     self._assign(place, role)
-        for number, node in enumerate(graph.nodes):
-            for index, factor in enumerate(node.info.rule.factors):
-                if factor.role and factor.size > 1:
-                    self._assign((number, index, 1), factor.role)
+        declared = [
+            ((number, index, 1), factor.role)
+            for number, node in enumerate(graph.nodes)
+            for index, factor in enumerate(node.info.rule.factors)
+            if factor.role and factor.size > 1
+        ]
+        for place, role in sorted(declared, key=lambda each: each[1] != "scores"):
+            self._assign(place, role)  # heads that only make scores are none to split
         for name, tensor in graph.tensors.items():  # an adapter's rank is no feature to split
             if tensor.parameter and adapter_half(name) == "a" and len(tensor.shape) > 1:
                 for place in self._places(name, len(tensor.shape) - 2, 1, whole=True):
                     self._assign(place, "rank")
+        self._assign_latents()
         self._assign_logits()
         for number in range(len(graph.nodes)):
             self._assign_new_features(number)
+
+    def _assign_latents(self) -> None:
+        """Nor is a latent, which one matmul makes and, after a norm, another expands into heads."""
+        nodes = self._graph.nodes
+        makers = {name: node for node in nodes for name in node.results}
+        for number, node in enumerate(nodes):
+            position = _EXPANDED_INPUTS.get(node.info.type)
+            norm = None if position is None else makers.get(node.inputs[position])
+            if not (norm and norm.info.type == "RMSNorm" and "heads" in self.roles(number)):
+                continue
+            maker = makers.get(norm.inputs[0])
+            while maker and maker.info.type in ("Split", "BiasAdd"):
+                maker = makers.get(maker.inputs[0])
+            if maker and maker.info.type == "MatMul":
+                for name in (maker.name, norm.name):
+                    for place in self._places(name, len(node.info.inputs[0]) - 1, 1, whole=True):
+                        self._assign(place, "rank")
 
     def _assign_logits(self) -> None:
         """With no loss to say so, an output as wide as an embedding is long is a vocabulary."""

@@ -35,8 +35,10 @@ def _differentiable(node: Node) -> list[str]:
 def fused_tensors(graph: Graph, pinned: Mapping[str, Hashable]) -> set[str]:
     """The results that pass from one elementwise operator to the next inside one kernel.
 
-    A kernel has one layout, so a chain is cut between operators that are `pinned` differently.
+    A kernel has one layout, so a chain is cut between operators that are `pinned` differently. It
+    is also cut where a server adds routed and shared experts, whose partial sums it reduces as one.
     """
+    routed = {node.name for node in graph.nodes if node.info.type == "Experts"}
     readings = Counter(name for node in graph.nodes for name in node.inputs)
     readings.update(graph.outputs)
     chain_pins: dict[str, Hashable] = {}
@@ -49,7 +51,8 @@ def fused_tensors(graph: Graph, pinned: Mapping[str, Hashable]) -> set[str]:
                 if joins and (pin is None or chain_pins[name] in (None, pin)):
                     fused.add(name)
                     pin = pin or chain_pins[name]
-            chain_pins[node.name] = pin
+            if routed.isdisjoint(node.inputs):
+                chain_pins[node.name] = pin
     return fused
 
 
@@ -85,3 +88,17 @@ def neighbouring_matmuls(graph: Graph) -> tuple[list[int], list[int]]:
         [numbers[at - 1] if (at := bisect_left(numbers, n)) else n for n in places],
         [numbers[at] if (at := bisect_right(numbers, n)) < len(numbers) else n for n in places],
     )
+
+
+def shared_experts(graph: Graph) -> set[str]:
+    """The operators between a served layer's input and its sum with the routed experts' result."""
+    found, after_experts = set[str](), list[Node]()
+    for node in graph.nodes:
+        if node.info.type == "Experts":
+            after_experts = [node]
+        elif after_experts and after_experts[0].name in node.inputs:
+            found.update(each.name for each in after_experts[1:])
+            after_experts = []
+        elif after_experts:
+            after_experts.append(node)
+    return found

@@ -14,6 +14,8 @@ Amount = float | NDArray[np.float64]
 # Rates relative to bfloat16. NVIDIA's and AMD's figures put TF32 at half of it, and A100 and H100
 # run float64 at about a sixteenth. Integers are assumed to run like bfloat16.
 _TF32_SHARE, _FLOAT64_SHARE = 1 / 2, 1 / 16
+# Of an H100's peak, which needs `wgmma`, what `mma` reaches (Luo et al., arXiv 2402.13499).
+_OLDER_INSTRUCTION_SHARE = 0.629
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,18 @@ def peak_flops_per_second(device: Device, dtype: str) -> float:
 def with_tf32(device: Device) -> Device:
     """The device as it runs for a program that lets float32 matmuls round their inputs."""
     return replace(device, float32_share=max(device.float32_share, _TF32_SHARE))
+
+
+def widening_weights(device: Device) -> Device:
+    """The device in a kernel that unpacks 4-bit weights in its registers, as Marlin does.
+
+    That takes an older instruction, which is slower on the chips whose power is known: Hopper and
+    Blackwell.
+    """
+    if not device.watts:
+        return device
+    efficiency = device.fit.compute_efficiency * _OLDER_INSTRUCTION_SHARE
+    return replace(device, fit=replace(device.fit, compute_efficiency=efficiency))
 
 
 def within_power_limit(device: Device, flops_per_joule: float) -> Device:

@@ -11,7 +11,7 @@ from shardplan.graph.graph import Graph
 from shardplan.importers.huggingface import hub
 from shardplan.importers.huggingface.builtin import BUILT_IN, built_in_name, published_config
 from shardplan.importers.huggingface.checkpoint import MODELOPT_FILE, with_modelopt_file
-from shardplan.importers.huggingface.config import from_config
+from shardplan.importers.huggingface.config import from_config, is_config
 from shardplan.sizes import GivenSizes
 
 # The options that each kind of file takes.
@@ -24,6 +24,7 @@ def load(
     *,
     batch: int | None = None,
     seq: int | None = None,
+    image_tokens: int | None = None,
     dims: GivenSizes | None = None,
     parameters: str | Sequence[str] = (),
 ) -> Graph:
@@ -31,11 +32,14 @@ def load(
     `.onnx`, `.pt2` or `.mindir` file.
 
     For a config, `batch` is the sequences in a step over all devices, and `seq` their length: by
-    default one sequence of 2,048 tokens, or of the model's longest if that is less. `dims` gives
-    each dynamic dimension of a traced file a size, or a min, a max and a multiple. `parameters`
-    are globs for the inputs of an ONNX file that are weights.
+    default one sequence of 2,048 tokens, or of the model's longest if that is less. `image_tokens`
+    is how many of each sequence's tokens come from an image, and adds to that default. `dims` gives
+    each dynamic dimension of a traced file a size, or a min, a max and a multiple. `parameters` are
+    globs for the inputs of an ONNX file that are weights.
     """
-    return load_with_default(model, batch, seq, dims or {}, parameters, default_batch=1)
+    return load_with_default(
+        model, batch, seq, image_tokens, dims or {}, parameters, default_batch=1
+    )
 
 
 def model_file(model: files.PathLike) -> Path:
@@ -48,13 +52,15 @@ def load_with_default(
     model: files.PathLike,
     batch: int | None,
     seq: int | None,
+    image_tokens: int | None,
     dims: GivenSizes,
     parameters: str | Sequence[str],
     default_batch: int,
 ) -> Graph:
     """Do as `load` does, for a caller that knows a better batch than 1."""
     path, globs = model_file(model), [parameters] if isinstance(parameters, str) else parameters
-    options = {"batch": batch, "seq": seq, "dims": dims or None, "parameters": globs or None}
+    sizes = {"batch": batch, "seq": seq, "image_tokens": image_tokens}
+    options = {**sizes, "dims": dims or None, "parameters": globs or None}
     given = {key for key, value in options.items() if value is not None}
     if (suffix := path.suffix.lower()) in _TRACED:
         with files.naming(path):
@@ -63,9 +69,10 @@ def load_with_default(
             return _traced(path, suffix, dims, globs)
     content, name = _content(model, path)
     with files.naming(path):
-        if "model_type" in content:
-            _refuse(given - {"batch", "seq"}, "a config takes batch and seq")
-            return from_config(content, name, default_batch if batch is None else batch, seq)
+        if is_config(content):
+            _refuse(given - set(sizes), "a config takes batch and seq")
+            batch = default_batch if batch is None else batch
+            return from_config(content, name, batch, seq, image_tokens)
         if not {"tensors", "nodes"} & {key.lower() for key in content} or "format" in content:
             raise ShardplanError(
                 "neither a config, with model_type, nor a graph, with tensors and nodes"
@@ -114,6 +121,6 @@ def _content(model: files.PathLike, path: Path) -> tuple[dict[str, Any], str]:
     if path.name.lower() != "config.json":
         return content, path.stem
     # In huggingface_hub's cache the config is a link, and its neighbours are beside the link.
-    if "model_type" in content and (beside := path.with_name(MODELOPT_FILE)).exists():
+    if is_config(content) and (beside := path.with_name(MODELOPT_FILE)).exists():
         content = with_modelopt_file(content, beside)
     return content, path.parent.resolve().name

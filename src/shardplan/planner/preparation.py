@@ -4,14 +4,17 @@ from shardplan.errors import ShardplanError, either
 from shardplan.graph.graph import Graph
 from shardplan.graph.rewrites.adapters import with_adapters
 from shardplan.graph.rewrites.decoding import decoding
+from shardplan.graph.rewrites.images import image_tokens
 from shardplan.graph.rewrites.inference import without_training_loss
 from shardplan.graph.rewrites.mixed_precision import in_compute_type
+from shardplan.graph.rewrites.regrouping import with_heads_together
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.device import Device
 from shardplan.render.text import listed
 from shardplan.request.parameters import with_sparse_tables
 from shardplan.request.recipe import spelled
-from shardplan.request.request import SWITCHES, Request, pins_of
+from shardplan.request.recipe_engine import RecipeEngine
+from shardplan.request.request import SWITCHES, Request, Serving, pins_of
 from shardplan.search.tables import Tables
 from shardplan.step.step import Step
 
@@ -24,13 +27,29 @@ def tables_for(graph: Graph, cluster: Cluster, request: Request) -> Tables:
     graph = with_sparse_tables(_as_run(given, request), request)
     source = given if request.adapters else None
     if asked := request.serving:
+        _check_room_for_images(graph, asked)
         graph._config = given._config
         source, graph = graph, decoding(graph, asked.context, asked.cache)
+    elif isinstance(request.target, RecipeEngine):
+        regrouped = with_heads_together(graph)
+        source, graph = source if regrouped is graph else given, regrouped
     graph._config, graph._source = given._config, source
     devices = request.mesh.devices if request.mesh else cluster.devices
     pins = pins_of(request, graph, devices)
     request.engine.check(graph, cluster.devices)
+    request.engine.check_model(graph._config or {}, trains=bool(request.optimizer))
     return Tables(Step.of(graph, request, pins), cluster)
+
+
+def _check_room_for_images(graph: Graph, asked: Serving) -> None:
+    flag, room = "--context", asked.context
+    if asked.prompt_tokens:
+        flag, room = "--prompt-tokens", asked.prompt_tokens
+    if (tokens := image_tokens(graph)) > room:
+        raise ShardplanError(
+            f"{flag} {room:,} includes any images, and they have {tokens:,} tokens; raise it, or"
+            " lower --image-tokens"
+        )
 
 
 def _check_switches(request: Request) -> None:

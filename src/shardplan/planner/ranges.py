@@ -4,6 +4,8 @@ import math
 
 from shardplan.graph.linears import linears
 from shardplan.graph.slots import INNER_ROLES
+from shardplan.operators.families.images import PlaceImages
+from shardplan.operators.families.stateful import Stateful
 from shardplan.request.measured import DEFAULT_RUNS
 from shardplan.request.recipe import SPLIT_BACKWARD
 from shardplan.request.workload import Workload
@@ -20,6 +22,8 @@ def step_seconds_range(plan: PlanRecord, step: Step) -> list[float] | None:
     workload = Workload.of(graph, request, cluster, tuple(step.kinds.storages))
     if not (workload and workload.is_causal_language_model and workload.compute == "bfloat16"):
         return None
+    if any(isinstance(node.info, Stateful | PlaceImages) for node in graph.nodes):
+        return None  # no run had a recurrence, sparse attention or images
     if request.serving:
         is_usual = plan.stages == 1 and cluster.devices <= cluster.per_node
     else:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from fractions import Fraction
@@ -11,6 +12,7 @@ from shardplan.errors import ShardplanError, unknown
 from shardplan.graph.batch import divided, first_input
 from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
+from shardplan.graph.rewrites.images import image_tokens
 from shardplan.graph.slots import SlotMap
 from shardplan.hardware.cluster import Cluster, check_cluster
 from shardplan.hardware.mesh import MeshLike, parse_mesh
@@ -171,9 +173,11 @@ def _with_batch(graph: Graph, batch: int) -> Graph:
     """A config is built again. In any other graph, the batch is followed through the operators."""
     old = batch_of(graph)
     if graph._config and old and graph.tokens:
-        built = from_config(graph._config, graph.name, batch, graph.tokens // old)
-        if graph.nodes[-1].name in built.tensors:  # or else its caller added operators
-            return built
+        sizes = batch, graph.tokens // old, image_tokens(graph)
+        with suppress(ShardplanError):  # a saved plan's config may be one that is now refused
+            built = from_config(graph._config, graph.name, *sizes)
+            if graph.nodes[-1].name in built.tensors:  # or else its caller added operators
+                return built
     if old in (None, 1) or isinstance(old, Dynamic):
         raise ShardplanError(
             f"{graph.name} has no batch of one size above 1, so there is none to change;"

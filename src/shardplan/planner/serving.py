@@ -14,7 +14,6 @@ from shardplan.graph.linears import linears
 from shardplan.graph.rewrites.decoding import prefill
 from shardplan.graph.writing import to_document
 from shardplan.hardware.dtypes import element_bytes
-from shardplan.operators.families.cached_attention import Cached
 from shardplan.request.constraints import Constraints
 from shardplan.request.pins import Pins, pin_of
 from shardplan.request.profiles import Profile
@@ -108,7 +107,7 @@ def _replicas_and_ranks(step: Step, batch_ways: dict[str, int]) -> tuple[int, in
     with them. That is the usual layout for latent attention, whose cache can't be split by heads.
     """
     linear_ways = [batch_ways[each.node.name] for each in linears(step.graph)] or [1]
-    attention = next(node for node in step.graph.nodes if isinstance(node.info, Cached))
+    attention = next(node for node in step.graph.nodes if node.info.caches)
     ranks = math.gcd(linear_ways[0], batch_ways[attention.name])
     return math.gcd(ranks, *linear_ways), ranks
 
@@ -131,7 +130,7 @@ def _reading_seconds(solution: Solution, readout: Readout) -> float:
     total = 0.0
     for (kind, at), count in uses.items():
         operator, own = step.kinds.operators[kind], options.operators[kind]
-        if not isinstance(operator.info, Cached):
+        if not operator.info.caches:
             seconds = work_seconds(operator, own.shard, device, step.profile) * own.turns
             total += count * float(seconds[at])
     return total

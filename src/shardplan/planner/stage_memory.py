@@ -1,11 +1,7 @@
 """A recipe's memory, read from its priced tables in the parts that an engine budgets."""
 
-import math
-
-from shardplan.graph.graph import Graph
 from shardplan.graph.linears import linears
 from shardplan.operators.families.attention import Attention
-from shardplan.operators.families.cached_attention import Cached
 from shardplan.request.recipe_engine import LayerCache, ParameterMemory, Run, StageMemory
 from shardplan.result.readout import Readout
 from shardplan.result.stage_readout import StageReadout
@@ -22,7 +18,7 @@ def stage_memories(readout: Readout, step: Step, run: Run) -> tuple[StageMemory,
         StageMemory(
             weight_bytes=int(stage.parameter_profile().max()),
             weight_elements=stage.parameter_elements(),
-            caches=_caches(stage, step, run.workload.graph, sequences),
+            caches=_caches(stage, step, run),
             token_bytes=stage.activation_profile(logits).max() * run.micro_batches / sequences,
             has_head=head.name in stage.tensors,
         )
@@ -36,22 +32,20 @@ def parameter_memories(readout: Readout) -> tuple[ParameterMemory, ...]:
     return tuple(ParameterMemory(int(p["weights"][0]), int(p["gradients"][0])) for p in profiles)
 
 
-def _caches(
-    stage: StageReadout, step: Step, source: Graph, sequences: int
-) -> tuple[LayerCache, ...]:
-    """The stage's bytes of cache, shared among its layers by their caches' sizes."""
-    attentions = ((node.name, node.info) for node in source.nodes)
+def _caches(stage: StageReadout, step: Step, run: Run) -> tuple[LayerCache, ...]:
+    """Those of a stage's operators. A cache that several of them read counts once."""
+    attentions = ((node.name, node.info) for node in run.workload.graph.nodes)
     windows = {name: info.window for name, info in attentions if isinstance(info, Attention)}
-    infos = ((name, step.kinds.operators[kind].info) for _, name, kind, _ in stage.operators())
-    layers = {name: info for name, info in infos if isinstance(info, Cached)}
-    elements = {
-        name: sum(math.prod(info.inputs[position]) for position in info.caches)
-        for name, info in layers.items()
-    }
-    sequence_bytes = stage.memory_profile()["kv_cache"].max() / sequences
-    caches = []
-    for name, info in layers.items():
-        layer_bytes = sequence_bytes * elements[name] / sum(elements.values())
-        tokens = next(each.size for each in info.rule.factors if each.name == "context")
-        caches.append(LayerCache(layer_bytes / tokens, windows[name]))
-    return tuple(caches)
+    inputs = {node.name: node.inputs for node in step.graph.nodes}
+    context = step.request.serving.context if step.request.serving else 1
+    sequences = run.workload.batch / run.recipe.dp / run.micro_batches
+    caches = {}
+    for _, name, kind, choice in stage.operators():
+        info, window = step.kinds.operators[kind].info, windows.get(name)
+        for at in info.caches:
+            size = stage.input_bytes(kind, choice, at) / sequences
+            grows = any(info.rule.factors[each].name == "context" for each in info.rule.places[at])
+            token_bytes = size / min(context, window or context)
+            own = LayerCache(token_bytes, window) if grows else LayerCache(0, None, size)
+            caches[inputs[name][at]] = own
+    return tuple(caches.values())

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from shardplan.errors import either
 from shardplan.graph.dimensions import show_range
+from shardplan.graph.rewrites.images import image_tokens
 from shardplan.hardware.dtypes import is_float
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES
+from shardplan.planner.replan import graph_of
 from shardplan.render.tables import Page
 from shardplan.render.text import counted, listed
 from shardplan.report.plan_tables import is_matmul
@@ -19,9 +21,7 @@ from shardplan.sizes import Range
 
 def asked(plan: PlanRecord) -> Page:
     """The part of a summary that restates the request."""
-    request, model = plan._context.request, [*_model(plan)]
-    if "vision_config" in (plan._context.config or {}):
-        model.append("It is planned on text alone: the vision tower takes memory, but never runs.")
+    request, model = plan._context.request, [*_model(plan), *_images(plan)]
     facts = [
         ("Model", model),
         ("Cluster", [repr(plan._context.cluster)]),
@@ -39,6 +39,16 @@ def asked(plan: PlanRecord) -> Page:
 def is_chosen_with_prompts(plan: PlanRecord) -> bool:
     """Whether a server's recipe was chosen by its time per token with prompts, not its step."""
     return bool(plan.recipe and plan.serving and plan.serving["shared_token_seconds"])
+
+
+def _images(plan: PlanRecord) -> Iterator[str]:
+    context = plan._context
+    if "image_places" in (context.source or context.graph)["tensors"]:
+        tokens = image_tokens(graph_of(plan))
+        how = "The tower's activations aren't counted." if plan.serving else "The tower runs on it."
+        yield f"Each sequence has one image, of {counted(tokens, 'token')}. {how}"
+    elif (context.config or {}).get("vision_config"):
+        yield "It is planned on text alone: the vision tower takes memory, but never runs."
 
 
 def _model(plan: PlanRecord) -> Iterator[str]:
@@ -79,8 +89,9 @@ def _precision(plan: PlanRecord) -> str:
         if plan.tensors[name]["shape"] and is_float(dtype := plan.tensors[name]["dtype"]):
             uses[dtype]["compute"] = None
     if plan.serving:
-        cache = next(name for name in plan.tensors if name.endswith("_cache"))
-        uses[plan.tensors[cache]["dtype"]]["KV cache"] = None
+        for ending, use in {"_cache": "KV cache", ".recurrent_state": "recurrent state"}.items():
+            for name in [name for name in plan.tensors if name.endswith(ending)][:1]:
+                uses[plan.tensors[name]["dtype"]][use] = None
     for storage in storages:
         if storage.gradients and storage.optimizer_state:
             uses[storage.gradients]["gradients"] = None
@@ -162,8 +173,6 @@ def _searched(plan: PlanRecord) -> str:
         text += f". The solver's work ran out before a gap of {request.gap:.2%}"
         if request.time_limit_seconds is None:
             text += "; with a time limit it works for longer"
-    elif plan._gap_without_left_out < plan.gap and request.time_limit_seconds is None:
-        text += ". With --time-limit, the search goes on to the untried candidates"
     return text
 
 

@@ -54,11 +54,14 @@ def _export_command(engine: Engine) -> str:
 
 def _engines_with_calls_for(plan: PlanRecord) -> list[Engine]:
     """Those that may have the model. A config's is transformers', which is PyTorch's."""
-    if (plan._context.config or {}).get("mtp_num_layers") and plan._context.request.optimizer:
-        return []  # transformers' models have no such heads
-    if "primitives" in plan._context.graph:
+    if "primitives" in (context := plan._context).graph:
         return [find_engine("mindspore")]
-    return list(map(find_engine, ("torch",) if plan._context.config else ("torch", "jax")))
+    engines = []
+    for engine in map(find_engine, ("torch",) if context.config else ("torch", "jax")):
+        with suppress(ShardplanError):
+            engine.check_model(context.config or {}, trains=bool(context.request.optimizer))
+            engines.append(engine)
+    return engines
 
 
 def _engines_with_recipes_for(plan: PlanRecord) -> dict[RecipeEngine, Graph]:

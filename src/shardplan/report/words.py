@@ -134,7 +134,7 @@ def _caches(plan: PlanRecord) -> Iterator[str]:
     forms: Counter[str] = Counter()
     for operator in plan.operators.values():
         if operator["type"] in ("CachedAttention", "LatentAttention"):
-            counts = operator["splits"][-1]
+            counts = operator["splits"][4]
             words = ("batch", "KV heads", "sequence") if counts[3:] else ("batch", "sequence")
             ways = [f"{n} ways by {word}" for n, word in zip(counts, words, strict=False) if n > 1]
             copies = math.prod(plan.mesh) // math.prod(counts)

@@ -67,7 +67,7 @@ def plan_request(
     )
 
     def most_stages() -> int:
-        layers = sum(block.name is not None for block in blocks(graph, set()))
+        layers = sum(block.starts_a_stage for block in blocks(graph, set()))
         return layers if request.engine.schedules else 1
 
     stages_given = options.get("pp") is not None

@@ -5,8 +5,8 @@ asks only the questions here, and never which engine it has. The answers take op
 the search or change their prices, so a plan for an engine is one that the engine can run.
 """
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from shardplan.graph.graph import Graph
 from shardplan.hardware.kernels import Amount
@@ -82,6 +82,9 @@ class Engine:
 
     def check(self, graph: Graph, devices: int) -> None:
         """Raise `ShardplanError` for a graph or a number of devices that no mesh would suit."""
+
+    def check_model(self, config: Mapping[str, Any], *, trains: bool) -> None:
+        """Raise `ShardplanError` for a config whose model it runs as other operators."""
 
     def runs(
         self, info: OperatorInfo, strategies: Sequence[Layout], mesh_sizes: MeshSizes

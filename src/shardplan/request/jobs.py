@@ -37,7 +37,9 @@ def with_job(request: Request, graph: Graph, options: StepOptions) -> Request:
 def language_config(graph: Graph) -> dict[str, Any]:
     """The part of its config that describes the language model; empty if it came from none."""
     config = graph._config or {}
-    return config.get("text_config") or config
+    if not (text := config.get("text_config")):
+        return config
+    return {"model_type": f"{config.get('model_type')}_text", **text}
 
 
 def _serving(graph: Graph, request: Request, options: StepOptions) -> Serving:

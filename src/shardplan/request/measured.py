@@ -1,7 +1,7 @@
 """How far published runs' times were from their predictions, by the kind of job.
 
-The figures are from `tests/benchmarks/current_runs.py` and `fit_serving.py`, where each run is
-predicted by a fit that saw no run of its model.
+The figures are from `tests/benchmarks/current_runs.py`, `fit_serving.py` and `expert_serving.py`,
+where each run is predicted by a fit that saw no run of its model.
 """
 
 from dataclasses import dataclass
@@ -28,6 +28,9 @@ MEGATRON_RUNS = (
     MeasuredRuns((0.89, 1.20), _HOPPER + _BLACKWELL, 2 / 3, has_experts=True),
 )
 TORCHTITAN_RUNS = (MeasuredRuns((0.92, 1.14), _HOPPER, 1 / 3),)
-SERVING_RUNS = (MeasuredRuns((0.87, 1.13), (*_HOPPER, "B200"), 1 / 2, decodes=True),)
+SERVING_RUNS = (
+    MeasuredRuns((0.87, 1.13), (*_HOPPER, "B200"), 1 / 2, decodes=True),
+    MeasuredRuns((0.79, 1.29), (*_HOPPER, "B200", "B300"), 1 / 2, has_experts=True, decodes=True),
+)
 # With no target, kernels and collectives are priced as torchtitan's, or as a serving engine's.
 DEFAULT_RUNS = (*TORCHTITAN_RUNS, *SERVING_RUNS)

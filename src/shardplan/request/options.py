@@ -51,7 +51,7 @@ _OPTIMIZER = (
     f" Default: {DEFAULT_OPTIMIZER}."
 )
 _PRECISION = f"{', '.join(PRECISIONS)}. Default: the model's own types; for a config, bf16-mixed."
-_WEIGHTS = "Override the weights' type; fp8, int8 or int4 quantises those of linear layers."
+_WEIGHTS = "Override the weights' type; fp8, int8, int4, mxfp4 or nvfp4 quantises linear layers."
 _COMPUTE = "Override the activations' type; fp8 and tf32 apply to matmuls."
 _FREEZE = "Don't train these. Repeatable."
 _LORA = "Train only low-rank adapters. Default: on every linear layer but the output head."

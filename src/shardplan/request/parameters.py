@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from shardplan.errors import ShardplanError, suggest
 from shardplan.graph.document import from_document
@@ -9,10 +10,10 @@ from shardplan.graph.graph import Graph
 from shardplan.graph.linears import linears
 from shardplan.graph.parts import Node
 from shardplan.graph.writing import to_document
-from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.families.embedding import Embedding
+from shardplan.operators.families.experts import Experts
 from shardplan.request.pins import matching
-from shardplan.request.precision import OPTIMIZERS, Storage
+from shardplan.request.precision import OPTIMIZERS, PADDED_FORMATS, Slices, Storage
 from shardplan.request.quantization import quantized_layers
 from shardplan.request.request import Request
 
@@ -56,6 +57,11 @@ def storages(graph: Graph, request: Request, gradients: Collection[str]) -> dict
     for linear, asked in quantized_layers(graph, request.quantization, gradients).items():
         shape = graph.tensors[linear.weight].shape
         held[linear.weight] = unquantized[linear.weight].quantized(asked, shape, linear.depth)
+        if isinstance(info := linear.node.info, Experts) and asked.dtype in PADDED_FORMATS:
+            features = next(n for n, f in enumerate(info.rule.factors) if f.name == "features")
+            dimension, _ = info.rule.places[linear.position][features]
+            slices = Slices(dimension, info.rule.sizes[features], asked.inputs or 1)
+            held[linear.weight] = replace(held[linear.weight], slices=slices)
     return held
 
 
@@ -67,7 +73,7 @@ def in_fp8(graph: Graph, request: Request, held: Mapping[str, Storage]) -> set[s
         linear.node.name
         for linear in linears(graph)
         if (request.fp8_matmuls or held[linear.weight].weights == "fp8")
-        and not (linear.is_head or linear.is_router or isinstance(linear.node.info, Cached))
+        and not (linear.is_head or linear.is_router or linear.node.info.caches)
     }
 
 

@@ -5,8 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from shardplan.errors import ShardplanError, unknown
 from shardplan.hardware.dtypes import canonical_dtype, element_bytes, is_float, stored_bytes
+from shardplan.hardware.kernels import Amount
 from shardplan.importers.huggingface.weight_formats import Format
 from shardplan.layout.layout import Layout, Shape
 
@@ -55,7 +58,7 @@ MATMUL_FORMATS = {"fp8": 1.0, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
 PRECISIONS |= dict.fromkeys(MATMUL_FORMATS, PRECISIONS["bf16-mixed"])
 _ALIASES = dict.fromkeys(("mixed", "bf16", "bfloat16"), "bf16-mixed")
 _ALIASES |= {"fp16": "fp16-mixed", "float16": "fp16-mixed", "float32": "fp32"}
-_QUANTIZED = {"weights": "fp8, int8, int4, ", "compute": "fp8, tf32, "}
+_QUANTIZED = {"weights": "fp8, int8, int4, mxfp4, nvfp4, ", "compute": "fp8, tf32, "}
 
 
 def is_tf32(name: str | None) -> bool:
@@ -102,6 +105,26 @@ def find_optimizers(asked: str | Mapping[str, str]) -> tuple[str, dict[str, str]
     return by_glob.pop("*", DEFAULT_OPTIMIZER), by_glob
 
 
+# Servers' kernels for quantised experts take slices of a multiple of so many features. See
+# `mxfp4_round_up_hidden_size_and_intermediate_size` and `pad_tp_shard_to_weight_blocks` in vLLM.
+_TILE = 128
+PADDED_FORMATS = ("fp8", "mxfp4", "nvfp4")
+
+
+@dataclass(frozen=True)
+class Slices:
+    """The `dimension` of a stack of experts that has its `features`, in groups with one scale."""
+
+    dimension: int
+    features: int
+    group: int
+
+    def padding(self, own_features: Amount) -> Amount:
+        """What a device holds, over its plain share. A slice of whole groups needs no padding."""
+        padded = np.ceil(own_features / _TILE) * _TILE
+        return np.where(own_features % self.group, padded / own_features, 1.0)
+
+
 @dataclass(frozen=True)
 class Storage:
     """How a parameter is held. One that is not trained has only `weights`."""
@@ -116,6 +139,8 @@ class Storage:
     # do; and the scales' bytes for each element.
     groups: tuple[int, ...] = ()
     scale_bytes: float = 0.0
+    matmuls: str = ""  # as a `Format` has it
+    slices: Slices | None = None  # if a server pads its slices, so that any split will do
 
     @classmethod
     def of(cls, dtype: str, precision: Precision, optimizer: str | None) -> "Storage":
@@ -147,6 +172,7 @@ class Storage:
             master=master,
             groups=tuple(groups.get(dimension, 1) for dimension in range(len(shape))),
             scale_bytes=asked.scale_bytes / sharing,
+            matmuls=asked.matmuls,
         )
 
     def keeps_groups(self, shape: Shape, layout: Layout, mesh_sizes: Sequence[int]) -> bool:
@@ -154,7 +180,7 @@ class Storage:
         return not self.groups or all(
             -(-shape[dimension] // (blocks * count)) % self.groups[dimension] == 0
             for (dimension, blocks), count in zip(layout, mesh_sizes, strict=True)
-            if dimension >= 0
+            if dimension >= 0 and not (self.slices and dimension == self.slices.dimension)
         )
 
     @property

@@ -71,6 +71,9 @@ class Profile:
     keeps_narrow_inputs: bool = False
     # Rows are weighted inside the experts' activation, so the experts' results are not kept.
     weighs_rows_early: bool = False
+    # If it has no fused kernel for experts' biases and clamps, or for YaRN: the traffic of the
+    # eager operators that it runs for them, over that of ideal ones.
+    eager_traffic: float = 0.0
     # float32 copies of the logits that the loss makes and keeps.
     logit_copies: float = 0.0
     # Under a recipe, a value waits for the backward pass as it was gathered, and not in shards.
@@ -141,6 +144,7 @@ CURRENT_MEGATRON = replace(
     reruns_whole_layers=True,
     keeps_narrow_inputs=True,
     weighs_rows_early=True,
+    eager_traffic=_PYTORCH_ELEMENTWISE_TRAFFIC,
 )
 # As its published runs had it. Their loss holds the log-softmax, and the gradient on each side.
 CURRENT_TORCHTITAN = replace(

@@ -20,7 +20,7 @@ from shardplan.importers.huggingface.module_names import (
     may_name_experts,
 )
 from shardplan.importers.huggingface.quantization_config import read_quantization_config
-from shardplan.importers.huggingface.weight_formats import EVERY_LAYER, Format
+from shardplan.importers.huggingface.weight_formats import EVERY_LAYER, MXFP4, NVFP4, Format
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,12 @@ FORMATS = {
     "fp8": Quantization("fp8", fp8_matmuls=True),
     "int8": Quantization("int8"),
     "int4": Quantization("int4", inputs=128, scale_bytes=2.5),
+    **{each.dtype: Quantization(**asdict(each)) for each in (MXFP4, NVFP4)},
 }
 _SPELLINGS = {"float8": "fp8", "float8_e4m3fn": "fp8", "fp8_e4m3": "fp8", "e4m3": "fp8"}
-_OVERRIDE = "To plan it in another format, give --weights with bfloat16, fp8, int8 or int4"
+_OVERRIDE = (
+    "To plan it in another format, give --weights with bfloat16, fp8, int8, int4, mxfp4 or nvfp4"
+)
 
 
 def quantized_name(dtype: object) -> str | None:

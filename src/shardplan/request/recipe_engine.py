@@ -21,10 +21,11 @@ from shardplan.request.workload import Workload
 
 
 class LayerCache(NamedTuple):
-    """One layer's KV cache, on one device."""
+    """One of a layer's caches, on one device."""
 
     token_bytes: float  # for each token of each sequence that the device's rank serves
     window: int | None
+    state_bytes: float = 0.0  # for each sequence, however long
 
 
 @dataclass(frozen=True)
@@ -189,9 +190,10 @@ class RecipeEngine(Engine, ABC):
         """Flags, any of which would make a priced run fit."""
         return []
 
-    @abstractmethod
     def faults(self, run: Run) -> list[str]:
         """Why it can't express this recipe."""
+        reason = "would cut between layers that share keys or inputs, which can't be priced"
+        return broken({reason: run.recipe.pp > 1 and run.workload.has_joined_layers})
 
     def cautions(self, run: Run) -> list[str]:
         """How it would do worse than was priced. The search avoids such a recipe."""

@@ -68,6 +68,10 @@ class StageReadout:
         self.choices: list[int] = choices.tolist()
         self._moves: dict[tuple[int, Edge, int, int], EdgeMoves] = {}
 
+    def input_bytes(self, kind: int, choice: int, position: int) -> float:
+        """A device's part of one input of an operator, for one micro-batch."""
+        return float(np.asarray(self._options.operators[kind].shard.input_bytes[position])[choice])
+
     @cached_property
     def tensors(self) -> list[str]:
         """Those that it makes or reads, in the step's order."""

@@ -183,6 +183,8 @@ class Space:
         over = self.sizes.folded_over(degrees["dp"], degrees["tp"], degrees["cp"], ep)
         purposes = tuple(FOLDED[p] if p in over else p for p in candidate.purposes or ())
         folded = candidate._replace(purposes=purposes)
+        if over == ("tp",) and ep < degrees["tp"] and not self.mesh:
+            folded = _over_a_part(candidate, ep)
         is_as_asked = folded.is_folded and folded.degrees()["ep"] == ep
         return folded if is_as_asked and not self.sizes.faults(**folded.degrees()) else None
 
@@ -196,6 +198,17 @@ class Space:
                 kept.sort(key=lambda axis: axis[1] == "cp")
             sizes, purposes = zip(*kept, strict=True)
             yield Candidate(Mesh.unnamed(sizes), stages, 1, purposes)
+
+
+def _over_a_part(candidate: Candidate, ep: int) -> Candidate:
+    """With the experts dealt out over the outer `ep` of the devices of `tp`."""
+    axes: list[tuple[int, Purpose]] = []
+    for size, purpose in zip(candidate.mesh.sizes, candidate.purposes or (), strict=True):
+        dealt = math.gcd(ep, size) if purpose == "tp" else 1
+        axes += [(dealt, FOLDED["tp"]), (size // dealt, purpose)]
+        ep //= dealt
+    sizes, purposes = zip(*(axis for axis in axes if axis[0] > 1), strict=True)
+    return candidate._replace(mesh=Mesh.unnamed(sizes), purposes=purposes)
 
 
 def takes_micro_batches(schedule: ScheduleName, stages: int, micro_batches: int) -> bool:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from shardplan.cost.recipes import factors_with
 from shardplan.graph.batch import first_input
 from shardplan.graph.slots import INNER_ROLES
-from shardplan.operators.families.attention import Attention
-from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.families.routing import Dispatch
 from shardplan.request.recipe import even_layer_counts
 from shardplan.sizes import Dynamic, multiple
@@ -26,7 +24,8 @@ class ModelSizes:
     experts: int
     features: int
     dealt_tokens: int  # those that experts are dealt at a time
-    layers: int
+    layers: int  # that can start a stage
+    has_joined_layers: bool  # which can't, since they read an earlier one's keys or inputs
     has_inner_roles: bool  # whether `tp` has anything to split
     has_bare_ends: bool  # whether something comes before the layers, and something after
     decodes: bool
@@ -44,7 +43,7 @@ class ModelSizes:
         for operator in step.kinds.operators:
             rule = operator.info.rule
             sizes = {factor.name: factor.size for factor in rule.factors}
-            if isinstance(operator.info, Attention | Cached):
+            if "KV_heads" in sizes and operator.info.built_in:
                 kv_heads = math.gcd(kv_heads, sizes["KV_heads"])
                 heads = math.gcd(heads, sizes["KV_heads"] * sizes["groups"])
             if isinstance(operator.info, Dispatch) and "sequence" in operator.roles:
@@ -59,7 +58,8 @@ class ModelSizes:
             batch if "batch" in roles else 1,
             sequence if step.decodes or "sequence" in roles else 1,
             *(heads, kv_heads, experts, features, dealt_tokens),
-            layers=sum(block.name is not None for block in step.blocks),
+            layers=sum(block.starts_a_stage for block in step.blocks),
+            has_joined_layers=any(block.name and block.is_joined for block in step.blocks),
             has_inner_roles=not roles.isdisjoint(INNER_ROLES),
             has_bare_ends=step.blocks[0].name is None and step.blocks[-1].name is None,
             decodes=step.decodes,
@@ -85,11 +85,12 @@ class ModelSizes:
         return ""
 
     def folded_over(self, dp: int, tp: int, cp: int, ep: int) -> tuple[str, ...]:
-        """The flags whose devices `ep` takes whole, if it is folded over them.
+        """The flags whose devices `ep` takes, if it is folded over them.
 
         Engines count ranks from `tp` through `cp` to `dp`, and give the experts the first `ep`.
+        A server may give them a part of `tp`, whose other part slices each of them.
         """
-        if ep == tp:
+        if ep == tp or (self.decodes and tp % ep == 0):
             return ("tp",)
         return ("tp", "cp") if ep % (tp * cp) == 0 and dp * tp * cp % ep == 0 else ()
 

@@ -104,7 +104,10 @@ def _why_not(space: Space, asked: Constraints) -> str:
                 f"{request.engine.title} needs a micro-batch of {least} or more over all replicas"
             )
     if (chunks := recipe.pp * recipe.virtual_stages) > 1 and not sizes.has_chunks(chunks):
-        return f"the model has {sizes.layers} layers to cut between, too few for {chunks} stages"
+        why = ", since others share keys or inputs" if sizes.has_joined_layers else ""
+        return (
+            f"the model has {sizes.layers} layers to cut between{why}, too few for {chunks} stages"
+        )
     if not space.recipes(asked):
         if asked.schedule in _NEEDS:
             return _why_no_schedule(space, asked, recipe.dp)

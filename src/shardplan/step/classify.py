@@ -12,10 +12,9 @@ from shardplan.graph.layers import Block
 from shardplan.graph.parts import Node
 from shardplan.graph.recomputation import Recomputation, logits
 from shardplan.graph.slots import SlotMap
-from shardplan.graph.usage import usages
+from shardplan.graph.usage import shared_experts, usages
 from shardplan.layout.arrangements import plain_slots
 from shardplan.layout.layout import Shape
-from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.families.routing import Combine
 from shardplan.operators.registry import build
 from shardplan.operators.work import Usage
@@ -126,6 +125,7 @@ class Classifier:
     def _operators(self) -> Iterator[OperatorKind]:
         graph, pins = self.graph, self.pins
         fp8 = in_fp8(graph, self.request, self._storages)
+        shared = shared_experts(graph)
         maybe_partial: set[str] = set()
         for index, (node, usage) in enumerate(zip(graph.nodes, self._usages, strict=True)):
             takes_partial = node.info.linear and maybe_partial.issuperset(node.inputs)
@@ -147,6 +147,7 @@ class Classifier:
                 makes_logits=not reruns and node.name in self._logits[:1],
                 quantized=tuple([(at, held) for at, held in stored if held and held.groups]),
                 fp8=node.name in fp8,
+                beside_experts=node.name in shared,
                 device_order=pins.orders.get(node.name),
             )
 
@@ -166,8 +167,7 @@ class Classifier:
         looked_up: Counter[str] = Counter()
         for table, ids in (node.inputs for node in graph.nodes if is_sparse_lookup(node)):
             looked_up[table] += math.prod(graph.tensors[ids].shape)
-        cached = ((node, node.info.caches) for node in graph.nodes if isinstance(node.info, Cached))
-        read_as_cache = {node.inputs[at] for node, positions in cached for at in positions}
+        read_as_cache = {node.inputs[at] for node in graph.nodes for at in node.info.caches}
         for name, producer in producers.items():
             tensor = graph.tensors[name]
             yield TensorKind(

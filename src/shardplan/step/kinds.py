@@ -48,6 +48,7 @@ class OperatorKind(NamedTuple):
     makes_logits: bool = False  # it may run a chunk of rows at a time, together with the loss
     quantized: tuple[tuple[int, Storage], ...] = ()  # its quantised weights, by position
     fp8: bool = False  # whether its matmuls run in FP8
+    beside_experts: bool = False  # a server launches it on a second stream, behind the experts
     device_order: DeviceOrder | None = None  # if it is pinned to a strategy; empty for any
 
 

@@ -6,27 +6,34 @@ from functools import cache
 import numpy as np
 
 from shardplan.hardware.device import Device
-from shardplan.hardware.dtypes import element_bytes
+from shardplan.hardware.dtypes import element_bytes, stored_bytes
 from shardplan.hardware.kernels import (
     Amount,
     Kernel,
     kernel_seconds,
     peak_flops_per_second,
+    widening_weights,
     with_tf32,
     within_power_limit,
 )
 from shardplan.hardware.makers import family_of
 from shardplan.operators.families.attention import Attention
-from shardplan.operators.families.cached_attention import Cached
 from shardplan.operators.families.cross_entropy import CrossEntropy
 from shardplan.operators.families.grouped_matmul import (
     is_unsplit_grouped_matmul,
     unsplit_grouped_matmul,
 )
+from shardplan.operators.families.sparse_attention import CompressedAttention
+from shardplan.operators.info import OperatorInfo
 from shardplan.operators.work import STATISTIC_BYTES, Shard
-from shardplan.request.precision import MATMUL_FORMATS
+from shardplan.request.precision import MATMUL_FORMATS, Storage
 from shardplan.request.profiles import Profile
+from shardplan.step.eager_kernels import eager_kernels
 from shardplan.step.kinds import OperatorKind
+
+# On Blackwell, a score's exponential takes as long as its matmuls do for heads of this width, so
+# narrower heads are no quicker (Zadouri et al., FlashAttention-4, 2026).
+_BALANCED_HEAD_WIDTH = 128
 
 
 def work_seconds(
@@ -42,10 +49,7 @@ def work_seconds(
     if operator.ends_graph:
         return 0.0
     if operator.quantized:
-        widths = (
-            (at, own.weight_bytes, element_bytes(info.dtypes[at])) for at, own in operator.quantized
-        )
-        shard = shard.scaled({at: quantized / wide for at, quantized, wide in widths})
+        shard = shard.scaled({at: _share(info, at, own, shard) for at, own in operator.quantized})
     kernels = info.forward(shard, usage) if again else info.kernels(shard, usage)
     if is_unsplit_grouped_matmul(info):  # its backward pass has a matmul for each gradient
         matmul = unsplit_grouped_matmul(info)
@@ -56,7 +60,7 @@ def work_seconds(
     if profile.launch_share != 1:
         launch_seconds = profile.launch_share * device.fit.launch_seconds
         device = replace(device, fit=replace(device.fit, launch_seconds=launch_seconds))
-    if profile.cache_efficiency and isinstance(info, Cached):
+    if profile.cache_efficiency and info.caches:
         device = replace(
             device, fit=replace(device.fit, memory_efficiency=profile.cache_efficiency)
         )
@@ -66,21 +70,54 @@ def work_seconds(
     )
     if profile.tf32:
         device = with_tf32(device)
+    if operator.beside_experts:
+        kernels = [replace(each, launches=0) for each in kernels]
     if operator.fp8:
         narrow = profile.matmul_format or "fp8"
-        kernels = [replace(k, matmul=k.matmul and replace(k.matmul, dtype=narrow)) for k in kernels]
+        kernels = _in_type(kernels, narrow)
         if profile.matmul_format and usage.gradients:
             # The input, and the result's gradient, are written both as they are and transposed.
             cast = [shard.input_bytes[0]] if again else [shard.input_bytes[0], *shard.output_bytes]
             moved = 1 + 2 * MATMUL_FORMATS[narrow] / element_bytes(info.dtypes[0])
             kernels += [Kernel(moved * size) for size in cast]
-    if isinstance(info, Attention):
+    if operator.quantized and not (usage.gradients or info.caches):
+        kernels, device = _with_quantized_weights(operator, shard, kernels, device)
+    if traffic := profile.eager_traffic:
+        eager = eager_kernels(info, shard, backward=bool(usage.gradients) and not again)
+        kernels = [*kernels, *(Kernel(traffic * each.moved_bytes) for each in eager)]
+    if isinstance(info, Attention | CompressedAttention) and not info.caches:
         passes = zip(kernels, (False, True), strict=False)
         return sum(_attention_seconds(info, shard, *each, device, profile) for each in passes)
     if isinstance(info, CrossEntropy):  # each way, it writes and reads every copy
         copying = 2 * _logit_copy_bytes(shard, profile)
         kernels = [replace(each, moved_bytes=each.moved_bytes + copying) for each in kernels]
     return sum((_seconds(each, device, profile) for each in kernels), start=0.0)
+
+
+def _share(info: OperatorInfo, position: int, storage: Storage, shard: Shard) -> Amount:
+    """A quantised weight's bytes, over those that it would have in the operator's own type."""
+    padding = storage.slices.padding(shard.size("features")) if storage.slices else 1.0
+    return padding * storage.weight_bytes / element_bytes(info.dtypes[position])
+
+
+def _with_quantized_weights(
+    operator: OperatorKind, shard: Shard, kernels: list[Kernel], device: Device
+) -> tuple[list[Kernel], Device]:
+    """How a server multiplies them. Inputs to blocks of FP8 get their own scales first."""
+    storage, info = operator.quantized[0][1], operator.info
+    if operator.fp8 and max(storage.groups) > 1:
+        moved = shard.input_bytes[0] * (1 + 1 / element_bytes(info.dtypes[0]))
+        launches = 0 if operator.beside_experts else len(operator.quantized)
+        return [*kernels, Kernel(moved, launches=launches)], device
+    if operator.fp8 or stored_bytes(storage.weights) >= 1:
+        return kernels, device
+    if storage.matmuls and device.fp4_gain:
+        return _in_type(kernels, storage.matmuls), device
+    return kernels, widening_weights(device)
+
+
+def _in_type(kernels: list[Kernel], dtype: str) -> list[Kernel]:
+    return [replace(k, matmul=k.matmul and replace(k.matmul, dtype=dtype)) for k in kernels]
 
 
 @cache
@@ -113,7 +150,7 @@ def _seconds(kernel: Kernel, device: Device, profile: Profile) -> Amount:
 
 
 def _attention_seconds(
-    info: Attention,
+    info: Attention | CompressedAttention,
     shard: Shard,
     fused: Kernel,
     backward: bool,
@@ -121,7 +158,7 @@ def _attention_seconds(
     profile: Profile,
 ) -> Amount:
     assert fused.matmul
-    if profile.score_passes:
+    if profile.score_passes and isinstance(info, Attention):
         matmuls = info.unfused(shard, backward=backward)
         moved = profile.score_passes * info.scores(shard) * element_bytes(info.dtypes[0])
         seconds = profile.matmul_time * kernel_seconds(device, matmuls)
@@ -132,6 +169,8 @@ def _attention_seconds(
     rate = peak_flops_per_second(device, fused.matmul.dtype) * device.fit.compute_efficiency
     rate *= profile.attention_efficiency
     seconds = fused.matmul.flops / min(rate, profile.most_attention_flops_per_second or rate)
+    if device.fp4_gain:
+        seconds = seconds * np.maximum(1, _BALANCED_HEAD_WIDTH / fused.matmul.depth)
     seconds = seconds * (profile.attention_backward_time if backward else 1)
     moving_seconds = kernel_seconds(device, Kernel(fused.moved_bytes))
     seconds = np.maximum(device.fit.launch_seconds + seconds, moving_seconds)

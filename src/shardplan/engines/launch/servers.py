@@ -60,6 +60,7 @@ class ServingEngine(RecipeEngine):
     layers_variable: str
     length_variable: str  # it allows a context past the model's own
     online_fp8: str  # the method that quantises weights as they load
+    pads_experts: tuple[str, ...]  # the types in which it pads their slices to whole groups
     # By `model_type`, those that it neither has nor can run through its transformers backend.
     missing_models: list[str]
 
@@ -129,9 +130,10 @@ class ServingEngine(RecipeEngine):
 
     def faults(self, run: Run) -> list[str]:
         recipe, workload, replica = run.recipe, run.workload, Replica.of(run)
-        dense, routed = workload.most_slices
+        dense, most = workload.most_slices.get(None, 0), workload.most_slices.items()
+        routed = math.gcd(*(n for dtype, n in most if dtype and dtype not in self.pads_experts))
         per_node, size = workload.cluster.per_node, replica.devices
-        return broken(
+        return super().faults(run) + broken(
             {
                 "never gathers weights, as --zero 3 does": run.zero == 3,
                 "has no virtual stages": recipe.virtual_stages > 1,

@@ -26,6 +26,8 @@ class TrainingEngine(RecipeEngine):
                 f" {either(self.schedule_names)}, or with none": (
                     schedule not in (None, "auto", *self.schedule_names)
                 ),
+                "gets no settings for a vision tower; plan again without --image-tokens, or with"
+                " --target torch": workload.has_images,
                 "gets no settings for adapters; plan again without --lora, or with --target torch"
                 " to export to torch": request.adapters,
                 "gets no settings for quantised types; plan again with --precision bf16-mixed, and"
@@ -45,4 +47,4 @@ class TrainingEngine(RecipeEngine):
     def faults(self, run: Run) -> list[str]:
         is_split = run.recipe.tp > 1 and not run.recipe.sequence_parallel
         reason = "needs sequence parallelism for --tp-overlap"
-        return broken({reason: run.workload.request.tp_overlap and is_split})
+        return super().faults(run) + broken({reason: run.workload.request.tp_overlap and is_split})

@@ -80,6 +80,9 @@ class Megatron(TrainingEngine):
                 f"needs 2 x --cp to divide the sequence of {sequence}": (
                     recipe.cp > 1 and sequence % (2 * recipe.cp)
                 ),
+                "needs --tp x --cp to divide the KV heads of attention with sinks": (
+                    recipe.cp > 1 and not self.methods(run)
+                ),
                 f"needs --tp x --cp to divide the sequence of {sequence}, to split it": (
                     run.is_sequence_parallel and sequence % (recipe.tp * recipe.cp)
                 ),
@@ -129,7 +132,10 @@ class Megatron(TrainingEngine):
         )
 
     def methods(self, run: Run) -> list[Method]:
-        return [each for each in _METHODS if each != "all-to-all" or run.has_heads_for_all_to_all]
+        """Transformer Engine's ring has no windows, and only its all-to-all has sinks."""
+        has_window, has_sinks = run.workload.has_window, run.workload.has_sinks
+        works = {"ring": not (has_window or has_sinks), "gathered": not has_sinks}
+        return [each for each in _METHODS if works.get(each, run.has_heads_for_all_to_all)]
 
     def settings(self, run: Run, method: Method | None) -> str:
         recipe, own, request = run.recipe, run.workload.storages[0], run.workload.request

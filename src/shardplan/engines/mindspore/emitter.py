@@ -110,6 +110,10 @@ class Emitter:
                 raise ShardplanError(f"the plan has no layout for its operand {value!r}")
         for name, x in zip(node.results, self._replay.run(call, operands, layouts), strict=False):
             for dropout in matched.dropouts.get(name, ()):
+                if dropout.info.type != "Dropout":
+                    raise ShardplanError(
+                        f"the net masks {name}, and the plan doesn't; plan the net"
+                    )
                 x = program.cast(x, dropout.inputs[0].dtype)
                 (x,) = self._replay.run(dropout, [x], [x.layout])
             self._share(name, x)

@@ -30,6 +30,7 @@ class Sglang(ServingEngine):
     layers_variable = "SGLANG_PP_LAYER_PARTITION"
     length_variable = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
     online_fp8 = "fp8"
+    pads_experts = ("mxfp4", "nvfp4")  # its fp8.py refuses a slice that cuts a block
     families = ("AMD GPUs", "Ascend NPUs")
     counted = (
         "Memory counts the weights and the cache, in what SGLang's own rule leaves for them, or at"

@@ -47,6 +47,7 @@ def stage_fit(run: Run, stage: StageMemory, load: Load) -> Fit:
         fraction *= _AMD_LONG_SHARE
     tokens = max(load.sequences * load.context, load.longest)
     needed = stage.weight_bytes + tokens * sum(each.token_bytes for each in stage.caches)
+    needed += load.sequences * sum(each.state_bytes for each in stage.caches)
     return Fit(math.ceil(needed), math.floor(fraction * (device.memory_bytes - CONTEXT_BYTES)))
 
 

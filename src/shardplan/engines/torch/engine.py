@@ -1,11 +1,20 @@
 """What `to_torch` runs exactly as it is priced."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from shardplan.errors import ShardplanError
 from shardplan.layout.layout import Layout, Shape
 from shardplan.layout.shares import is_tiled
 from shardplan.request.engine import Engine, MeshSizes
 from shardplan.request.profiles import COMPILED
+
+# What transformers' modules do in place of the kernels that these types' configs are priced with.
+_WRITTEN_OUT = {
+    **dict.fromkeys(("llama4", "llama4_text"), "runs every expert on every token"),
+    **dict.fromkeys(("deepseek_v32", "deepseek_v4", "glm_moe_dsa"), "scores every key"),
+}
 
 
 class Torch(Engine):
@@ -26,6 +35,19 @@ class Torch(Engine):
 
     def with_stages(self) -> Engine:
         return _IN_STAGES
+
+    def check_model(self, config: Mapping[str, Any], *, trains: bool) -> None:
+        """A config's model is the one that transformers builds."""
+        if trains and config.get("mtp_num_layers"):
+            raise ShardplanError(
+                "transformers' models have no heads for further tokens; remove mtp_num_layers from"
+                " the config, or plan with --target megatron"
+            )
+        if how := _WRITTEN_OUT.get(model_type := str(config.get("model_type")).lower()):
+            raise ShardplanError(
+                f"transformers' {model_type} {how}, which a plan from its config doesn't; to run"
+                " it on PyTorch, plan sp.from_torch(module, ...)"
+            )
 
     def holds_input(self, shape: Shape, layout: Layout, mesh_sizes: MeshSizes) -> bool:
         """Parameters and inputs are DTensors, and a checkpoint takes one box from each device."""

@@ -62,8 +62,8 @@ def sharded(plan: PlanRecord, module: nn.Module, weights: PathLike | None = None
         ranks.across(stages)
     own = {name: Weight(ranks, execution, name) for name in holders if stage in holders[name]}
     copy = _placed(module, execution, ranks, own, Initializer(module, ranks, seed, checkpoint))
-    config, names = getattr(module, "config", None), list(calls.signature.parameters)
-    padding = Padding.of(execution.graph, names, config) if plan._context.config else None
+    names = list(calls.signature.parameters)
+    padding = Padding.of(execution.graph, names, copy) if plan._context.config else None
     _take_over(copy, module, Runtime(copy, calls, ranks, own, seed, padding))
     return copy
 

@@ -9,6 +9,7 @@ from shardplan.engines.launch.servers import Replica, ServingEngine, quantises_a
 from shardplan.engines.literals import when
 from shardplan.engines.vllm import memory as vllm_memory
 from shardplan.hardware.makers import lacks_fp8
+from shardplan.request.precision import PADDED_FORMATS
 from shardplan.request.profiles import VLLM
 from shardplan.request.recipe_engine import Fit, Run, StageMemory, broken
 from shardplan.request.workload import Workload
@@ -24,6 +25,7 @@ class Vllm(ServingEngine):
     layers_variable = "VLLM_PP_LAYER_PARTITION"
     length_variable = "VLLM_ALLOW_LONG_MAX_MODEL_LEN"
     online_fp8 = "fp8_per_channel"
+    pads_experts = PADDED_FORMATS
     families = ("AMD GPUs",)
     counted = "Memory counts the weights, the cache, a step of prompts and CUDA graphs."
     missing_models = (

@@ -62,7 +62,8 @@ def _cache_bytes(run: Run, stage: StageMemory, load: Load, tokens: int) -> float
     # A sliding window also holds the steps in flight: one for each stage, and one being scheduled.
     in_flight = (run.recipe.pp + 1) * tokens
     batch_bytes = request_bytes = 0.0
-    for token_bytes, window in stage.caches:
+    for token_bytes, window, state_bytes in stage.caches:
+        batch_bytes += state_bytes * (load.sequences + 1)
         context, longest = load.context, load.longest
         if window:
             context, longest = min(context, window + block), min(longest, window + in_flight)

@@ -126,7 +126,8 @@ def _matmuls(graph: Graph, linear: Linear, x: str, rank: int, document: Entry) -
         document["tensors"][name] = tensor
         form: Entry = {"op": "MatMul", "transpose_b": True}
         if experts:
-            form = info.attributes | {"op": info.type} | ({"output_num": 1} if half == "A" else {})
+            form = info.attributes | form | {"op": info.type}
+            form |= {"output_num": 1, "interleaved": False} if half == "A" else {}
         entries.append(form | {"name": f"{linear.node.name}.lora_{half}", "inputs": [x, name]})
         x = entries[-1]["name"]
     return entries

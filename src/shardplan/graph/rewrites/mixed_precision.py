@@ -39,7 +39,8 @@ FLOAT32 = "float32"
 
 # How many of their first operands must have the operator's type. The others, such as masks, tables
 # and statistics, may have any.
-_TYPED_OPERANDS = dict.fromkeys((*WIDEN_THEMSELVES, *ROUTING), 1) | {"Attention": 3}
+_TYPED_OPERANDS = dict.fromkeys((*WIDEN_THEMSELVES, *ROUTING), 1)
+_TYPED_OPERANDS |= dict.fromkeys(("Attention", "GatedDeltaRule", "Mamba2"), 3)
 _SUMS = ("Add", "AddN", "BiasAdd")
 
 

@@ -23,12 +23,7 @@ def fetch_config(model_id: str) -> dict[str, Any]:
     try:
         path = hub.hf_hub_download(model_id, "config.json")
     except Exception as error:  # its HTTP client's errors have no common base
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise ShardplanError(
-            f"{model_id} is not a file, and the Hugging Face Hub gave no config.json"
-            f" ({reason}); check the id, log in with `hf auth login` if it is gated, or"
-            " give the file"
-        ) from error
+        raise ShardplanError(_why_not_fetched(model_id, error)) from error
     config = files.read_json_object(path)
     try:
         beside = hub.hf_hub_download(model_id, MODELOPT_FILE)
@@ -40,6 +35,31 @@ def fetch_config(model_id: str) -> dict[str, Any]:
             )
         return config
     return with_modelopt_file(config, beside)
+
+
+def _why_not_fetched(model_id: str, error: Exception) -> str:
+    """To a caller who isn't logged in, the Hub answers alike for missing and private models."""
+    kinds = {kind.__name__ for each in (error, error.__cause__) for kind in type(each).__mro__}
+    if "GatedRepoError" in kinds:
+        return (
+            f"{model_id} is gated; accept its terms at https://huggingface.co/{model_id} and log"
+            " in with `hf auth login`, or give its config.json"
+        )
+    if "RemoteEntryNotFoundError" in kinds:
+        return (
+            f"{model_id} has no config.json; for adapters or a GGUF file, give the id of the model"
+            " that they were made from"
+        )
+    if "RepositoryNotFoundError" in kinds or _is_not_found(error):
+        return (
+            f"{model_id} is not a file, and the Hugging Face Hub has no such model; check the id,"
+            " or if it is private, log in with `hf auth login`"
+        )
+    reason = (str(error.__cause__ or error).strip().splitlines() or [type(error).__name__])[0]
+    return (
+        f"{model_id} is not a file, and the Hugging Face Hub didn't give its config.json"
+        f" ({reason}); check the network and any proxy or mirror, or give the file"
+    )
 
 
 def _is_not_found(error: Exception) -> bool:

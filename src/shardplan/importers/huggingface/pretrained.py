@@ -8,10 +8,14 @@ from typing import Any
 from shardplan.errors import ShardplanError, either, unknown
 from shardplan.extras import require
 from shardplan.graph.graph import Graph
-from shardplan.importers.huggingface.decoder import DEFAULT_SEQUENCE, layer_numbers
 from shardplan.importers.huggingface.faithfulness import (
     check_experts_are_routed,
     warn_of_idle_modules,
+)
+from shardplan.importers.huggingface.types.keys import (
+    DEFAULT_SEQUENCE,
+    layer_numbers,
+    with_positions,
 )
 from shardplan.importers.torch.exported import trace
 from shardplan.importers.tracing.assembly import assemble
@@ -56,18 +60,9 @@ def from_transformers(content: dict[str, Any], name: str, batch: int, seq: int |
     takes_more = any(key.startswith(_OTHER_MEDIA) for key in module.config.sub_configs)
     warn_of_idle_modules(graph, text_alone=takes_more and "input_ids" in inputs)
     graph.tokens = inputs["input_ids"].numel() if "input_ids" in inputs else None
-    graph._config = _with_positions(content, module.config)
+    positions = getattr(module.config.get_text_config(), "max_position_embeddings", None) or 0
+    graph._config = with_positions(content, positions) if positions > 0 else content
     return graph
-
-
-def _with_positions(content: dict[str, Any], config: Any) -> dict[str, Any]:
-    """Add the model's longest sequence, which the file may leave to transformers' default."""
-    key = "max_position_embeddings"
-    if (positions := getattr(config.get_text_config(), key, None) or 0) <= 0:
-        return content
-    if text := content.get("text_config"):
-        return content | {"text_config": text | {key: positions}}
-    return content | {key: positions}
 
 
 def _with_windows(graph: Graph, config: Any) -> Graph:

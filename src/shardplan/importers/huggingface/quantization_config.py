@@ -33,8 +33,11 @@ _MODELOPT_FORMATS = {
     "FP8_PER_CHANNEL_PER_TOKEN": Format("fp8"),
     **dict.fromkeys(("FP8_PB_WO", "FP8_BLOCK_SCALES"), Format("fp8", 128, 128)),
     "MXFP8": MXFP8,
-    **dict.fromkeys(("NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W4A8_NVFP4_FP8"), NVFP4),
-    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), MXFP4),
+    **dict.fromkeys(("NVFP4", "NVFP4_AWQ"), NVFP4),
+    "W4A8_NVFP4_FP8": replace(NVFP4, matmuls="fp8"),
+    "W4A16_NVFP4": replace(NVFP4, matmuls=""),
+    **dict.fromkeys(("MXFP4", "W4A8_MXFP4_FP8"), MXFP4),
+    "W4A16_MXFP4": replace(MXFP4, matmuls=""),
     **dict.fromkeys(("W4A16_AWQ", "W4A8_AWQ"), Format("int4", 128)),
     **dict.fromkeys(("W8A16", "W8A8_SQ_PER_CHANNEL"), Format("int8")),
 }
@@ -303,15 +306,18 @@ def _compressed_tensors(config: _Config) -> list[Format]:
         dtype = _compressed_dtype(weights)
         outputs, inputs = weights.block_structure or (1, max(0, weights.group_size or 0))
         scale_bytes = 2 if weights.symmetric else 2 + weights.num_bits / 8
+        matmuls = ""
         if dtype == "fp4":
-            dtype, scale_bytes = (MXFP4 if inputs == MXFP4.inputs else NVFP4).dtype, 1
+            known = MXFP4 if inputs == MXFP4.inputs else NVFP4
+            dtype, scale_bytes = known.dtype, known.scale_bytes
+            matmuls = known.matmuls if scheme.input_activations else ""
         elif (dtype, inputs, outputs) == (MXFP8.dtype, MXFP8.inputs, MXFP8.outputs):
             scale_bytes = MXFP8.scale_bytes
         if weights.strategy == "tensor":
             outputs = 0
         named = scheme.targets or ["Linear"]
         targets = tuple(EVERY_LAYER if each.lower() == "linear" else each for each in named)
-        formats.append(Format(dtype, inputs, outputs, scale_bytes, targets))
+        formats.append(Format(dtype, inputs, outputs, scale_bytes, targets, matmuls))
     return formats
 
 

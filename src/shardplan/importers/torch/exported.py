@@ -89,8 +89,10 @@ def export(
         lambda x: x.detach().requires_grad_(x.requires_grad),
         (arguments, dict(keywords)),
     )
+    from shardplan.importers.torch.kernels.swapping import kernels_swapped
+
     try:
-        with _quietly():
+        with _quietly(), kernels_swapped(module):
             return torch.export.export(module, arguments, named, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         name = type(module).__name__

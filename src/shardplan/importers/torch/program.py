@@ -9,6 +9,8 @@ from shardplan.errors import ShardplanError
 from shardplan.files import naming
 from shardplan.importers.torch import arithmetic, complex_numbers, layers, losses, shapes
 from shardplan.importers.torch.float32 import Float32Requests, turns_autocast_off
+from shardplan.importers.torch.kernels import heads, tokens  # noqa: F401 (their rewrites)
+from shardplan.importers.torch.kernels.operators import OPAQUE, from_opaque_call
 from shardplan.importers.torch.memory import Memory
 from shardplan.importers.torch.nodes import VIEWS, Name, Node
 from shardplan.importers.tracing.building import full
@@ -27,6 +29,7 @@ from shardplan.importers.tracing.values import (
     next_order,
     op,
     tensors_in,
+    tracing,
 )
 from shardplan.sizes import GivenSizes, Range, multiple, parse_size
 
@@ -115,7 +118,10 @@ def final_memory(
     memory = Memory(dict(zip(body.inputs, inputs, strict=True)))
     requests = requests or Float32Requests()
     for node in body.nodes:
-        with naming(f"{node.scope or 'the model'}: node {node.name} ({node.target})"):
+        with (
+            naming(f"{node.scope or 'the model'}: node {node.name} ({node.target})"),
+            tracing("torch"),
+        ):
             _step(memory, node, requests)
     return memory
 
@@ -138,6 +144,7 @@ def _step(memory: Memory, node: Node, requests: Float32Requests) -> None:
     arguments = _resolved(memory, list(node.arguments))
     keywords = {k: _resolved(memory, v) for k, v in node.keywords.items() if k not in _PLACEMENT}
     handler = HANDLERS.get(word.strip("_")) if namespace == "aten" else None
+    handler = from_opaque_call if node.target == OPAQUE else handler
 
     def results(*first: Any) -> list[Value]:
         given = [*first, *arguments[len(first) :]]

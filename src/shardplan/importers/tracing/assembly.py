@@ -11,7 +11,9 @@ from shardplan.graph.usage import with_gradients
 from shardplan.importers.tracing.values import Call, Origin, Value, is_weight
 
 # The operators that a module is named for, when it holds others too.
-_PRINCIPALS = re.compile(r".*MatMul|Conv.*|Embedding.*|Attention|.*Norm|Einsum")
+_PRINCIPALS = re.compile(
+    r".*MatMul|Conv.*|Embedding.*|Attention|.*Norm|Einsum|GatedDeltaRule|Mamba2"
+)
 _WORDS = {"BiasAdd": "add_bias", "RotaryEmbedding": "rotary", "CrossEntropy": "loss"}
 _WORDS |= {"PartialRotary": "rotary", "ExpandKV": "expand"}
 _READ_MASKS_OR_TABLES = ("Attention", "RotaryEmbedding", "PartialRotary")

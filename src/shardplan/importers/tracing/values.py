@@ -3,7 +3,9 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
@@ -84,6 +86,8 @@ class Value:
     elements: NDArray[Any] | None = None  # of a constant, where they are known
     maker: Any = None  # of any other constant: how its framework makes it
     same_as: "Value | None" = None  # an equal, which a rewrite put in its place for other readers
+    # Other forms of it that rewrites have made, so that all its readers get the same one.
+    forms: dict[Hashable, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"{self.name or self.type or 'constant'}{list(self.shape)}"
@@ -120,8 +124,10 @@ Specs = Sequence[Spec]
 Operand = Value | float
 Rewrite = Callable[[Value], Value | None]
 
-# By operator type; those under "elementwise" come first for every elementwise operator.
-_REWRITES: dict[str, list[Rewrite]] = defaultdict(list)
+# By operator type; those under "elementwise" come first for every elementwise operator. Each has
+# the one framework whose traces it is for, or None.
+_REWRITES: dict[str, list[tuple[Rewrite, str | None]]] = defaultdict(list)
+_FRAMEWORK: ContextVar[str | None] = ContextVar("framework", default=None)
 
 
 def model_input(name: str, spec: Spec, requires_grad: bool = False) -> Value:
@@ -150,15 +156,25 @@ def sizes_constant(sizes: Sequence[int] | int) -> Value:
     return constant(Spec(elements.shape, "int64"), elements)
 
 
-def rewrites(*types: str) -> Callable[[Rewrite], Rewrite]:
+def rewrites(*types: str, only: str | None = None) -> Callable[[Rewrite], Rewrite]:
     """Register a function that returns a simpler equal of a fresh result, or None."""
 
     def register(rewrite: Rewrite) -> Rewrite:
         for type in types:
-            _REWRITES[type].append(rewrite)
+            _REWRITES[type].append((rewrite, only))
         return rewrite
 
     return register
+
+
+@contextmanager
+def tracing(framework: str) -> Iterator[None]:
+    """Also apply the rewrites that are `only` for this framework."""
+    before = _FRAMEWORK.set(framework)
+    try:
+        yield
+    finally:
+        _FRAMEWORK.reset(before)
 
 
 def op(type: str, /, *operands: Operand, **attributes: Any) -> Value:
@@ -183,9 +199,9 @@ def results(type: str, /, *operands: Operand, **attributes: Any) -> tuple[Value,
         for n, spec in enumerate(map(Spec, info.outputs, info.output_dtypes))
     )
     candidates = [*(_REWRITES["elementwise"] if info.elementwise else ()), *_REWRITES[info.type]]
-    for rewrite in candidates if len(made) == 1 else ():
+    for rewrite, only in candidates if len(made) == 1 else ():
         try:
-            if (simpler := rewrite(made[0])) is not None:
+            if only in (None, _FRAMEWORK.get()) and (simpler := rewrite(made[0])) is not None:
                 return (simpler,)
         except ShardplanError:  # the pattern matched, but not its shapes
             continue

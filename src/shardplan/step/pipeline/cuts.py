@@ -49,9 +49,10 @@ def loaded(stages: Stages, schedule: Schedule, stage: int, chunks: Chunks) -> tu
 def _even_cuts(blocks: Sequence[Block], schedule: Schedule) -> list[Chunks]:
     if schedule.stages == 1:
         return [(range(len(blocks)),)]
-    starts = [number for number, block in enumerate(blocks) if block.name]
+    starts = [number for number, block in enumerate(blocks) if block.starts_a_stage]
     counts = even_layer_counts(len(starts), schedule.stages * schedule.virtual_stages)
-    starts.append(starts[-1] + 1)
+    later = range(starts[-1] + 1, len(blocks))
+    starts.append(next((number for number in later if not blocks[number].is_joined), len(blocks)))
     cuts = [0, *(starts[count] for count in itertools.accumulate(counts[:-1])), len(blocks)]
     by_stage: list[Chunks] = [()] * schedule.stages
     for chunk, ends in enumerate(itertools.pairwise(cuts)):

@@ -63,7 +63,7 @@ class Runs(NamedTuple):
 
     stops: Indices
     counts: Indices  # of each kind of block
-    kinds: Indices  # equal for equal signatures; negative past the last block
+    kinds: Indices  # equal for equal signatures; negative if it can't be a stage
     numbers: dict[Hashable, int]  # each signature's kind
 
 
@@ -117,7 +117,9 @@ class Stages:
             starts = np.arange(self.count)[:, np.newaxis]
             stops = starts + np.arange(1, longest_stage(self.count, stages) + 1)
             kinds, numbers = np.full(stops.shape, -1), dict[Hashable, int]()
-            for start, length in np.argwhere(stops <= self.count).tolist():
+            is_cut = np.array([*(not block.is_joined for block in self.blocks), True])
+            are_cut = is_cut[starts] & is_cut[np.minimum(stops, self.count)]
+            for start, length in np.argwhere((stops <= self.count) & are_cut).tolist():
                 signature = self.signature((range(start, start + length + 1),))
                 kinds[start, length] = numbers.setdefault(signature, len(numbers))
             stops = np.minimum(stops, self.count)

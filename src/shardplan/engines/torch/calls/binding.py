@@ -101,6 +101,7 @@ def _left_out(matched: Match, graph: Graph) -> Iterator[Value]:
         yield from (value for position, value in paired if position is None)
         exact = {key: each for key, each in call.exact.items() if key != "choices"}
         yield from (each for each in values_in(exact) if each not in call.inputs)
+    yield from (x for calls in matched.dropouts.values() for call in calls for x in call.inputs[1:])
     sources = (matched.values[name] for name in sorted(_sources(graph) & matched.values.keys()))
     yield from (each for each in sources if not each.parameter)
 

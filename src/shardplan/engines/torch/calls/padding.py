@@ -8,38 +8,53 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from shardplan.engines.sizes import input_names
+from shardplan.engines.torch.calls.images import Images, seeing_part
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
+from shardplan.graph.rewrites.images import image_tokens, without_images
 from shardplan.operators.families.attention import Attention
+from shardplan.operators.families.recurrent import Recurrence
 
 # transformers' arguments that have a value for each token, and what padding has for it.
 FILLS = {"input_ids": 0, "labels": -100, "shift_labels": -100, "attention_mask": 0}
-FILLS |= {"position_ids": 0, "token_type_ids": 0}
+FILLS |= {"position_ids": 0, "token_type_ids": 0, "mm_token_type_ids": 0}
 _Size = tuple[int, int]
 
 
 class Padding:
     """`size` is that of one micro-batch. `names` are the module's positional parameters."""
 
-    def __init__(self, size: _Size, names: Sequence[str], counts_tokens: bool) -> None:
+    def __init__(
+        self, size: _Size, names: Sequence[str], counts_tokens: bool, images: Images | None
+    ) -> None:
         """A model that `counts_tokens`, for a balancing loss, needs a mask to leave padding out."""
         self.size, self._names, self.counts_tokens = size, tuple(names), counts_tokens
+        self._images = images
 
     @classmethod
-    def of(cls, graph: Graph, names: Sequence[str], config: Any) -> "Padding | None":
+    def of(cls, graph: Graph, names: Sequence[str], module: nn.Module) -> "Padding | None":
         """None unless the graph is such a model's, from its config."""
-        is_causal = {node.info.causal for node in graph.nodes if isinstance(node.info, Attention)}
+        mixers = (node.info for node in without_images(graph).nodes)
+        is_causal = {
+            getattr(x, "causal", True) for x in mixers if isinstance(x, Attention | Recurrence)
+        }
         has_loss = graph.nodes[-1].info.attributes.get("training_only") and len(graph.outputs) == 1
-        if not (has_loss and is_causal == {True} and input_names(graph)[:1] == ["input_ids"]):
+        tokens = image_tokens(graph)
+        if not (
+            (has_loss or tokens) and is_causal == {True} and input_names(graph)[:1] == ["input_ids"]
+        ):
             return None
         rows, length = graph.tensors["input_ids"].shape
-        return cls((rows, length), names, bool(getattr(config, "output_router_logits", False)))
+        config = getattr(module, "config", None)
+        counts_tokens = config and getattr(config.get_text_config(), "output_router_logits", False)
+        images = Images(seeing_part(module), tokens) if tokens else None
+        return cls((rows, length), names, bool(counts_tokens), images)
 
     def padded(
         self, arguments: Sequence[Any], keywords: Mapping[str, Any], micro_batches: int = 1
@@ -47,10 +62,17 @@ class Padding:
         """Also return the size that it had. A batch that isn't short is left as it is."""
         named = dict(zip(self._names, arguments, strict=False)) | dict(keywords)
         ids, (rows, length) = named.get("input_ids"), (self.size[0] * micro_batches, self.size[1])
-        is_short = isinstance(ids, Tensor) and ids.dim() == 2 and ids.shape != (rows, length)
-        if not (is_short and 0 < ids.shape[0] <= rows and 0 < ids.shape[1] <= length):  # type: ignore[union-attr]
+        if not (isinstance(ids, Tensor) and ids.dim() == 2):
             return arguments, dict(keywords), None
-        assert isinstance(ids, Tensor)
+        fits = 0 < ids.shape[0] <= rows and 0 < ids.shape[1] <= length
+        if named.get("pixel_values") is not None and not self._images:
+            raise ShardplanError(
+                "the plan is for text alone, and the call has pixel_values; plan with image_tokens"
+            )
+        if self._images and fits:
+            arguments, keywords = (), (named := self._images.by_row(named, rows, length))
+        if not fits or ids.shape == (rows, length):
+            return arguments, dict(keywords), None
         counts_tokens = named.get("output_router_logits") or self.counts_tokens
         if counts_tokens and named.get("attention_mask") is None:
             if named.get("position_ids") is not None:  # transformers sees packing only with no mask

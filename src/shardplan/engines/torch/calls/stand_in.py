@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardplan.engines.torch.calls.images import take_images_by_row
 from shardplan.engines.torch.shards.ranks import unobserved
 from shardplan.errors import ShardplanError, first_few
+from shardplan.graph.rewrites.images import image_tokens
 from shardplan.importers.torch.exported import Traced, at_shapes_of, export, trace
 from shardplan.result.execution_plan import ExecutionPlan
 from shardplan.sizes import Dynamic
@@ -20,8 +22,12 @@ from shardplan.sizes import Dynamic
 _PLAIN = (bool, int, float, str, type(None))
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _HOOK_TABLES = (*_HOOKS, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs")
-# transformers' grouped matmul for other types than bfloat16. Its gradients are a matmul's.
-_GROUPED_MATMUL = "GeneratedBackwardFor_transformers_grouped_mm_fallback_default"
+# transformers' grouped matmul for other types than bfloat16, whose gradients are a matmul's, and
+# the calls that stand in for its kernels.
+_KNOWN_BACKWARD_PASSES = (
+    "GeneratedBackwardFor_transformers_grouped_mm_fallback_default",
+    "GeneratedBackwardFor_shardplan_opaque_default",
+)
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -71,7 +77,7 @@ def _custom_backward_passes(outputs: object) -> list[str]:
             waiting += (each for each, _ in getattr(node, "next_functions", ()))
     functions = {each._forward_cls for each in seen if hasattr(each, "_forward_cls")}
     names = (each.__name__ for each in functions if each.__module__ != "torch.utils.checkpoint")
-    return sorted(name for name in names if name != _GROUPED_MATMUL)
+    return sorted(name for name in names if name not in _KNOWN_BACKWARD_PASSES)
 
 
 class StandIn:
@@ -97,6 +103,8 @@ class StandIn:
             self._module = copy_with(module, stand_in)
         for model in filter(is_from_transformers, self._module.modules()):
             model.config.use_cache = model.config.get_text_config().use_cache = False  # type: ignore[union-attr, operator]
+        if image_tokens(graph):
+            take_images_by_row(self._module)
 
     def _fake(self, old: Tensor, dtype: torch.dtype) -> Tensor:
         with self._mode:

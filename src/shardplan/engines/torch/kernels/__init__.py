@@ -7,6 +7,7 @@ from shardplan.engines.torch.kernels import (
     indexing,
     matmuls,
     norms,
+    recurrent,
     reductions,
     shapes,
     softmax,
@@ -15,4 +16,4 @@ from shardplan.engines.torch.shards.local import Kernel
 
 KERNELS: dict[str, Kernel] = attention.KERNELS | elementwise.KERNELS | experts.KERNELS
 KERNELS |= indexing.KERNELS | matmuls.KERNELS | norms.KERNELS | reductions.KERNELS
-KERNELS |= shapes.KERNELS | softmax.KERNELS
+KERNELS |= recurrent.KERNELS | shapes.KERNELS | softmax.KERNELS

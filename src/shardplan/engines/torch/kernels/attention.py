@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardplan.engines.torch.kernels.masks import masking
-from shardplan.engines.torch.kernels.ring import ring_attention
-from shardplan.engines.torch.shards.local import Kernel, Local
+from shardplan.engines.torch.kernels.blocks import Block
+from shardplan.engines.torch.kernels.masks import bias, follows_flags, masking, scores_of
+from shardplan.engines.torch.kernels.ring import hidden_score, ring_attention
+from shardplan.engines.torch.shards.local import Kernel, Local, wide
 
 
 def _heads_first(local: Local, operands: tuple[Tensor, ...]) -> list[Tensor]:
@@ -30,6 +31,8 @@ def _attention(local: Local, *inputs: Tensor) -> Tensor:
     query, key, value = _heads_first(local, inputs[:3])
     if local.is_ring:
         return _packed(local, ring_attention(local, query, key, value))
+    if local.info.sinks or local.info.softcap:
+        return _packed(local, _beyond_torchs_kernel(local, query, key, value, *inputs[3:]))
     mask, is_causal, keys = masking(local, query, inputs[3] if inputs[3:] else None)
     if keys < key.shape[2]:
         key, value = key[:, :, :keys], value[:, :, :keys]
@@ -41,6 +44,52 @@ def _attention(local: Local, *inputs: Tensor) -> Tensor:
             query, key, value, mask, info.dropout, is_causal, scale=info.scale, enable_gqa=gqa
         )
     return _packed(local, result)
+
+
+class _WithSinks(torch.autograd.Function):
+    """A sink is a block of one key whose value is zero, so it only scales the others' result."""
+
+    @staticmethod
+    def forward(ctx: Any, block: Block, sinks: Tensor | None, *operands: Tensor) -> Tensor:
+        result, statistic = block.forward()
+        if sinks is not None:
+            joined = torch.logaddexp(statistic, sinks[:, None].to(statistic.dtype))
+            result, statistic = (
+                result * (statistic - joined).exp()[..., None].to(result.dtype),
+                joined,
+            )
+        ctx.save_for_backward(sinks, result, statistic, *operands)
+        ctx.settings = block[3:]
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (sinks, result, statistic, *operands), to_sinks = ctx.saved_tensors, None
+        if sinks is not None:
+            terms = (sinks[:, None] - statistic).exp() * (gradient * result).sum(
+                -1, dtype=wide(result)
+            )
+            to_sinks = -terms.sum((0, 2)).to(sinks.dtype)
+        block = Block(*operands, *ctx.settings)
+        return None, to_sinks, *block.backward(gradient, result, statistic)
+
+
+def _beyond_torchs_kernel(
+    local: Local, query: Tensor, key: Tensor, value: Tensor, *last: Tensor
+) -> Tensor:
+    """Attention with sinks, or with a cap. Either may have a mask, if it learns nothing."""
+    info, scores = local.info, scores_of(local)
+    is_whole = len(scores[2]) == key.shape[2]
+    is_triangle = follows_flags(local) and info.causal and not info.window and is_whole
+    added = (
+        None
+        if is_triangle
+        else bias(local, scores, query.dtype).clamp(min=hidden_score(query.dtype))
+    )
+    scale = query.shape[-1] ** -0.5 if info.scale is None else info.scale
+    block = Block(query, key, value, added, is_triangle, scale, None, info.softcap)
+    result: Tensor = _WithSinks.apply(block, last[0] if info.sinks else None, query, key, value)
+    return result
 
 
 def shares_keys_in_a_fused_kernel(query: Tensor, value: Tensor, mask: Any) -> bool:
@@ -88,6 +137,8 @@ def _rotary(local: Local, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def _partial_rotary(local: Local, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     (x,), width = _heads_first(local, (x,)), local.info.rotated
+    if local.info.leading:
+        return _packed(local, torch.cat([_rotated(x[..., :width], cos, sin), x[..., width:]], 3))
     plain, end = x[..., :-width], x[..., -width:]
     if local.info.interleaved:
         end = end.unflatten(3, (-1, 2)).mT.flatten(3)

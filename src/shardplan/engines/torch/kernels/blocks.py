@@ -28,12 +28,15 @@ class Block(NamedTuple):
     is_causal: bool
     scale: float
     kept: Callable[[Tensor], Tensor] | None
+    softcap: float | None = None
 
     @property
     def kernel(self) -> str:
         """The quickest that takes it."""
         query, is_one_width = self.query, self.query.shape[-1] == self.value.shape[-1]
         is_aligned = not any(size % 8 for size in (*self.key.shape[2:], self.value.shape[-1]))
+        if self.softcap:
+            return "plain"
         if self.kept is None and query.is_cpu and is_one_width:
             return "cpu"
         if self.kept or not (query.is_cuda and is_aligned) or query.dtype == torch.float64:
@@ -43,7 +46,7 @@ class Block(NamedTuple):
 
     def forward(self) -> tuple[Tensor, Tensor]:
         """Return the result, and the statistic as (batch, heads, length)."""
-        query, key, value, bias, is_causal, scale, kept = self
+        query, key, value, bias, is_causal, scale, kept, _ = self
         if self.kernel == "cpu":
             kernel = _ATEN._scaled_dot_product_flash_attention_for_cpu
             made = kernel(query, key, value, 0.0, is_causal, attn_mask=bias, scale=scale)
@@ -61,7 +64,7 @@ class Block(NamedTuple):
 
     def backward(self, gradient: Tensor, result: Tensor, statistic: Tensor) -> list[Tensor]:
         """Return this block's terms of the queries', the keys' and the values' gradients."""
-        query, key, value, bias, is_causal, scale, _ = self
+        query, key, value, bias, is_causal, scale, *_ = self
         statistic, unused = statistic.contiguous(), query.new_zeros((), dtype=torch.int64)
         if self.kernel == "cpu":
             kernel = _ATEN._scaled_dot_product_flash_attention_for_cpu_backward
@@ -88,9 +91,13 @@ class Block(NamedTuple):
         shape = (*query.shape[:3], key.shape[2])
         return query, key, value, None if self.bias is None else self.bias.expand(shape)
 
-    def _scores(self) -> Tensor:
-        query, key, _, bias = self._for_each_head()
+    def _capped_scores(self) -> Tensor:
+        query, key, *_ = self._for_each_head()
         scores = (query @ key.mT).to(wide(query)) * self.scale
+        return (scores / self.softcap).tanh() * self.softcap if self.softcap else scores
+
+    def _scores(self) -> Tensor:
+        scores, bias = self._capped_scores(), self.bias
         if self.is_causal:
             is_later = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1)
             return scores.masked_fill(is_later, -torch.inf)
@@ -102,4 +109,8 @@ class Block(NamedTuple):
         mask = self.kept(shares) if self.kept else 1
         mean = (gradient * result).sum(-1, keepdim=True)
         to_scores = shares * ((gradient @ value.mT) * mask - mean) * self.scale
+        if self.softcap:
+            to_scores = to_scores * (1 - (self._capped_scores() / self.softcap) ** 2).to(
+                query.dtype
+            )
         return [to_scores @ key, to_scores.mT @ query, (shares * mask).mT @ gradient]

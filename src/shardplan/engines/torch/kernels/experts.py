@@ -81,28 +81,41 @@ def _multiplied(a: Tensor, b: Tensor, ends: Tensor, is_aligned: bool) -> Tensor:
     return result
 
 
+def _dense(weight: Tensor) -> Tensor:
+    """The kernel takes each matrix by rows or by columns."""
+    return weight if weight.mT.is_contiguous() else weight.contiguous()
+
+
 class _Grouped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         to_x, to_weight, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if to_weight else None, weight if to_x else None, ends)
         ctx.is_aligned = not any(size % _ALIGNED_ELEMENTS for size in weight.shape[1:])
-        return _multiplied(x.contiguous(), weight.contiguous().mT, ends, ctx.is_aligned)
+        return _multiplied(x.contiguous(), _dense(weight).mT, ends, ctx.is_aligned)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, ends), gradient = ctx.saved_tensors, gradient.contiguous()
         to_x = to_weight = None
         if weight is not None:
-            to_x = _multiplied(gradient, weight.contiguous(), ends, ctx.is_aligned)
+            to_x = _multiplied(gradient, _dense(weight), ends, ctx.is_aligned)
         if x is not None:
             to_weight = _multiplied(gradient.mT, x.contiguous(), ends, ctx.is_aligned)
         return to_x, to_weight, None
 
 
-def _grouped_matmul(local: Local, x: Tensor, weight: Tensor) -> Any:
-    ends = local.context.mixtures[local.call.exact["choices"]].ends(_layout(local, 0))
-    return _Grouped.apply(x, weight, ends).chunk(local.info.output_num, -1)
+def _grouped_matmul(local: Local, x: Tensor, weight: Tensor, *biases: Tensor) -> Any:
+    """Where the sum is split, only the device with its first terms adds the bias."""
+    info, mixture = local.info, local.context.mixtures[local.call.exact["choices"]]
+    ends = mixture.ends(_layout(local, 0))
+    y = _Grouped.apply(x, weight if info.transpose_b else weight.mT, ends)
+    for bias in biases:
+        experts = torch.searchsorted(ends, torch.arange(x.shape[0], device=x.device), right=True)
+        y = y + (bias.to(y.dtype) * int(local.inputs[0][-1][0] == 0)).index_select(0, experts)
+    if info.interleaved:
+        return y.unflatten(-1, (-1, info.output_num)).unbind(-1)
+    return y.chunk(info.output_num, -1)
 
 
 KERNELS: dict[str, Kernel] = {

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardplan.engines.torch.shards.local import Kernel, Local
+from shardplan.importers.torch.kernels.opaque import place_images
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod"}
 
@@ -85,4 +86,5 @@ KERNELS: dict[str, Kernel] = {
     "GatherElements": _gather,
     "Scatter": _scatter,
     "IndexPut": _index_put,
+    "PlaceImages": lambda local, *operands: place_images(*operands, add=local.info.add),
 }

@@ -46,10 +46,14 @@ def _visible(local: Local, rows: np.ndarray, keys: np.ndarray) -> Tensor:
     return (columns <= last) & (columns > last - (local.info.window or length))
 
 
+def _reads_a_mask(local: Local) -> bool:
+    return bool(local.call.inputs[3:]) and not local.info.sinks
+
+
 def follows_flags(local: Local) -> bool:
     """Whether the flags say all. The importer chose them from only a few rows of any mask."""
     mask, scores = local.call.exact.get("mask"), scores_of(local)
-    if local.call.inputs[3:] or (mask and mask.origin != Origin.CONSTANT):
+    if _reads_a_mask(local) or (mask and mask.origin != Origin.CONSTANT):
         return False
     if local.is_ring:  # its devices exchange queries, so they must all give one answer
         scores[2] = scores[3]
@@ -87,7 +91,7 @@ def bias(local: Local, scores: Share, dtype: torch.dtype, given: Tensor | None =
         return _additive(_visible(local, *scores[2:]), dtype)
 
     pattern = ("flags", info.causal, info.window, *_lengths(local), where)
-    if local.call.inputs[3:]:
+    if _reads_a_mask(local):
         added = part_of(local.call.inputs[3]) if given is None else _additive(given, dtype)
         total = added + context.once(pattern, by_flags) if info.causal and not mask else added
     elif follows_flags(local):

@@ -87,9 +87,11 @@ def _normalized(x: Tensor, affine: _Pair, shape: Sequence[int], over: _Span) -> 
 def _layer_norm(local: Local, x: Tensor, *vectors: Tensor) -> Tensor:
     """Off CUDA, torch's own RMSNorm keeps float32 copies of its input."""
     info, (weight, bias) = local.info, _pair(vectors, x.dtype)
-    width = local.count([-1]) // info.heads
+    width, offset = local.count([-1]) // info.heads, local.call.exact.get("weight_offset")
+    if offset:  # in 16 bits, the sum would lose most of a small weight
+        weight = vectors[0].to(wide(x)) + offset
     rows = x.unflatten(-1, (-1, width)) if info.heads > 1 else x
-    if local.reduced_axes or (info.type == "RMSNorm" and not x.is_cuda):
+    if local.reduced_axes or offset or (info.type == "RMSNorm" and not x.is_cuda):
         y = _normalized(rows, (weight, bias), [-1], _Span(local, [-1], width))[0]
     elif info.type == "LayerNorm":
         y = functional.layer_norm(rows, [width], weight, bias, info.epsilon)

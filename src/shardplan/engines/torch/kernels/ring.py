@@ -98,7 +98,7 @@ class _Ring:
                     bias = bias.clamp(min=hidden_score(dtype))
                 kept = partial(self._kept, (turn, i, j)) if info.dropout else None
                 operands = queries[i], pairs[j], pairs[len(queries) + j]
-                yield i, j, Block(*operands, bias, seen == "triangle", scale, kept)
+                yield i, j, Block(*operands, bias, seen == "triangle", scale, kept, info.softcap)
 
     def _seen(self, rows: np.ndarray, keys: np.ndarray) -> str:
         """Which of a block's scores are visible: none, some, a triangle, or all."""

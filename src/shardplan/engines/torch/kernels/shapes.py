@@ -1,5 +1,7 @@
 """Views, cuts and joins. A dimension that one of these changes is whole, or split in every part."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -32,6 +34,15 @@ def _padded(local: Local, x: Tensor) -> Tensor:
     return functional.pad(x, [each for pair in pairs[::-1] for each in pair], info.mode, value)
 
 
+def _split(local: Local, x: Tensor) -> Sequence[Tensor]:
+    info, axis = local.info, local.info.axis % x.dim()
+    if info.groups == 1:
+        return torch.split(x, [len(own[axis]) for own in local.outputs], axis)
+    runs = [shape[axis] // info.groups for shape in info.outputs]
+    parts = x.unflatten(axis, (-1, sum(runs))).split(runs, axis + 1)
+    return [each.flatten(axis, axis + 1) for each in parts]
+
+
 def _tiled(local: Local, x: Tensor) -> Tensor:
     sizes = (1,) * (len(local.shape) - x.dim()) + x.shape
     return x.tile([whole // size for whole, size in zip(local.shape, sizes, strict=True)])
@@ -52,9 +63,7 @@ KERNELS: dict[str, Kernel] = {
     "Slice": lambda local, x: x[_window(local)],
     "SliceUpdate": _updated,
     "Pad": _padded,
-    "Split": lambda local, x: x.split(
-        [len(own[local.info.axis]) for own in local.outputs], local.info.axis
-    ),
+    "Split": _split,
     "Unstack": lambda local, x: x.unbind(local.info.axis),
     "Concat": lambda local, *parts: torch.cat(parts, local.info.axis),
     "Stack": lambda local, *parts: torch.stack(parts, local.info.axis),

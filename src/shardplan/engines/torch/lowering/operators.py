@@ -97,7 +97,8 @@ class Operators:
             for at, (name, layout) in enumerate(zip(node.results, operator.outputs, strict=False)):
                 for call in self._matched.dropouts.get(name, ()):
                     on_shards = self._on_shards(call, strategy_for(call, [(0, layout)], layout))
-                    (made[at],) = run(on_shards, [made[at]])
+                    masks = map(self.context.part, call.inputs[1:], on_shards.inputs[1:])
+                    (made[at],) = run(on_shards, [made[at], *masks])
             return made
 
         return Tape(results, operands, needs)

@@ -12,11 +12,25 @@ from shardplan.engines.torch.calls.padding import FILLS
 
 Batch = dict[str, Any]
 IGNORED = FILLS["labels"]
+IMAGES = ("pixel_values", "image_grid_thw")
 
 
 def rows_in(batch: Batch) -> int:
     """Count its examples."""
-    return next(len(x) for x in batch.values() if _has_rows(x))
+    return next(len(x) for key, x in batch.items() if _has_rows(x) and key not in _by_image(batch))
+
+
+def image_tokens_in(batch: Batch) -> Tensor:
+    """Count each example's, as Qwen's processors mark them."""
+    if not _by_image(batch):
+        return torch.zeros(rows_in(batch), dtype=torch.long)
+    counts: Tensor = (batch["mm_token_type_ids"] == 1).sum(1)
+    return counts
+
+
+def _by_image(batch: Batch) -> tuple[str, ...]:
+    """Name the tensors that list all the examples' patches or images, one after another."""
+    return IMAGES if batch.keys() >= {*IMAGES, "mm_token_type_ids"} else ()
 
 
 def from_all_ranks(own: Sequence[Mapping[str, Any]]) -> list[Batch]:
@@ -32,8 +46,12 @@ def joined(batches: Sequence[Batch], length: int = 0) -> Batch:
     if "input_ids" in batches[0]:  # only a causal model's can still differ in length
         length = max(length, *(each["input_ids"].shape[-1] for each in batches))
         batches = [_lengthened(each, length) for each in batches]
+    fullest = max(batches, key=len)  # some may have no images
+    if _by_image(fullest):
+        blank = {key: fullest[key][:0] for key in IMAGES}
+        batches = [blank | {"mm_token_type_ids": 0 * b["input_ids"]} | b for b in batches]
     return {
-        k: torch.cat([b[k] for b in batches]) if _has_rows(x) else x for k, x in batches[0].items()
+        k: torch.cat([b[k] for b in batches]) if _has_rows(x) else x for k, x in fullest.items()
     }
 
 
@@ -58,7 +76,16 @@ def repeated(batch: Batch, rows: int) -> Batch:
 
 
 def _rows_of(batch: Batch, start: int, end: int) -> Batch:
-    return {k: x[start:end] if _has_rows(x) else x for k, x in batch.items()}
+    rows = {k: x[start:end] if _has_rows(x) else x for k, x in batch.items()}
+    if _by_image(batch):
+        pixels, grid, tokens = *(batch[key] for key in IMAGES), image_tokens_in(batch)
+        patches_a_token = len(pixels) // max(1, int(tokens.sum()))
+        first, last = (int(tokens[:n].sum()) * patches_a_token for n in (start, end))
+        ends = grid.prod(1).cumsum(0)
+        own = pixels[first:last], grid[(first < ends) & (ends <= last)]
+        rows = {k: x for k, x in rows.items() if k not in IMAGES}
+        rows |= zip(IMAGES, own, strict=True) if last > first else ()
+    return rows
 
 
 def without_idle_mask(batch: Batch) -> Batch:

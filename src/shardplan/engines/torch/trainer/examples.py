@@ -3,6 +3,8 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,10 +16,12 @@ from torch.utils.data import IterableDataset
 from shardplan.engines.torch.calls.agreement import refusing_together
 from shardplan.engines.torch.calls.padding import FILLS
 from shardplan.engines.torch.calls.stand_in import copy_with, is_from_transformers, like
-from shardplan.engines.torch.trainer.batches import Batch, in_parts, joined
+from shardplan.engines.torch.engine import ENGINE
+from shardplan.engines.torch.trainer.batches import IMAGES, Batch, image_tokens_in, in_parts, joined
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
-from shardplan.importers.huggingface.config import MODEL_TYPES, from_config
+from shardplan.importers.huggingface.config import described, from_config
+from shardplan.importers.huggingface.types.table import MODEL_TYPES
 from shardplan.importers.torch.exported import from_torch
 
 _STREAMED_EXAMPLES = 1000  # a stream may have no end
@@ -26,19 +30,21 @@ _STREAMED_EXAMPLES = 1000  # a stream may have no end
 def is_causal_lm(module: Any) -> bool:
     """Whether it is one of transformers', in which no token sees the padding after it."""
     base = getattr(module, "get_base_model", lambda: module)()
-    classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    kind = type(getattr(base, "config", None))
-    return kind in classes and type(base) is classes[kind]
+    kind: Any = type(getattr(base, "config", None))
+    tables: list[Any] = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
+    if getattr(kind, "model_type", None) in MODEL_TYPES:
+        tables.append(transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    return any(kind in classes and type(base) is classes[kind] for classes in tables)
 
 
 def longest_examples(trainer: Any) -> list[Any]:
-    """Return the example with the most input ids, and likewise for labels. Every rank must ask."""
+    """Return the example with the most ids, and likewise labels and patches. All ranks must ask."""
     evaluated = trainer.eval_dataset
     datasets = list(evaluated.values()) if isinstance(evaluated, dict) else [evaluated]
     longest: dict[str, Any] = {}
 
     def note(example: Any) -> None:
-        for key in ("input_ids", "labels"):
+        for key in ("input_ids", "labels", "pixel_values"):
             if key not in longest or _length(example, key) > _length(longest[key], key):
                 longest[key] = example
 
@@ -84,6 +90,13 @@ def largest_batch(trainer: Any, longest: Sequence[Any]) -> Batch:
     return joined(batches, 0 if packed is None else packed.shape[-1])
 
 
+def most_image_tokens(trainer: Any, longest: Sequence[Any]) -> int:
+    """Count those of the example that has the most."""
+    collate = trainer._get_collator_with_removed_columns(trainer.data_collator)
+    with torch.random.fork_rng([]):
+        return max(int(image_tokens_in(dict(collate([each]))).max()) for each in longest)
+
+
 def _this_ranks_examples(dataset: Any) -> Iterator[Any]:
     """The ranks share the search. Examples without tokens are taken to be of one size."""
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
@@ -105,20 +118,21 @@ def _length(example: Any, key: str) -> int:
     return len(value) if isinstance(value, Sized) and getattr(value, "ndim", None) != 0 else 0
 
 
-def graph_of(module: Any, batch: Batch) -> Graph:
+def graph_of(module: Any, batch: Batch, image_tokens: int) -> Graph:
     """A plain language model is planned from its config, which allows more; others are traced."""
-    config: Any = getattr(module, "config", None)
-    is_plain = (
-        is_causal_lm(module)
-        and is_from_transformers(module)
-        and config.model_type in MODEL_TYPES
-        and {"input_ids", "labels"} <= batch.keys() <= FILLS.keys()
-        and all(x.requires_grad for x in module.parameters())
-        and not any(x for key, x in vars(config).items() if "drop" in key)
-    )
-    if is_plain:
-        content = config.to_dict() | {"architectures": [type(module).__name__]}
-        return from_config(content, type(module).__name__, *batch["input_ids"].shape)
+    keys = batch.keys() - set(IMAGES if image_tokens else ())
+    if {"input_ids", "labels"} <= keys <= FILLS.keys() and (content := _plain_config(module)):
+        rows, length = batch["input_ids"].shape
+        graph = from_config(content, type(module).__name__, rows, length, image_tokens)
+        for name, parameter in module.named_parameters():
+            if not parameter.requires_grad:
+                graph.tensors[name] = replace(graph.tensors[name], requires_grad=False)
+        return graph
+    if image_tokens:
+        raise ShardplanError(
+            "with images, Trainer plans only a plain model of a built-in type; give it a plan of"
+            " the config, made with image_tokens, and with lora if the model has adapters"
+        )
     blank = copy_with(module, lambda _, x: like(x, x.detach().to("meta"), x.requires_grad)).train()
     for part in blank.modules():
         if isinstance(part, transformers.PreTrainedModel):
@@ -126,3 +140,18 @@ def graph_of(module: Any, batch: Batch) -> Graph:
     return from_torch(
         blank, (), {k: x.to("meta") if isinstance(x, Tensor) else x for k, x in batch.items()}
     )
+
+
+def _plain_config(module: Any) -> dict[str, Any] | None:
+    """Return the config, if it describes all that the module does in training."""
+    if not (is_causal_lm(module) and is_from_transformers(module)):
+        return None
+    config, text = module.config, module.config.get_text_config()
+    content = config.to_dict() | {"architectures": [type(module).__name__]}
+    if not any(x for key, x in vars(text).items() if "drop" in key):
+        with suppress(ShardplanError):
+            ENGINE.check_model(content, trains=True)
+            if described(content):
+                planned = from_config(content, "", 1, 1).tensors
+                return content if all(n in planned for n, _ in module.named_parameters()) else None
+    return None

@@ -63,7 +63,10 @@ class PlannedTrainer(transformers.Trainer):
         if not self._is_causal and any("input_ids" in x for x in longest if isinstance(x, Mapping)):
             collate = self._get_collator_with_removed_columns(self.data_collator)
             self.data_collator = examples.PaddingToLongest(collate, longest)
-        self.plan = self._made_plan(examples.largest_batch(self, longest)) if plan is None else plan
+        if plan is None:
+            batch = examples.largest_batch(self, longest)
+            plan = self._made_plan(batch, examples.most_image_tokens(self, longest))
+        self.plan = plan
         self.model = to_torch(self.plan, model, weights=weights)
         self.model_wrapped = self.callback_handler.model = self.model
         self._runtime = runtime_of(self.model, "Trainer")
@@ -74,7 +77,7 @@ class PlannedTrainer(transformers.Trainer):
             )
         self.accelerator.clip_grad_norm_ = lambda _, *norm: clip_grad_norm_(self.model, *norm)
 
-    def _made_plan(self, batch: Batch) -> PlanRecord:
+    def _made_plan(self, batch: Batch, image_tokens: int) -> PlanRecord:
         raise NotImplementedError
 
     def train(self, *arguments: Any, **keywords: Any) -> Any:
@@ -135,7 +138,7 @@ class PlannedTrainer(transformers.Trainer):
         planned, padding = self._runtime.execution.graph.tensors, self._runtime.padding
         pads_here = self._is_causal and not padding and "input_ids" in planned
         batch = batches.joined(loaded, planned["input_ids"].shape[1] if pads_here else 0)
-        for name in batch.keys() & planned.keys():
+        for name in batch.keys() & planned.keys() - set(batches.IMAGES if padding else ()):
             sizes, most = tuple(batch[name].shape[1:]), planned[name].shape[1:]
             if sizes > most or (sizes < most and not padding):
                 raise ShardplanError(

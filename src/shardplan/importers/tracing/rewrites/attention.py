@@ -25,14 +25,19 @@ _GUESSES: list[Guess] = [
 
 @rewrites("Add")
 def _is_rotary(value: Value) -> Value | None:
-    """Match `x * cos + concat(-second half, first half) * sin`."""
+    found = rotary_operands(value)
+    return found and cast(op("RotaryEmbedding", *found), value.dtype)
+
+
+def rotary_operands(value: Value) -> tuple[Value, Value, Value] | None:
+    """Return the operands of `x * cos + concat(-second half, first half) * sin`."""
     terms = [term for term in value.inputs if term.type == "Mul" and len(term.inputs) == 2]
     for first, second in itertools.permutations(terms, 2):
         for (x, cos), (rotated, sin) in itertools.product(
             itertools.permutations(first.inputs), itertools.permutations(second.inputs)
         ):
             if _is_rotate_half(uncast(rotated), uncast(x)):
-                return cast(op("RotaryEmbedding", uncast(x), cos, sin), value.dtype)
+                return uncast(x), cos, sin
     return None
 
 
@@ -40,10 +45,10 @@ def _is_rotate_half(rotated: Value, x: Value) -> bool:
     if rotated.type != "Concat" or rotated.shape != x.shape or len(rotated.inputs) != 2:
         return False
     negated, low = rotated.inputs
-    return negated.type == "Neg" and (_half(low, x), _half(negated.inputs[0], x)) == (0, 1)
+    return negated.type == "Neg" and (half_of(low, x), half_of(negated.inputs[0], x)) == (0, 1)
 
 
-def _half(part: Value, x: Value) -> int | None:
+def half_of(part: Value, x: Value) -> int | None:
     """Say which half of the last dimension of `x` this part is, if either."""
     halved = (*x.shape[:-1], x.shape[-1] // 2)
     if part.type not in ("Slice", "Split") or part.shape != halved:
@@ -83,7 +88,7 @@ def _before_repeating(x: Value) -> Value:
 def _reads_no_dense_mask(value: Value) -> Value | None:
     """A causal mask becomes a flag. Only one that holds something learned is still read."""
     *operands, mask = value.inputs
-    if len(operands) < 3 or value.info.heads:
+    if len(operands) < 3 or value.info.heads or value.info.sinks:
         return None
     if unbroadcast(mask) is not mask:
         return rebuilt(value, *operands, unbroadcast(mask))
@@ -123,24 +128,32 @@ def _keeps_heads_packed(value: Value) -> Value | None:
     """With heads in the last dimension, the solver has no views to decide around attention."""
     if value.info.heads or len({each.shape[3] for each in value.inputs[:3]}) > 1:
         return None
-    packed = [view for each in value.inputs[:3] if (view := _packed(each, heads_first=True))]
-    if len(packed) < 3:
+    views = [view for each in value.inputs[:3] if (view := packed(each, heads_first=True))]
+    if len(views) < 3:
         return None
     batch, heads, length, width = value.shape
-    result = rebuilt(value, *packed, *value.inputs[3:], heads=heads)
+    result = rebuilt(value, *views, *value.inputs[3:], heads=heads)
     return transpose(reshape(result, (batch, length, heads, width)), HEADS_FIRST)
 
 
-def _packed(x: Value, *, heads_first: bool) -> Value | None:
+def packed(x: Value, *, heads_first: bool) -> Value | None:
     """View `x` as (batch, length, heads x width), if no copy is needed for that."""
+    if (key := ("packed", heads_first)) not in x.forms:
+        x.forms[key] = _packed(x, heads_first)
+    view: Value | None = x.forms[key]
+    return view
+
+
+def _packed(x: Value, heads_first: bool) -> Value | None:
     if x.type == "Transpose" and x.info.perm == HEADS_FIRST:
-        return _packed(x.inputs[0], heads_first=not heads_first)
-    if x.type == "Reshape" and not heads_first:
-        return reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
+        return packed(x.inputs[0], heads_first=not heads_first)
+    if x.type in ("Reshape", "Split") and not heads_first:
+        view = reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
+        return None if view.inputs == (x,) else view
     by_head = x.type in ("RMSNorm", "LayerNorm") or (x.type == "RotaryEmbedding" and heads_first)
     if not by_head and x.type != "Cast" and scalar_of(x) is None:
         return None
-    if (inner := _packed(x.inputs[0], heads_first=heads_first)) is None:
+    if (inner := packed(x.inputs[0], heads_first=heads_first)) is None:
         return None
     changes = {"heads": x.shape[1 if heads_first else 2]} if by_head else {}
     return rebuilt(x, inner, *x.inputs[1:], **changes)

@@ -45,7 +45,15 @@ class _Mixture:
         if rows.type == "Split":
             expect(rows.info.axis == 1 and bool(rows.info.output_num))
             return self._matmul(rows.inputs[0], rows.info.output_num)[rows.index]
-        if rows.info.elementwise and rows.type not in ("BroadcastTo", "Tril", "Triu", "PReLU"):
+        if rows.type == "Slice":  # the gate's columns and the others take turns
+            (both,), first = rows.inputs, int(rows.info.begin[1])
+            expect(rows.info.step == (1, 2) and both.shape == (rows.shape[0], 2 * rows.shape[1]))
+            return self._matmul(both, 2, interleaved=True)[first]
+        if (
+            rows.info.elementwise
+            and not self._bias(rows)
+            and rows.type not in ("BroadcastTo", "Tril", "Triu", "PReLU")
+        ):
             return rebuilt(rows, *map(self.by_expert, rows.inputs))
         return self._matmul(rows, 1)[0]
 
@@ -53,22 +61,33 @@ class _Mixture:
         """Tokens that were flattened for it stay apart, and keep their roles."""
         expect(made_from(tokens, "FloorDiv") == (self._order,) and not self.routes)
         expect(scalar_of(tokens) == self._choices.shape[1])
-        if x.type == "Reshape" and x.inputs[0].shape[-1:] == x.shape[-1:]:
-            x = x.inputs[0]
+        flat = x.before("Cast", "RMSNorm")
+        if flat.type == "Reshape" and flat.inputs[0].shape[-1:] == x.shape[-1:]:
+            x = reshape(x, flat.inputs[0].shape)
         weights, self._choices = routed(self._weights, self._choices, x.shape[:-1])
         rows, *self.routes = results("Dispatch", x, weights, self._choices, experts=self._experts)
         return rows
 
-    def _grouped(self, matmul: Value, parts: int) -> tuple[Value, ...]:
+    def _bias(self, rows: Value) -> list[Value]:
+        """Find the table of biases, if these rows are a sum with their experts' rows of one."""
+        added = uncast(rows.inputs[-1]) if rows.type == "Add" else rows
+        chosen = added.inputs[1] if added.type == "Embedding" else rows
+        return [added.inputs[0]] if chosen.call is self._order.call and chosen.index == 0 else []
+
+    def _grouped(self, matmul: Value, parts: int, interleaved: bool = False) -> tuple[Value, ...]:
         """Its groups must end where a running count of each expert's choices does."""
+        biases = self._bias(matmul)
+        matmul = matmul.inputs[0] if biases else matmul
         rows, matrices, ends = made_from(matmul, "Unknown", 3)
         counts = made_from(ends.before("Cast"), "CumSum")[0].before("Cast")
         counted = made_from(counts, "Unknown")[0].before("Cast")
         expect(matmul.info.label in SORTED_MATMULS and counts.info.label == "aten.histc")
         expect(counted.call is self._order.call and counted.index == 0 and matrices.rank == 3)
-        self._experts, weight = matrices.shape[0], swap(matrices, 1, 2)
-        operands, exact = (self.by_expert(rows), weight), {"choices": self._choices}
-        made = results("GroupedMatMul", *operands, output_num=parts, exact=exact)
+        self._experts, is_transposed = matrices.shape[0], matrices.type == "Transpose"
+        weight = swap(matrices, 1, 2) if is_transposed else matrices
+        operands, exact = (self.by_expert(rows), weight, *biases), {"choices": self._choices}
+        form = {"output_num": parts, "transpose_b": is_transposed, "interleaved": interleaved}
+        made = results("GroupedMatMul", *operands, exact=exact, **form)
         assert matmul.call and made[0].call
         name_calls(made, matmul.call.scope or "")
         if weight.name and weight.name.endswith("_proj"):  # as a config names it

@@ -22,6 +22,11 @@ def _router(weights: Value, choices: Value, tokens: Shape) -> tuple[Value, ...]:
     exact: dict[str, Any] = {}
     if weights.type == "Mul" and (scale := scalar_of(weights)) is not None:
         exact["scale"], weights = scale, weights.inputs[0]
+    if weights.type == "Mul" and (scales := uncast(weights.inputs[-1])).type == "Gather":
+        expect(scales.inputs[1] is choices and scales.inputs[0].rank == 1)  # one for each expert
+        plain, chosen = _router(uncast(weights.inputs[0]), choices, tokens)
+        expect(not exact)
+        return rebuilt(weights, plain, rebuilt(scales, scales.inputs[0], chosen)), chosen
     if normalize := weights.type == "Div":
         weights, total = made_from(weights, "Div", 2)
         if total.type == "Add" and (epsilon := scalar_of(total)) is not None:
@@ -32,6 +37,9 @@ def _router(weights: Value, choices: Value, tokens: Shape) -> tuple[Value, ...]:
         scores, scoring = uncast(ranked), "softmax"
         (logits,) = made_from(scores, "Softmax")
         expect(scores.info.axis in (1, -1))
+    elif weights.type == "Softmax":  # of the best alone, which is all of theirs, normalised
+        expect(weights.inputs[0].call is choices.call and weights.info.axis in (1, -1))
+        logits, scoring, normalize = ranked, "softmax", True
     else:
         (scores, chosen), scoring = made_from(weights, "GatherElements", 2), "sigmoid"
         expect(chosen is choices and weights.info.axis in (1, -1))
@@ -57,6 +65,10 @@ def _groups(ranked: Value, scores: Value) -> tuple[Value, int, int, int]:
 
     Gives the bias, and how many groups there are, are kept, and have their best scores counted.
     """
+    if ranked.type == "Add":  # MiniMax's are all in one group
+        plain, bias = made_from(ranked, "Add", 2)
+        expect(plain is scores and bias.origin == Origin.CONSTANT and bias.rank == 1)
+        return bias, 1, 1, 1
     hidden, biased = made_from(ranked, "Where", 2)
     plain, bias = made_from(biased, "Add", 2)
     for type in ("LogicalNot", "Cast", "Reshape", "BroadcastTo"):

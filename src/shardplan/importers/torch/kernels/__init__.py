@@ -1,0 +1,1 @@
+"""The parts of transformers' models that engines run as one kernel, traced as one operator."""
