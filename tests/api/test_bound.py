@@ -2,13 +2,14 @@
 
 import math
 import random
+from unittest import mock
 
 import pytest
 
 import shardplan as sp
 from shardplan.hardware.mesh import factorisations
 from shardplan.layout import resharding
-from shardplan.search import candidate_order
+from shardplan.search import bulk_bounds, candidate_order
 from tests.models import chain, llama, mlps
 
 TIED = {
@@ -20,25 +21,25 @@ TIED = {
 EVERY_FLAG = {"pp": "auto", "micro_batch": "auto"}
 
 
-def test_candidates_that_go_untried_hold_the_bound_down(tmp_path):
+@pytest.mark.sample()
+def test_a_fine_mesh_that_looks_unpromising_is_still_bounded(tmp_path):
     graph, cluster = llama(tmp_path, 32, 1024, **TIED), sp.Cluster.preset("rtx4090", 128)
     free, given = sp.plan(graph, cluster), sp.plan(graph, cluster, mesh="2x32x2")
-    assert free.lower_bound_seconds <= given.step_seconds < free.step_seconds
-    assert free.status == "feasible"
-    text = " ".join(str(free).split())
-    assert "optimal" not in text and "That bound is loose" in text and "--time-limit" in text
+    assert free.lower_bound_seconds <= given.step_seconds
+    assert free.step_seconds <= 1.01 * free.lower_bound_seconds
 
 
-def test_with_a_time_limit_every_candidate_is_tried(monkeypatch):
-    monkeypatch.setattr(
-        candidate_order, "_FINE_CANDIDATES", 1
-    )  # so that a small request has too many
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_candidates_in_bulk_give_one_plan_on_any_number_of_cores(monkeypatch):
     graph, cluster = mlps([2048, 8192], 8), sp.Cluster.preset("rtx4090", 32)
-    loose = sp.plan(graph, cluster, **EVERY_FLAG)
-    tight = sp.plan(graph, cluster, time_limit=3600, **EVERY_FLAG)
-    assert loose.gap > 0.01 >= tight.gap and not tight.stopped_early
-    assert loose.lower_bound_seconds <= tight.step_seconds <= loose.step_seconds
-    assert "loose" in str(loose) and "loose" not in str(tight)
+    one_by_one, plans = sp.plan(graph, cluster, **EVERY_FLAG), []
+    monkeypatch.setattr(candidate_order, "_FINE_CANDIDATES", 1)  # so that most are passed over
+    for cores in (1, 3):
+        with mock.patch.object(bulk_bounds, "_cores_to_fork_on", return_value=cores) as asked:
+            plans.append(sp.plan(graph, cluster, **EVERY_FLAG))
+        assert asked.called
+    assert plans[0].to_json() == plans[1].to_json() and plans[0].gap <= 0.01
+    assert plans[0].lower_bound_seconds <= one_by_one.step_seconds
 
 
 def test_meshes_with_too_many_layouts_hold_the_bound_down(monkeypatch):
@@ -67,7 +68,7 @@ def random_request(rng, folder):
 
 
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.sample(0, 1)
+@pytest.mark.sample(0)
 def test_no_plan_on_a_given_mesh_beats_the_bound_of_the_free_search(tmp_path, seed):
     rng = random.Random(seed)
     graph, cluster, options = random_request(rng, tmp_path)

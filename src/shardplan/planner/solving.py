@@ -84,7 +84,7 @@ def _seconds_without_target(tables: Tables, deadline: float) -> float | None:
         free = replace(free, framework=request.profile, compile=request.fuses_operators)
     with suppress(KeyboardInterrupt):
         search = free_search(tables_for(tables.step.graph, tables.cluster, free), deadline)
-        result = search.run(closes_gap=not is_recipe)
+        result = search.run(closes_gap=not is_recipe, bounds_all=False)
         if result.finished and result.best:
             return result.best.step_ns / NS_PER_SECOND
     return None

@@ -49,6 +49,13 @@ class CandidateBounds:
             for candidate in scope.candidates
         }
 
+    def __copy__(self) -> "CandidateBounds":
+        """What is recorded in the copy leaves this one as it is."""
+        other = object.__new__(CandidateBounds)
+        for name, value in vars(self).items():
+            setattr(other, name, dict(value) if isinstance(value, dict) else value)
+        return other
+
     def _floor(self, candidate: Candidate) -> float:
         """An even share of each micro-batch's unsplit work, and the pipeline's bubble."""
         scope, tables = self._scope, self._scope.tables

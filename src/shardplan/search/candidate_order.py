@@ -2,7 +2,7 @@
 
 Meshes of up to two axes are few, so all are tried, the simplest first. Finer meshes are many. Each
 gets a guess at its step time from the nearest candidates that were tried, and the best guess goes
-next. On a large request only the first few are tried, and the rest keep their loose bounds.
+next. On a large request only the first few are tried so, and `bulk_bounds.py` takes the rest.
 """
 
 import math
@@ -23,7 +23,7 @@ _SECOND_CUT = 0.25
 # Where stages or micro-batches are searched: how many fine candidates are tried, with how many
 # entries in their tables.
 _FINE_CANDIDATES, _FINE_ENTRIES = 24, 20_000_000
-# The others are tried too if they are at most this many times as many, or under a time limit.
+# The others are tried one by one too, if they are at most this many times as many.
 _AFFORDABLE_REST = 3
 
 
@@ -73,9 +73,8 @@ class FineCandidates:
                 self._entries.append(entries)
 
     def can_afford(self, count: int) -> bool:
-        """Whether this many of those that were passed over are worth trying after all."""
-        has_time_limit = self._scope.effort.deadline < math.inf
-        return has_time_limit or count <= _AFFORDABLE_REST * len(self._entries)
+        """Whether this many of those that were passed over are few enough to try one by one."""
+        return count <= _AFFORDABLE_REST * len(self._entries)
 
     def _was_tried(self, candidate: Candidate) -> bool:
         return candidate in self._bounds.tried or candidate in self._bounds.earlier.entries

@@ -15,12 +15,14 @@ every instant, and an interrupted search still has one.
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
 from shardplan.cost.masks import Mask, mask_of
 from shardplan.request.recipe import SPLIT_BACKWARD
 from shardplan.search.attempt import WELL_UNDER, Attempt
+from shardplan.search.bulk_bounds import bounds_by_mesh
 from shardplan.search.candidate_bounds import CandidateBounds, ProvenBounds
 from shardplan.search.candidate_order import FineCandidates, coarse_candidates
 from shardplan.search.candidate_solver import CandidateSolver
@@ -74,14 +76,21 @@ class CandidateSearch:
             self.best = solution if solution.step_ns < self._best_ns else self.best
 
     def run(
-        self, progress: Progress = lambda done, total: None, *, closes_gap: bool = True
+        self,
+        progress: Progress = lambda done, total: None,
+        *,
+        closes_gap: bool = True,
+        bounds_all: bool = True,
     ) -> SearchResult:
-        """Try the candidates, then work where doubt remains. `progress` gets (done, total)."""
+        """Try the candidates, then work where doubt remains. `progress` gets (done, total).
+
+        Unless it `bounds_all`, it may leave many unpromising candidates with their loose bounds.
+        """
         first = self._bounds.earlier.best
         if first and first in self._bounds.quick and not self._is_out_of_time():
             self._try(first)
             self._solve_waiting()
-        for done, candidate in enumerate(self._candidates_in_order()):
+        for done, candidate in enumerate(self._candidates_in_order(bounds_all)):
             if self._is_out_of_time():
                 return self.result()
             progress(done, len(self._scope.candidates))
@@ -126,7 +135,7 @@ class CandidateSearch:
         """A time limit never stops a search that has no plan yet."""
         return self.best is not None and time.monotonic() >= self._effort.deadline
 
-    def _candidates_in_order(self) -> Iterator[Candidate]:
+    def _candidates_in_order(self, bounds_all: bool) -> Iterator[Candidate]:
         """The caller tries each before it asks for the next."""
         yield from coarse_candidates(self._scope)
         self._solve_waiting()
@@ -139,7 +148,21 @@ class CandidateSearch:
         if not self._scope.mask.is_recipe:
             self._branch()  # a better plan may rule some of the rest out
             rest = list(filter(self._is_left_out, fine.passed_over))
-            yield from rest if fine.can_afford(len(rest)) else ()
+            if fine.can_afford(len(rest)):
+                yield from rest
+            elif bounds_all and self.best:
+                self._bound_in_bulk(rest)
+                yield from sorted(rest, key=self._bounds.quick.__getitem__)
+
+    def _bound_in_bulk(self, candidates: list[Candidate]) -> None:
+        if self._is_out_of_time():
+            return
+        with closing(bounds_by_mesh(self._scope, self._bounds, candidates, self._best_ns)) as every:
+            for bounds in every:
+                for candidate, bound_ns in bounds.items():
+                    self._bounds.raise_to(candidate, bound_ns)
+                if self._is_out_of_time():
+                    return
 
     def _try(self, candidate: Candidate) -> None:
         """Price it and bound it. If that doesn't rule it out, solve it or let it wait."""

@@ -98,6 +98,11 @@ class Tables:
             del self._kept[next(iter(self._kept))]
         return masked
 
+    def forget(self, mesh: Mesh) -> None:
+        """Free a mesh's tables."""
+        for key in [key for key in self._kept if key[0] == mesh]:
+            del self._kept[key]
+
     def _collective_costs(self) -> dict[Mesh, CollectiveCosts]:
         """Those of the kept meshes. Each serves any number of micro-batches."""
         return {mesh: m.pricing.options.collective_costs for (mesh, _), m in self._kept.items()}

@@ -11,6 +11,8 @@ import numpy as np
 from shardplan.solver.exact.program import Row
 from shardplan.solver.problem import Point
 
+_STEP = 0.25
+
 
 def worst_row(point: Point) -> Row:
     """The moments at which a plan peaks. Identical layers tie, and so share one price."""
@@ -29,6 +31,12 @@ def ranked(points: Sequence[Point], prices: Mapping[Row, float]) -> list[Point]:
         return point.cost + sum(row_use(point, row) * price for row, price in prices.items())
 
     return list({point.choices.tobytes(): point for point in sorted(points, key=priced)}.values())
+
+
+def towards(best: Mapping[Row, float], proposed: Mapping[Row, float]) -> dict[Row, float]:
+    """Go only part of the way from the best prices. With many rows, whole steps swing about."""
+    rows = sorted({*best, *proposed})
+    return {row: (1 - _STEP) * best.get(row, 0) + _STEP * proposed.get(row, 0) for row in rows}
 
 
 def next_prices(

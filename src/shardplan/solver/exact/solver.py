@@ -15,7 +15,7 @@ import numpy as np
 
 from shardplan.solver.exact.branching import halves
 from shardplan.solver.exact.least_memory import least_memory
-from shardplan.solver.exact.prices import next_prices, ranked, worst_row
+from shardplan.solver.exact.prices import next_prices, ranked, towards, worst_row
 from shardplan.solver.exact.program import Row
 from shardplan.solver.exact.reductions import possible_options, undominated_options
 from shardplan.solver.exact.relaxation import Prices, Relaxation
@@ -118,6 +118,8 @@ class ExactSolver:
             elif reachable <= best_bound * (1 + self._gap / 4) and not has_spliced:
                 has_spliced = True
                 self._splice(cutoff)
+            if len(self._rows) > 2:
+                prices = towards(self.prices, prices)
         self._splice(cutoff)
 
     def _find_any_fit(self) -> None:
