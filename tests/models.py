@@ -35,8 +35,15 @@ def saved(folder, content, name="model.json"):
     return folder / name
 
 
+def config_with(**changes):
+    """The small Llama's. GPT-2 reads all but two of its keys."""
+    unread = ("intermediate_size", "num_key_value_heads")
+    is_gpt2 = changes.get("model_type") == "gpt2"
+    return {key: x for key, x in LLAMA.items() if not (is_gpt2 and key in unread)} | changes
+
+
 def llama(folder, batch=8, seq=128, **changes):
-    return sp.load(saved(folder, LLAMA | changes), batch=batch, seq=seq)
+    return sp.load(saved(folder, config_with(**changes)), batch=batch, seq=seq)
 
 
 def chain(layers, rows=6144, width=1536):

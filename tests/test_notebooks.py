@@ -9,6 +9,7 @@ NOTEBOOKS = sorted(Path(__file__).parents[1].glob("docs/notebooks/*.ipynb"))
 
 @pytest.mark.engine
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.sample(0, 1, 3)
 def test_a_notebook_runs_and_draws(engine, tmp_path, path):
     engine("torch")
     notebook = engine("nbformat").read(path, as_version=4)

@@ -8,7 +8,7 @@ import pytest
 import shardplan as sp
 from tests.models import chain, h100
 
-ONLY_FLAGS = "cluster per_node network batch seq dim parameters output json help"
+ONLY_FLAGS = "cluster per_node network batch seq image_tokens dim parameters output json help"
 
 
 @pytest.mark.parametrize("call", [sp.plan, sp.estimate])

@@ -25,6 +25,7 @@ LIMITS = {
     "dgxc": (0.05, None),
     "bridge": (0.08, None),
     "bridge, experts": (0.15, None),
+    "bridge, gpt-oss": (0.15, None),
     "simumax": (0.06, 0.03),
     "torchtitan": (0.10, 0.10),
 }
@@ -46,6 +47,12 @@ def estimate(run, profile=None):
 
 def is_dense(run):
     return run.text("model").startswith("llama")
+
+
+def set_of(run):
+    if run.text("set") != "bridge" or is_dense(run):
+        return run.text("set")
+    return "bridge, gpt-oss" if run.text("model").startswith("gpt-oss") else "bridge, experts"
 
 
 def engines_profile(run, fitted):
@@ -89,9 +96,7 @@ def report_errors(compared):
     """Print the table, and say whether every limit is kept."""
     kept = [np.mean([each.fits for each in compared.values()]) >= LEAST_FITTING]
     print("| Set | Runs | Said to fit | Time | Memory |\n" + "|---" * 5 + "|")
-    has_experts = {run for run in compared if run.text("set") == "bridge" and not is_dense(run)}
-    sets = grouped(compared, lambda run: run.text("set") + ", experts" * (run in has_experts))
-    for name, own in sets.items():
+    for name, own in grouped(compared, set_of).items():
         times, memories, fits, _ = zip(*map(compared.get, own), strict=True)
         errors = mean_error(times), mean_error(memories)
         shown = ("" if error is None else f"{error:.1%}" for error in errors)
@@ -119,7 +124,6 @@ def report_ranges(compared):
 if __name__ == "__main__":
     folder = os.environ.get("SHARDPLAN_DATA") or sys.exit("Skipped: SHARDPLAN_DATA is not set.")
     runs = CurrentRun.read(Path(folder, "measurements", "modern-runs.csv"))
-    runs = [run for run in runs if run.text("model") != "gpt-oss-120b"]  # it has no importer
     fits = fits_without_own_model(runs)
     with ProcessPoolExecutor(2) as pool:
         compared = dict(zip(runs, pool.map(compare, runs, fits), strict=True))

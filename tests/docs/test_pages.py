@@ -39,7 +39,7 @@ def test_the_scripts_that_pages_name_exist():
     [
         ("reference/operators", operator_types().values()),
         ("reference/hardware", PRESETS),
-        ("guides/importing", BUILT_IN),
+        ("guides/models", BUILT_IN),
         ("reference/python", [f"sp.{name}" for name in sp.__all__]),
         ("reference/formats", [name for name in sp.Plan.__struct_fields__ if name[0] != "_"]),
     ],

@@ -108,7 +108,7 @@ def test_a_search_chooses_expert_tp_and_its_recipe_repeats(tmp_path):
     ("recipe", "message"),
     [
         ({"dp": 2, "tp": 4, "ep": 2, "expert_tp": 2}, "neither 1 nor --tp 4"),
-        ({"dp": 2, "tp": 4, "ep": 2, "expert_tp": 1}, "takes all the devices of --tp 4"),
+        ({"dp": 2, "tp": 4, "ep": 2, "expert_tp": 1}, "or is a multiple of --tp x --cp"),
         ({"dp": 2, "tp": 2, "ep": 4, "expert_tp": 2}, "which --ep 4 takes beyond --dp 2"),
     ],
 )

@@ -10,7 +10,7 @@ import pytest
 import shardplan as sp
 from shardplan.request.profiles import Profile
 from tests import models
-from tests.models import MLP, h100, saved
+from tests.models import MLP, config_with, h100, saved
 
 LLAMA = models.LLAMA | {"max_position_embeddings": 2**20}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -45,7 +45,7 @@ def cache_bytes(plan):
 )
 def test_the_cache_is_as_large_as_transformers_allocates(engine, tmp_path, changes):
     torch, transformers = engine("torch"), engine("transformers")
-    config = transformers.AutoConfig.for_model(**LLAMA | changes)
+    config = transformers.AutoConfig.for_model(**config_with(**changes))
     model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
     cache = transformers.StaticCache(config=config, max_cache_len=40)
     with torch.no_grad():
@@ -131,7 +131,8 @@ def test_the_first_token_takes_a_forward_pass_over_the_prompt(tmp_path):
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_moe"])
 def test_ranks_that_share_experts_wait_for_each_others_prompts(tmp_path, model_type):
     """Each of 4 ranks has 8 sequences, and one step takes 8 prompts in all."""
-    graph = llama(tmp_path, batch=32, **LATENT | {"model_type": model_type, "num_experts": 8})
+    own_keys = LATENT if model_type == "deepseek_v3" else {"moe_intermediate_size": 64}
+    graph = llama(tmp_path, batch=32, **own_keys | {"model_type": model_type, "num_experts": 8})
     lengths = {"prompt_tokens": 1024, "output_tokens": 16, "framework": Profile(step_tokens=8192)}
     own = decoded(graph, 4, None, ep=4, **lengths).serving
     all_prompts = 32 / 4 / own["tokens_per_second_per_device"] - own["token_seconds"]

@@ -46,7 +46,7 @@ def test_layouts_that_an_engine_takes_get_its_call(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("job", "engines"), [(IN_FP8, ("megatron", "torchtitan")), (SERVED, ("vllm", "sglang"))]
+    ("job", "engines"), [(IN_FP8, ("megatron",)), (SERVED, ("vllm", "sglang"))]
 )
 def test_other_plans_get_the_quickest_recipe_of_any_engine(tmp_path, job, engines):
     graph = llama(tmp_path)
@@ -76,7 +76,7 @@ def test_the_advice_for_a_plan_that_nothing_runs_can_be_followed(tmp_path):
 
 
 def test_a_time_limit_is_not_spent_twice(tmp_path, monkeypatch):
-    plan = sp.plan(llama(tmp_path), h100(2), **IN_FP8, time_limit=60)
+    plan = sp.plan(llama(tmp_path), sp.Cluster.preset("b200", 2), precision="mxfp8", time_limit=60)
     monkeypatch.delattr("shardplan.report.running.for_engine")
     assert "--to megatron or torchtitan looks" in line(plan, "Run")
     adapted = sp.plan(llama(tmp_path), h100(2), **IN_FP8, lora=8, time_limit=60)

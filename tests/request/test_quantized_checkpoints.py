@@ -279,7 +279,8 @@ def test_only_the_layers_in_fp8_multiply_at_its_rate(tmp_path):
         sp.estimate(llama(tmp_path, **sizes, quantization_config=own), h100(1), inference=True)
         for own in (None, MIXED)
     )
-    for layer, gain in (("self_attn.q_proj", 2), ("mlp.up_proj", 1)):
+    # An H100 widens 4-bit weights, with an instruction that has 62.9% of its rate.
+    for layer, gain in (("self_attn.q_proj", 2), ("mlp.up_proj", 0.629)):
         before, after = (p.operators[f"model.layers.1.{layer}"]["seconds"] for p in (wide, mixed))
         assert before / after == pytest.approx(gain, rel=0.05)
 

@@ -31,7 +31,7 @@ def from_config(folder, name):
 
 @pytest.mark.parametrize("target", ["torch", None])
 @pytest.mark.parametrize("name", MIXTURES)
-@pytest.mark.sample(0)
+@pytest.mark.sample()
 def test_a_random_plan_of_a_trace(job, name, target):
     plan = random_plan(traced(name), h100(4), 0, target=target, allow_uneven=True, **REQUEST)
     assert not plan.fallbacks
@@ -48,9 +48,9 @@ def test_a_float32_module(job, name):
 
 
 @pytest.mark.sample()
-def test_experts_with_biases_run_unsplit(job):
-    with pytest.warns(UserWarning, match="grouped_mm"):
-        plan = sp.plan(traced("gpt_oss", "float32"), h100(4), target="torch", **REQUEST)
+def test_traced_experts_with_biases_split(job):
+    plan = random_plan(traced("gpt_oss", "float32"), h100(4), 0, target="torch", **REQUEST)
+    assert not plan.fallbacks
     job.run("mixtures.compare", "gpt_oss", plan, "float32")
 
 

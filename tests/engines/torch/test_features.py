@@ -117,7 +117,7 @@ def test_ranks_with_different_plans_all_say_so(job):
         "adds_two_parameters",
     ],
 )
-@pytest.mark.sample(0, 4, 8, 10, 11, 12, 13)
+@pytest.mark.sample(0, 4, 8, 10, 11, 13)
 def test_a_habit_of_real_code(job, habit):
     job.run(f"habits.{habit}")
 

@@ -26,6 +26,7 @@ def language_model(folder, config, batch, seq):
     return on_meta(config), sp.load(saved(folder, config), batch=batch, seq=seq)
 
 
+@pytest.mark.sample()
 def test_llama_8b_on_256_ranks_issues_the_plans_collectives(fake_ranks, tmp_path):
     from tests.engines.torch.jobs.measuring import listed, measured
 

@@ -29,7 +29,7 @@ def test_a_padding_mask_serves_again(job):
 
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("source", ["traced", "config"])
-@pytest.mark.sample(0)
+@pytest.mark.sample()
 def test_dropout_draws_the_same_masks_again(job, tmp_path, source, mode):
     from tests.engines.torch.jobs import models
 

@@ -24,6 +24,7 @@ def traced(name):
 
 
 @pytest.mark.parametrize("name", TOLERANCES)
+@pytest.mark.sample(0, 2, 3)
 def test_a_solved_plan(job, name):
     """Links so quick, and devices so slow, that even a small model is worth splitting."""
     plan = sp.plan(traced(name), slow_devices(), target="torch")
@@ -50,7 +51,7 @@ def test_a_plan_under_tight_memory(job, name):
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("name", TOLERANCES)
-@pytest.mark.sample(*range(0, 30, 7))
+@pytest.mark.sample(0, 7, 28)
 def test_a_random_plan(job, name, seed):
     request = {"target": "torch" if seed % 2 else None, "allow_uneven": seed % 4 == 1}
     plan = random_plan(traced(name), h100(4), seed, mesh=MESHES[seed % 4], **request)

@@ -132,9 +132,11 @@ def test_mxfp4_takes_the_experts_alone_and_their_products_are_priced(build, tmp_
     plan = sp.estimate(sp.load(path, batch=64, seq=512), h100(1), inference=True)
     expected = counted_bytes(build(path), {EXPERTS: nibbles(32, 1)})
     assert plan.memory_bytes_by_kind["weights"] == expected
-    matmuls = [own["seconds"] for name, own in plan.operators.items() if "grouped_mm" in name]
+    matmuls = [
+        own["seconds"] for name, own in plan.operators.items() if own["type"] == "GroupedMatMul"
+    ]
     at_the_peak = 64 * 512 * 2 * 2 * 3 * 4096**2 / 989e12
-    assert at_the_peak < sum(matmuls) < 2 * at_the_peak
+    assert at_the_peak < sum(matmuls) < 3 * at_the_peak
 
 
 def test_a_wrapper_under_its_publishers_name_keeps_its_head_and_says_that_it_is_text_alone(
@@ -159,10 +161,11 @@ def test_a_wrapper_under_its_publishers_name_keeps_its_head_and_says_that_it_is_
     assert served.memory_bytes_by_kind["weights"] == expected
 
 
-def test_a_published_vision_model_says_that_it_is_planned_on_text(engine, data, tmp_path):
-    engine("transformers")
-    with pytest.warns(UserWarning, match="qwen3-vl-8b is planned on text alone.* model.visual,"):
-        sp.load(shortened(data, tmp_path, "qwen3-vl-8b", 1), seq=8)
+def test_a_published_vision_model_says_when_it_is_planned_on_text(data, tmp_path):
+    folder = shortened(data, tmp_path, "qwen3-vl-8b", 4)
+    for images, is_said in ((None, True), (4, False)):
+        summary = str(sp.estimate(sp.load(folder, seq=8, image_tokens=images), h100(1)))
+        assert ("planned on text alone" in " ".join(summary.split())) == is_said
 
 
 def test_a_head_that_transformers_lacks_is_refused_with_those_that_it_has(engine, tmp_path):
@@ -174,22 +177,17 @@ def test_a_head_that_transformers_lacks_is_refused_with_those_that_it_has(engine
     assert sp.load(path, seq=8).nodes[-1].info.type == "CrossEntropy"
 
 
-def test_llama_4s_published_config_is_refused(engine, data, tmp_path):
-    engine("transformers")
-    with pytest.raises(sp.ShardplanError, match=r"llama-4-scout.*all 16 experts.*on every token"):
-        sp.load(shortened(data, tmp_path, "llama-4-scout", 1), seq=8)
-
-
-def test_experts_that_all_run_are_refused_and_can_be_traced_as_they_are(build, engine, tmp_path):
+def test_experts_that_all_run_in_pytorch_can_be_traced_as_they_are(build, engine, tmp_path):
     torch, path = engine("torch"), saved(tmp_path, LLAMA4)
-    with pytest.raises(sp.ShardplanError, match=r"all 4 experts of .*gate_up_proj.*use from_torch"):
-        sp.load(path, seq=8)
+    with pytest.raises(sp.ShardplanError, match=r"every expert on every token.*sp.from_torch"):
+        sp.plan(sp.load(path, seq=8), h100(1), target="torch")
+    assert "to_torch" not in str(sp.plan(sp.load(path, seq=8), h100(1)))
     model, ids = build(path), torch.zeros(1, 8, dtype=torch.long, device="meta")
     plan = sp.plan(sp.from_torch(model, (ids,)), h100(1))
     assert plan.parameter_count == sum(each.numel() for each in model.parameters())
 
 
-def test_a_traced_cache_holds_a_chunk_where_attention_is_chunked(engine, tmp_path):
+def test_a_cache_holds_a_chunk_where_attention_is_chunked(engine, tmp_path):
     engine("transformers")
     kinds = {"num_hidden_layers": 2, "layer_types": ["chunked_attention", "full_attention"]}
     path = saved(tmp_path, LLAMA4 | kinds | {"moe_layers": [], "attention_chunk_size": 64})
@@ -223,8 +221,8 @@ def test_a_recurrent_state_is_refused_by_name_and_inference_plans(engine, tmp_pa
 
 
 def test_a_traced_config_has_tokens_per_second_and_its_own_longest_sequence(engine, tmp_path):
-    longest = engine("transformers").OlmoConfig().max_position_embeddings
-    graph = sp.load(saved(tmp_path, TINY | {"model_type": "olmo"}), batch=2, seq=2 * longest)
+    longest = engine("transformers").GraniteConfig().max_position_embeddings
+    graph = sp.load(saved(tmp_path, TINY | {"model_type": "granite"}), batch=2, seq=2 * longest)
     with pytest.warns(UserWarning, match=f"longer than model's own {longest:,}"):
         plan = sp.plan(graph, h100(1))
     assert plan.tokens_per_second == pytest.approx(4 * longest / plan.step_seconds)

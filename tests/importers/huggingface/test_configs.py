@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import shardplan as sp
-from shardplan.importers.huggingface.config import MODEL_TYPES
 from tests.models import LLAMA, h100, llama, saved
 
 # The counts are those of the models that transformers builds.
@@ -103,10 +102,14 @@ def test_a_mistral_with_every_fourth_layer_full_holds_their_whole_cache(tmp_path
     assert plan.memory_bytes_by_kind["kv_cache"] == 7.875 * 2**30
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES)
+@pytest.mark.parametrize(
+    "model_type",
+    "llama mistral qwen2 qwen3 gpt2 mixtral qwen3_moe deepseek_v3 gpt_oss gemma2 olmo3".split(),
+)
 def test_layer_types_decide_each_layers_cache_and_work(tmp_path, model_type):
     config = {"model_type": model_type, "max_position_embeddings": 8192, "sliding_window": 512}
-    config |= {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
+    config |= {"layer_types": ["sliding_attention", "full_attention"]}
+    config |= {"use_sliding_window": model_type.startswith("qwen")}
     graph = llama(tmp_path, seq=8192, **config)
     decoded = sp.estimate(graph, h100(1), decode=True, context=4096)
     lengths = [own["shape"][-2] for name, own in decoded.tensors.items() if name.endswith("_cache")]

@@ -42,8 +42,28 @@ def test_an_id_fetches_its_config_and_its_quantisation_and_nothing_else(hub, tmp
     assert [name for _, name in hub.asked] == ["config.json", "hf_quant_config.json"]
     hub.files["owner/model-1.5", "hf_quant_config.json"] = {"quantization": {"quant_algo": "FP8"}}
     assert served_bytes("owner/model-1.5") == served_bytes(tmp_path) < 0.6 * wide
-    with pytest.raises(sp.ShardplanError, match=r"owner/gone is not a file.*404.*check the id"):
-        sp.load("owner/gone")
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("GatedRepoError", "is gated; accept its terms at https://huggingface.co/owner/model and"),
+        ("RepositoryNotFoundError", "has no such model; check the id"),
+        ("RemoteEntryNotFoundError", "has no config.json; for adapters"),
+        ("LocalEntryNotFoundError", "check the network"),
+    ],
+)
+def test_a_model_that_is_not_fetched_says_why(engine, monkeypatch, kind, message):
+    real = engine("huggingface_hub")
+    error = getattr(engine("huggingface_hub.errors"), kind)
+
+    def download(*_):
+        raise error.__new__(error)
+
+    monkeypatch.setattr(real, "hf_hub_download", download)
+    with pytest.raises(sp.ShardplanError, match=message):
+        sp.load("owner/model")
 
 
 def test_a_hub_that_cant_tell_of_a_quantisation_gets_a_warning(hub, tmp_path):
@@ -65,14 +85,24 @@ def test_a_hub_that_cant_tell_of_a_quantisation_gets_a_warning(hub, tmp_path):
         ("mistralai/Mixtral-8x7B-Instruct-v0.1", "mixtral-8x7b"),
         ("HuggingFaceTB/SmolLM2-135M", "smollm2-135m"),
         ("openai-community/gpt2", "gpt2"),
+        ("openai/gpt-oss-120b", "gpt-oss-120b"),
+        ("deepseek-ai/DeepSeek-V3.2", "deepseek-v3.2"),
+        ("deepseek-ai/DeepSeek-V4-Flash", "deepseek-v4-flash"),
+        ("moonshotai/Kimi-K2.5", "kimi-k2.5"),
+        ("MiniMaxAI/MiniMax-M2.5", "minimax-m2.5"),
+        ("Qwen/Qwen3.5-35B-A3B", "qwen3.5-35b-a3b"),
+        ("Qwen/Qwen3-VL-8B-Instruct", "qwen3-vl-8b"),
+        ("google/gemma-4-26B-A4B-it", "gemma-4-26b-a4b"),
+        ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "nemotron-3-nano-30b"),
     ],
 )
 def test_a_built_in_models_id_is_its_published_config_with_no_network(hub, data, model_id, folder):
     ours, published = sp.load(model_id), sp.load(data / "configs" / folder)
-    assert ours.tensors == published.tensors and not hub.asked
+    assert (ours.tensors, ours.nodes) == (published.tensors, published.nodes) and not hub.asked
     config = json.loads((data / "configs" / folder / "config.json").read_text())
+    config, own = (each.get("text_config", each) for each in (config, ours._config))
     longest = config.get("max_position_embeddings") or config["n_positions"]
-    assert ours._config["max_position_embeddings"] == longest
+    assert own["max_position_embeddings"] == longest
 
 
 @pytest.mark.parametrize(
@@ -82,7 +112,7 @@ def test_a_built_in_models_id_is_its_published_config_with_no_network(hub, data,
         "meta-llama/Llama-3.1-405B-FP8",
         "Qwen/Qwen3-8B-AWQ",
         "mistralai/Mistral-7B-v0.3",
-        "deepseek-ai/DeepSeek-V3.2",
+        "deepseek-ai/DeepSeek-V3.1",
     ],
 )
 def test_an_id_that_only_resembles_one_is_fetched(hub, model_id):

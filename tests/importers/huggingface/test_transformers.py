@@ -6,7 +6,7 @@ import pytest
 
 import shardplan as sp
 from shardplan.importers.huggingface.builtin import BUILT_IN
-from tests.models import LLAMA, h100, saved
+from tests.models import LLAMA, config_with, h100, saved
 
 pytestmark = pytest.mark.engine
 
@@ -18,7 +18,7 @@ CONFIGS = {
     "qwen2": LLAMA | {"model_type": "qwen2"},
     "qwen3": LLAMA | {"model_type": "qwen3", "attention_bias": True},
     "gpt2": {"model_type": "gpt2", "n_layer": 2, "n_inner": 1000},
-    "gpt2, with Llama's keys": LLAMA | {"model_type": "gpt2", "max_position_embeddings": 77},
+    "gpt2, with Llama's keys": config_with(model_type="gpt2", max_position_embeddings=77),
     "gpt2, untied": {"model_type": "gpt2", "n_layer": 1, "tie_word_embeddings": False},
     "mixtral": LLAMA | {"model_type": "mixtral", "num_experts": 4},
     "qwen3_moe, partly dense": LLAMA
@@ -37,9 +37,10 @@ def build(engine):
     def on_the_meta_device(path):
         config = transformers.AutoConfig.for_model(**json.loads(path.read_text()))
         with torch.device("meta"):
-            return transformers.AutoModelForCausalLM.from_config(
-                config, attn_implementation="eager"
-            )
+            maker = transformers.AutoModelForCausalLM
+            if hasattr(config, "vision_config"):
+                maker = transformers.AutoModelForImageTextToText
+            return maker.from_config(config, attn_implementation="eager")
 
     return on_the_meta_device
 
@@ -50,8 +51,10 @@ def test_parameters_and_products_have_the_names_of_its_modules(build, tmp_path, 
     graph, model = sp.load(path), build(path)
     ours = {each.name: each.shape for each in graph.tensors.values() if each.parameter}
     assert ours == {name: tuple(each.shape) for name, each in model.named_parameters()}
-    with_modules = ("MatMul", "Embedding", "RMSNorm", "LayerNorm", "Attention")
-    named = {node.name for node in graph.nodes if node.info.type in with_modules}
+    with_weights = (n for n in graph.nodes if any(x.endswith(".weight") for x in n.inputs))
+    named = {n.name for n in with_weights if n.info.type != "Mul"} | {
+        n.name for n in graph.nodes if n.info.type == "Attention"
+    }
     assert named <= dict(model.named_modules()).keys()
 
 

@@ -50,6 +50,7 @@ def test_a_real_model_plans_with_no_fallback(real):
     assert "Softmax" not in types(graph)
 
 
+@pytest.mark.sample(0, 3, 6)
 def test_every_node_has_the_shape_that_onnx_infers(engine, real):
     onnx = engine("onnx")
     model = onnx.shape_inference.infer_shapes(onnx.load(real[1]), data_prop=True)

@@ -56,7 +56,7 @@ def mismatches(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name in REAL if name != "mixtral"])
-@pytest.mark.sample(*range(0, 15, 3))
+@pytest.mark.sample(0, 3, 6, 9)
 def test_a_real_model_plans_with_no_fallback(model, mismatches, name):
     module, inputs = model(REAL[name], training=name in ("resnet50", "bert", "gpt2", "t5"))
     plan = sp.plan(sp.from_torch(module, inputs), h100(8), mesh="8", memory="75GiB")

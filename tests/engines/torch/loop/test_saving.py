@@ -29,7 +29,7 @@ def test_a_checkpoint_resumes_under_other_stages(job, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["own plan, then stages", "adapters", "stages, then shards"])
-@pytest.mark.sample(0, 1)
+@pytest.mark.sample(1)
 def test_trainer_gives_one_devices_model(job, engine, tmp_path, kind):
     engine("peft")
     recipes = {"own plan, then stages": (None, STAGES), "stages, then shards": (STAGES, SHARDS)}

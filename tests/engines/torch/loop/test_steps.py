@@ -50,7 +50,7 @@ def test_each_schedule_with_a_tied_head(job, tmp_path, recipe):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sample(0, 10, 20)
+@pytest.mark.sample(10, 20)
 def test_a_random_plan(job, tmp_path, name, seed):
     stages = 1 + (seed % 4 < 3)
     asked = {"pp": stages, "mesh": (2,) * (3 - stages), "schedules": True}
@@ -71,7 +71,7 @@ def test_a_random_plan(job, tmp_path, name, seed):
     ],
     ids=str,
 )
-@pytest.mark.sample(0, 1)
+@pytest.mark.sample(0)
 def test_short_padded_and_packed_batches(job, tmp_path, name, recipe):
     plan = sp.estimate(graph_of(tmp_path, name), h100(4), **recipe, **TYPES)
     job.run("steps.compare_odd_batches", name, plan)
@@ -82,6 +82,7 @@ def test_a_loss_of_the_callers_own(job, tmp_path):
     job.run("steps.compare_own_loss", plan)
 
 
+@pytest.mark.sample()
 def test_a_count_of_items_divides_only_the_cross_entropy(job, tmp_path):
     plan = sp.estimate(graph_of(tmp_path, "balanced"), h100(4), micro_batch=1, **TYPES)
     job.run("steps.compare_counted_items", plan)
@@ -101,7 +102,7 @@ def test_a_count_of_items_divides_only_the_cross_entropy(job, tmp_path):
     ],
     ids=str,
 )
-@pytest.mark.sample(0, 1)
+@pytest.mark.sample(1)
 def test_a_compiled_module(job, tmp_path, name, recipe, backend):
     plan = sp.estimate(graph_of(tmp_path, name), h100(4), **recipe, **TYPES)
     job.run("steps.compare_compiled", name, plan, backend)

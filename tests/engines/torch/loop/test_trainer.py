@@ -59,7 +59,7 @@ def trainer_of(kind, transformers, module, data, folder, **others):
     settings = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "optim": "sgd"}
     settings |= {"learning_rate": 0.1, "num_train_epochs": 1, "save_steps": 1, "use_cpu": True}
     args = transformers.TrainingArguments(folder, disable_tqdm=True, **settings)
-    return kind(module, args, train_dataset=data, data_collator=collated, **others)
+    return kind(module, args, train_dataset=data, **{"data_collator": collated} | others)
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -109,3 +109,28 @@ def test_adapters_on_the_meta_device_start_idle_and_resume_their_dropout(
         {k: x.full_tensor() for k, x in each.model.named_parameters()} for each in (first, second)
     ]
     torch.testing.assert_close(*states)
+
+
+def test_it_trains_on_images_with_a_frozen_tower(transformers, engine, tmp_path):
+    """An example has no image, one or two."""
+    from tests.engines.torch.jobs import families
+
+    torch, (module, plain) = engine("torch"), families.built("qwen3_vl")
+    whole = families.batch(images=True, rows=7)
+    parts = whole["pixel_values"].split([24, 0, 12, 16, 12, 12, 16])
+    grids = whole["image_grid_thw"].split([1, 0, 2, 1, 1, 2, 1])
+    data = [
+        {key: x[row : row + 1] for key, x in whole.items()}
+        | {"pixel_values": parts[row], "image_grid_thw": grids[row]}
+        for row in range(7)
+    ]
+
+    def joined(rows):
+        return {key: torch.cat([row[key] for row in rows]) for key in rows[0]}
+
+    for kind, model in ((sp.Trainer, module), (transformers.Trainer, plain)):
+        model.model.visual.blocks.requires_grad_(False)
+        trainer = trainer_of(kind, transformers, model, data, tmp_path, data_collator=joined)
+        trainer.train()
+    for ours, theirs in zip(module.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs.float(), atol=1e-4, rtol=0)
