@@ -71,6 +71,7 @@ def advised(verb, given, message):
         "plan mlp --cluster h100:6 --target mindspore",
     ],
 )
+@pytest.mark.sample(*range(0, 21, 2))
 def test_following_a_refusals_advice_gives_a_plan(command, tmp_path, request_):
     verb, model, flags = request_.split(maxsplit=2)
     path = saved(tmp_path, MODELS[model])

@@ -19,7 +19,7 @@ LATENT |= {"num_key_value_heads": 8, "n_group": 1, "topk_group": 1, **EXPERTS}
 
 
 def llama(folder, **changes):
-    return models.llama(folder, **LLAMA | changes)
+    return models.llama(folder, **{"max_position_embeddings": 2**20} | changes)
 
 
 def decoded(graph, devices=1, context=4096, **flags):

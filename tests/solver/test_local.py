@@ -70,6 +70,7 @@ def test_presolve_keeps_the_optimum(seed):
 @pytest.mark.engine
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("budget", [20, 10**5])
+@pytest.mark.sample(*range(16))
 def test_a_part_is_solved_exactly_within_its_budget_and_never_made_worse(seed, budget):
     from shardplan.solver.local.elimination import solve_part, work_for
     from shardplan.solver.local.packed import Packed

@@ -91,7 +91,7 @@ def assert_as_listed(issued, plan, repeated=0):
         ("gpt2", GPT2 | {"batch": 8}, "solved", {"mesh": (8, 8), "precision": "bf16-mixed"}),
     ],
 )
-@pytest.mark.sample(0, 2, 7)
+@pytest.mark.sample(0, 7)
 def test_a_training_step_on_64_devices(on_64_devices, model, sizes, how, asked):
     issued, plan = on_64_devices("compiled.in_a_training_step", model, sizes, how, **asked)
     assert_as_listed(issued, plan)

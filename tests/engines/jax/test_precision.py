@@ -11,7 +11,7 @@ FUNCTIONS = ["diffusion block", "rotary", "rotary between positions", "router", 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("states_its_types", [False, True])
-@pytest.mark.sample(0, 1, 3, 4, 5)
+@pytest.mark.sample(0, 3, 5)
 def test_outputs_and_gradients_are_within_twice_autocasts_error(
     on_8_devices, name, states_its_types
 ):

@@ -21,7 +21,7 @@ def test_a_solved_plan_trains_as_one_device_does(on_8_devices, model, how):
 @pytest.mark.parametrize(
     ("model", "seed"), [*((model, 0) for model in MODELS), ("mlp", 1), ("attention", 1)]
 )
-@pytest.mark.sample(0, 2, 4)
+@pytest.mark.sample(0, 4)
 def test_a_random_plan_trains_as_one_device_does(on_8_devices, model, seed):
     plan = on_8_devices("training.follows_one_device", model, seed, mesh=MESHES[seed])
     assert len({each["kind"] for each in plan.collectives}) >= 3

@@ -166,7 +166,7 @@ def test_vllm_has_a_token_in_each_step_for_each_sequence(export, tmp_path):
         ("vllm", {"quantization_config": {"load_in_4bit": True}}, {}, "no bitsandbytes"),
         ("sglang", {}, {"tp": 2, "cp": 2}, "only for latent attention"),
         ("sglang", {"model_type": "gpt2"}, {"pp": 2}, "no pipeline for gpt2"),
-        ("sglang", MIXTURE | {"model_type": "mixtral"}, {"ep": 2}, "no data-parallel attention"),
+        ("sglang", {"model_type": "mixtral"}, {"ep": 2}, "no data-parallel attention"),
         ("sglang", MIXTURE | {"num_experts": 2}, {"tp": 4}, "than the 2 experts"),
     ],
 )

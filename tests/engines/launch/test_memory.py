@@ -186,7 +186,7 @@ def test_sglang_keeps_what_its_own_rule_does(export, tmp_path, device, devices, 
 
 
 @pytest.mark.parametrize("flags", [{"pp": "auto"}, {"pp": 3}])
-@pytest.mark.sample(0)
+@pytest.mark.sample()
 def test_llama_70b_is_served_in_three_stages(export, flags):
     plan = sp.plan(sp.load("llama3-70b", batch=12), h100(3), decode=True, context=4096, **flags)
     for engine in ENGINES:

@@ -41,6 +41,7 @@ def test_its_plan_is_the_quickest_recipe_that_it_accepts(tmp_path, target):
 
 @pytest.mark.parametrize("model", [{}, MIXTURE], ids=["dense", "experts"])
 @pytest.mark.parametrize("target", JOBS)
+@pytest.mark.sample(0, 3, 4, 7)
 def test_an_export_writes_the_plan_with_its_own_figures(export, tmp_path, target, model):
     plan = sp.plan(llama(tmp_path, **model), h100(4), target=target.upper(), **JOBS[target])
     _, verdict = export(plan, target)

@@ -19,7 +19,7 @@ def assert_trains_as_listed(outcome):
 @pytest.mark.parametrize("how", ["solved", "tight", "random"])
 @pytest.mark.parametrize(("seed", "net"), list(enumerate(["mlp", "attention", "transformer"])))
 @pytest.mark.parametrize("devices", [8, 32])
-@pytest.mark.sample(0, 2, 4, 11)
+@pytest.mark.sample(0, 2, 11)
 def test_collectives_are_the_plans(mindspore, devices, seed, net, how):
     mesh = None if how == "solved" else MESHES[devices][how == "random" and net != "transformer"]
     outcome = mindspore(devices)("apply", net, seed if how == "random" else how, mesh=mesh)

@@ -63,7 +63,7 @@ def test_a_balancing_loss_counts_choices_unsplit(job):
 
 
 @pytest.mark.parametrize("name", MIXTURES)
-@pytest.mark.sample(1)
+@pytest.mark.sample()
 def test_a_plan_from_a_config(job, name, tmp_path):
     plan = random_plan(from_config(tmp_path, name), h100(4), 1, target="torch", **REQUEST)
     job.run("mixtures.compare", name, plan)

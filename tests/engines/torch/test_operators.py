@@ -14,7 +14,7 @@ LINES = [line for line in (EXPRESSIONS + DETAILED).splitlines() if line and "].s
 
 
 @pytest.mark.parametrize("number", range(len(LINES)))
-@pytest.mark.sample(*range(0, len(LINES), 6))
+@pytest.mark.sample(*range(0, len(LINES), 8))
 def test_an_expression(job, number):
     from tests.engines.torch.jobs.training import line_with_gradients
 

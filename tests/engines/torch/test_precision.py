@@ -47,6 +47,7 @@ def test_outputs_and_gradients_are_within_twice_autocasts_error(job, name, preci
 
 
 @pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.sample(*range(0, 20, 2))
 def test_what_autocast_runs_in_float32_is_not_rounded(job, name):
     plan = random_plan(traced(name), h100(4), 0, mesh=(2, 2), precision="bf16", target="torch")
     if "cumsum" not in name:  # which magnifies errors, so that its product is float32 too

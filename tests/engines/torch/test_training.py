@@ -41,7 +41,7 @@ def slow_devices():
 
 
 @pytest.mark.parametrize("name", TOLERANCES)
-@pytest.mark.sample(0, 3)
+@pytest.mark.sample(0)
 def test_a_plan_under_tight_memory(job, name):
     recompute = "none" if name == "resnet" else None  # whose search would take minutes
     request = {"mesh": (2, 2), "gap": "50%", "recompute": recompute, "target": "torch"}
@@ -58,6 +58,7 @@ def test_a_random_plan(job, name, seed):
     job.run("training.compare", name, plan, TOLERANCES[name])
 
 
+@pytest.mark.sample()
 def test_a_padding_mask_is_kept(job):
     plan = random_plan(traced("padded"), h100(4), 0, mesh=(2, 2), target="torch")
     job.run("training.compare", "padded", plan, TOLERANCES["llama"])

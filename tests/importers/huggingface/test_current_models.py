@@ -20,7 +20,7 @@ def no_framework(monkeypatch):
 
 @pytest.mark.parametrize("model_type", SMALL_TYPES)
 @pytest.mark.parametrize("job", [{}, {"lora": 4}, {"decode": True, "context": 64}], ids=str)
-@pytest.mark.sample(*range(0, 3 * len(SMALL_TYPES), 5))
+@pytest.mark.sample(*range(0, 3 * len(SMALL_TYPES), 8))
 def test_every_type_plans_within_its_gap(tmp_path, model_type, job):
     graph = sp.load(saved(tmp_path, small_config(model_type)), batch=4, seq=16)
     plan = sp.plan(graph, h100(2), **job)

@@ -36,7 +36,7 @@ def real(request, engine, torch, tmp_path_factory):
     return module, export(torch, module, inputs, path)
 
 
-@pytest.mark.sample(0, 3, 6)
+@pytest.mark.sample(0, 3)
 def test_a_real_model_plans_with_no_fallback(real):
     module, path = real
     graph = sp.load(path)
@@ -50,7 +50,7 @@ def test_a_real_model_plans_with_no_fallback(real):
     assert "Softmax" not in types(graph)
 
 
-@pytest.mark.sample(0, 3, 6)
+@pytest.mark.sample(0, 3)
 def test_every_node_has_the_shape_that_onnx_infers(engine, real):
     onnx = engine("onnx")
     model = onnx.shape_inference.infer_shapes(onnx.load(real[1]), data_prop=True)

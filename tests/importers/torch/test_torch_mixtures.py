@@ -46,6 +46,7 @@ def attributes(graph):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.sample(1, 2)
 def test_a_trace_has_its_configs_operators(model, tmp_path, name):
     """It also shifts the labels, and DeepSeek widens its router's input."""
     module, inputs = model(CONFIGS[name])

@@ -19,6 +19,8 @@ def compute(outputs, known):
         inputs = list(map(find, call.inputs))
         if call.info.type == "Attention" and inputs[-1].dtype == bool:
             inputs[-1] = np.where(inputs[-1], 0, -np.inf)
+        if offset := call.exact.get("weight_offset"):  # Gemma stores a norm's weight less one
+            inputs[1] = inputs[1] + offset
         return unsplit(call.info, inputs)
 
     def find(value):

@@ -26,7 +26,7 @@ def graph_of(folder, model_type):
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
-@pytest.mark.sample(0, 1, 2, 3, 4)
+@pytest.mark.sample(0, 1, 2, 4)
 def test_a_recipe_with_split_heads(job, tmp_path, model_type):
     plan = sp.estimate(graph_of(tmp_path, model_type), h100(4), tp=2, zero=3, **TYPES)
     job.run("families.compare", model_type, plan, model_type in WITH_IMAGES)

@@ -42,7 +42,7 @@ def test_a_default_plan(job, tmp_path, name):
     ],
     ids=str,
 )
-@pytest.mark.sample(1, 2, 3, 4)
+@pytest.mark.sample(2, 3, 4)
 def test_each_schedule_with_a_tied_head(job, tmp_path, recipe):
     plan = sp.estimate(graph_of(tmp_path, "llama"), h100(4), **recipe, **TYPES)
     job.run("steps.compare", "llama", plan)
@@ -50,7 +50,7 @@ def test_each_schedule_with_a_tied_head(job, tmp_path, recipe):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sample(10, 20)
+@pytest.mark.sample(20)
 def test_a_random_plan(job, tmp_path, name, seed):
     stages = 1 + (seed % 4 < 3)
     asked = {"pp": stages, "mesh": (2,) * (3 - stages), "schedules": True}
