@@ -42,6 +42,15 @@ def test_candidates_in_bulk_give_one_plan_on_any_number_of_cores(monkeypatch):
     assert plans[0].lower_bound_seconds <= one_by_one.step_seconds
 
 
+def test_too_many_candidates_are_all_bounded_only_under_a_time_limit(monkeypatch):
+    monkeypatch.setattr(candidate_order, "_FINE_CANDIDATES", 1)
+    monkeypatch.setattr("shardplan.search.search._MAX_CANDIDATES_TO_BOUND", 1)
+    graph, cluster = mlps([2048, 8192], 8), sp.Cluster.preset("rtx4090", 32)
+    loose, tight = (sp.plan(graph, cluster, time_limit=n, **EVERY_FLAG) for n in (None, 3600))
+    assert loose.gap > 0.01 >= tight.gap and loose.lower_bound_seconds <= tight.step_seconds
+    assert "--time-limit" in " ".join(str(loose).split()) and "loose" not in str(tight)
+
+
 def test_meshes_with_too_many_layouts_hold_the_bound_down(monkeypatch):
     graph, cluster = chain(2, rows=512, width=8192), sp.Cluster.preset("rtx4090", 64)
     best = sp.plan(graph, cluster, gap=0)

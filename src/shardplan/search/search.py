@@ -39,6 +39,8 @@ _NEAR_TIE = 0.001
 # Multiples of the solver's usual work. Only a request with a time limit goes past the first.
 _EFFORTS = (1, 4, 16, 64, 256)
 _MAX_WAITING = 16
+# Bounding more candidates than this takes many minutes and gigabytes, so it needs a time limit.
+_MAX_CANDIDATES_TO_BOUND = 2_000
 
 Progress = Callable[[int, int], None]
 
@@ -148,9 +150,11 @@ class CandidateSearch:
         if not self._scope.mask.is_recipe:
             self._branch()  # a better plan may rule some of the rest out
             rest = list(filter(self._is_left_out, fine.passed_over))
+            is_small = len(self._scope.candidates) <= _MAX_CANDIDATES_TO_BOUND
+            is_wanted = bounds_all and (is_small or self._effort.deadline < math.inf)
             if fine.can_afford(len(rest)):
                 yield from rest
-            elif bounds_all and self.best:
+            elif is_wanted and self.best:
                 self._bound_in_bulk(rest)
                 yield from sorted(rest, key=self._bounds.quick.__getitem__)
 
