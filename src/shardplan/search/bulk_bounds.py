@@ -6,7 +6,6 @@ cores. Workers are forked, and so start with the tables that the search has alre
 """
 
 import copy
-import math
 import multiprocessing
 import os
 import signal
@@ -17,7 +16,6 @@ from collections.abc import Callable, Generator, Iterable
 from functools import partial
 
 from shardplan.hardware.mesh import Mesh
-from shardplan.search.attempt import Attempt
 from shardplan.search.candidate_bounds import CandidateBounds
 from shardplan.search.candidates import Candidate
 from shardplan.search.layer_bounds import PriceHint
@@ -68,12 +66,7 @@ def _bounds_on_one_mesh(
     """Fewest micro-batches first, since their bound often rules out the finer ones too."""
     bounds, hint = copy.copy(known), PriceHint()
     for candidate in sorted(candidates, key=lambda each: each.micro_batches):
-        if cutoff_ns <= bounds.quick[candidate] * (1 + scope.effort.gap):
-            continue
-        if attempt := Attempt.of(scope, candidate, scope.mask.on(candidate.purposes), hint):
-            attempt.tighten(cutoff_ns)
-            bounds.record(attempt)
-        elif candidate.mesh not in scope.tables.too_large:
-            bounds.raise_to(candidate, math.inf)
+        if not scope.effort.rules_out(bounds.quick[candidate], cutoff_ns):
+            bounds.attempted(candidate, hint, cutoff_ns)
     scope.tables.forget(candidates[0].mesh)
     return {candidate: bounds.quick[candidate] for candidate in candidates}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from shardplan.search.attempt import Attempt
 from shardplan.search.candidates import Candidate
-from shardplan.search.layer_bounds import Line
+from shardplan.search.layer_bounds import Line, PriceHint
 from shardplan.search.scope import Scope
 
 
@@ -68,7 +68,18 @@ class CandidateBounds:
         """Keep a bound on all of a candidate's plans, if it is better than the present one."""
         self.quick[candidate] = max(self.quick[candidate], bound_ns)
 
-    def record(self, attempt: Attempt) -> None:
+    def attempted(self, candidate: Candidate, hint: PriceHint, cutoff_ns: float) -> Attempt | None:
+        """Price a candidate, and keep its quick bounds. None if it has no tables to solve."""
+        scope = self._scope
+        attempt = Attempt.of(scope, candidate, scope.mask.on(candidate.purposes), hint)
+        if attempt:
+            attempt.tighten(cutoff_ns)
+            self._record(attempt)
+        elif candidate.mesh not in scope.tables.too_large:  # it has no plan at all
+            self.raise_to(candidate, math.inf)
+        return attempt
+
+    def _record(self, attempt: Attempt) -> None:
         """Keep what a candidate's quick bounds say of it, and of those that cut its batch finer."""
         candidate, layer_bounds = attempt.candidate, attempt.layer_bounds
         if layer_bounds:

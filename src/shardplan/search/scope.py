@@ -24,6 +24,10 @@ class Effort:
     # Each stage's last prices of memory, which the next solve of that stage starts from.
     memory_prices: dict[Stage, Prices] = field(default_factory=dict)
 
+    def rules_out(self, bound_ns: float, best_ns: float) -> bool:
+        """Whether the best plan is within the gap of a bound."""
+        return best_ns <= bound_ns * (1 + self.gap)
+
 
 @dataclass(frozen=True)
 class Scope:

@@ -127,7 +127,7 @@ class CandidateSearch:
         return self.best.step_ns if self.best else math.inf
 
     def _is_ruled_out(self, bound_ns: float) -> bool:
-        return self._best_ns <= bound_ns * (1 + self._effort.gap)
+        return self._effort.rules_out(bound_ns, self._best_ns)
 
     def _is_left_out(self, candidate: Candidate) -> bool:
         bounds = self._bounds
@@ -172,13 +172,8 @@ class CandidateSearch:
         """Price it and bound it. If that doesn't rule it out, solve it or let it wait."""
         if not self._is_left_out(candidate):
             return
-        mask = self._scope.mask.on(candidate.purposes)
-        if (attempt := Attempt.of(self._scope, candidate, mask, self._hint)) is None:
-            if candidate.mesh not in self._scope.tables.too_large:  # it has no plan at all
-                self._bounds.raise_to(candidate, math.inf)
+        if (attempt := self._bounds.attempted(candidate, self._hint, self._best_ns)) is None:
             return
-        attempt.tighten(self._best_ns)
-        self._bounds.record(attempt)
         attempt.masked.forget()
         if not self._is_ruled_out(attempt.bound_ns):
             self._waiting.append(attempt)
