@@ -151,10 +151,10 @@ class CandidateSearch:
             self._branch()  # a better plan may rule some of the rest out
             rest = list(filter(self._is_left_out, fine.passed_over))
             is_small = len(self._scope.candidates) <= _MAX_CANDIDATES_TO_BOUND
-            is_wanted = bounds_all and (is_small or self._effort.deadline < math.inf)
-            if fine.can_afford(len(rest)):
+            has_time_limit = self._effort.deadline < math.inf
+            if fine.can_afford(len(rest)) or (has_time_limit and not self.best):
                 yield from rest
-            elif is_wanted and self.best:
+            elif bounds_all and self.best and (is_small or has_time_limit):
                 self._bound_in_bulk(rest)
                 yield from sorted(rest, key=self._bounds.quick.__getitem__)
 
