@@ -58,7 +58,7 @@ def _latent(any_of):
 
 
 def _indexer(any_of):
-    return {"index_n_heads": any_of(2, 4), "index_head_dim": any_of(8, 16), "index_topk": 4}
+    return {"index_n_heads": any_of(16, 4), "index_head_dim": any_of(8, 16), "index_topk": 4}
 
 
 def _compressed(any_of):

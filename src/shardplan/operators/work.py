@@ -62,6 +62,12 @@ class Shard:
         other.input_bytes = [own * shares.get(at, 1) for at, own in enumerate(self.input_bytes)]
         return other
 
+    def unbounded(self, name: str) -> "Shard":
+        """With no limit to the size of one factor. The operands' bytes stay as they are."""
+        other, pairs = copy.copy(self), zip(self._rule.factors, self._sizes, strict=True)
+        other._sizes = [size * np.inf if factor.name == name else size for factor, size in pairs]
+        return other
+
     def size(self, *prefixes: str) -> Amount:
         """The product of the local sizes of the factors whose names start like these."""
         factors = enumerate(self._rule.factors)

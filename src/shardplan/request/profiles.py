@@ -37,6 +37,8 @@ class Profile:
     most_attention_flops_per_second: float | None = None
     # The time for each FLOP in its backward pass, over that in its forward pass.
     attention_backward_time: float = 1.0
+    # With no sparse kernel, attention scores every earlier key, and masks those not picked.
+    masks_unpicked_keys: bool = False
 
     # The host's time from launching one matmul to the next. The device waits out the difference.
     host_seconds: float = 0.0
@@ -130,6 +132,7 @@ COMPILED = replace(
     blackwell_flops_per_joule=0.917e12,
     elementwise_traffic=_PYTORCH_ELEMENTWISE_TRAFFIC,
     attention_efficiency=_FLASH_ATTENTION_2,
+    masks_unpicked_keys=True,
     reruns_whole_layers=False,
     loads_zigzag=False,
 )
@@ -138,6 +141,7 @@ CURRENT_MEGATRON = replace(
     title="Megatron-LM",
     elementwise_traffic=1.0,
     attention_efficiency=_NATIVE_ATTENTION,
+    masks_unpicked_keys=False,
     host_seconds=_PYTORCH_HOST_SECONDS,
     overlaps_stages=True,
     loads_zigzag=True,
@@ -162,6 +166,7 @@ SERVING = replace(
     COMPILED,
     elementwise_traffic=1.0,
     attention_efficiency=_NATIVE_ATTENTION,
+    masks_unpicked_keys=False,
     bucket_bytes=0,
     title="a serving engine",
     launch_share=0.775,

@@ -50,6 +50,8 @@ def work_seconds(
         return 0.0
     if operator.quantized:
         shard = shard.scaled({at: _share(info, at, own, shard) for at, own in operator.quantized})
+    if profile.masks_unpicked_keys and isinstance(info, Attention | CompressedAttention):
+        shard = shard.unbounded("chosen")
     kernels = info.forward(shard, usage) if again else info.kernels(shard, usage)
     if is_unsplit_grouped_matmul(info):  # its backward pass has a matmul for each gradient
         matmul = unsplit_grouped_matmul(info)

@@ -4,11 +4,14 @@ import json
 import math
 import re
 import shutil
+import warnings
 
 import pytest
 
 import shardplan as sp
+from shardplan.request.profiles import CURRENT_MEGATRON
 from tests.models import LLAMA, h100, saved
+from tests.small_models import small_config
 
 pytestmark = [
     pytest.mark.engine,
@@ -177,14 +180,36 @@ def test_a_head_that_transformers_lacks_is_refused_with_those_that_it_has(engine
     assert sp.load(path, seq=8).nodes[-1].info.type == "CrossEntropy"
 
 
-def test_experts_that_all_run_in_pytorch_can_be_traced_as_they_are(build, engine, tmp_path):
-    torch, path = engine("torch"), saved(tmp_path, LLAMA4)
-    with pytest.raises(sp.ShardplanError, match=r"every expert on every token.*sp.from_torch"):
-        sp.plan(sp.load(path, seq=8), h100(1), target="torch")
-    assert "to_torch" not in str(sp.plan(sp.load(path, seq=8), h100(1)))
-    model, ids = build(path), torch.zeros(1, 8, dtype=torch.long, device="meta")
-    plan = sp.plan(sp.from_torch(model, (ids,)), h100(1))
-    assert plan.parameter_count == sum(each.numel() for each in model.parameters())
+@pytest.mark.parametrize(
+    "model_type", ["llama4_text", "deepseek_v32", "glm_moe_dsa", "deepseek_v4"]
+)
+@pytest.mark.sample(0)
+def test_a_trace_finds_the_sparse_operators_of_its_config(build, engine, tmp_path, model_type):
+    def sparse_parts(graph):
+        infos = [node.info for node in graph.nodes]
+        masks = [
+            (x.causal, x.window, x.chunked, x.selected) for x in infos if x.type == "Attention"
+        ]
+        kinds = ("Indexer", "CompressedAttention", "GroupedMatMul", "WriteStreams")
+        return masks, [(x.type, x.inputs) for x in infos if x.type in kinds]
+
+    torch, path = engine("torch"), saved(tmp_path, small_config(model_type))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "no gradient reaches .*indexer")
+        traced = sp.from_torch(build(path), (torch.zeros(2, 32, dtype=torch.long, device="meta"),))
+    assert sparse_parts(traced) == sparse_parts(sp.load(path, batch=2, seq=32))
+
+
+def test_pytorch_is_priced_for_the_keys_that_it_masks(tmp_path):
+    def attention_seconds(model_type, **asked):
+        config = small_config("deepseek_v32") | {"model_type": model_type, "v_head_dim": 128}
+        config = {key: x for key, x in config.items() if "32" in model_type or "index" not in key}
+        graph = sp.load(saved(tmp_path, config), seq=4096, batch=64)
+        return sp.estimate(graph, h100(1), **asked).operators["model.layers.0.self_attn"]["seconds"]
+
+    dense = attention_seconds("deepseek_v3", target="torch")
+    assert attention_seconds("deepseek_v32", target="torch") == pytest.approx(dense, rel=0.01)
+    assert attention_seconds("deepseek_v32", framework=CURRENT_MEGATRON) < dense / 2
 
 
 def test_a_cache_holds_a_chunk_where_attention_is_chunked(engine, tmp_path):

@@ -10,12 +10,6 @@ from shardplan.layout.shares import is_tiled
 from shardplan.request.engine import Engine, MeshSizes
 from shardplan.request.profiles import COMPILED
 
-# What transformers' modules do in place of the kernels that these types' configs are priced with.
-_WRITTEN_OUT = {
-    **dict.fromkeys(("llama4", "llama4_text"), "runs every expert on every token"),
-    **dict.fromkeys(("deepseek_v32", "deepseek_v4", "glm_moe_dsa"), "scores every key"),
-}
-
 
 class Torch(Engine):
     """Its plans run in an ordinary loop, in which each backward pass leaves finished gradients.
@@ -42,11 +36,6 @@ class Torch(Engine):
             raise ShardplanError(
                 "transformers' models have no heads for further tokens; remove mtp_num_layers from"
                 " the config, or plan with --target megatron"
-            )
-        if how := _WRITTEN_OUT.get(model_type := str(config.get("model_type")).lower()):
-            raise ShardplanError(
-                f"transformers' {model_type} {how}, which a plan from its config doesn't; to run"
-                " it on PyTorch, plan sp.from_torch(module, ...)"
             )
 
     def holds_input(self, shape: Shape, layout: Layout, mesh_sizes: MeshSizes) -> bool:

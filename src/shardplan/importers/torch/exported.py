@@ -92,7 +92,7 @@ def export(
     from shardplan.importers.torch.kernels.swapping import kernels_swapped
 
     try:
-        with _quietly(), kernels_swapped(module):
+        with _quietly(), kernels_swapped(module, has_fixed_sizes=not dynamic_shapes):
             return torch.export.export(module, arguments, named, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         name = type(module).__name__

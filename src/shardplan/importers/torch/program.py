@@ -10,7 +10,7 @@ from shardplan.files import naming
 from shardplan.importers.torch import arithmetic, complex_numbers, layers, losses, shapes
 from shardplan.importers.torch.float32 import Float32Requests, turns_autocast_off
 from shardplan.importers.torch.kernels import heads, tokens  # noqa: F401 (their rewrites)
-from shardplan.importers.torch.kernels.operators import OPAQUE, from_opaque_call
+from shardplan.importers.torch.kernels.operators import OWN_HANDLERS
 from shardplan.importers.torch.memory import Memory
 from shardplan.importers.torch.nodes import VIEWS, Name, Node
 from shardplan.importers.tracing.building import full
@@ -143,8 +143,9 @@ def _step(memory: Memory, node: Node, requests: Float32Requests) -> None:
     specs = node.specs() or [Spec(old.shape, old.dtype) for old in map(memory.read, node.written)]
     arguments = _resolved(memory, list(node.arguments))
     keywords = {k: _resolved(memory, v) for k, v in node.keywords.items() if k not in _PLACEMENT}
-    handler = HANDLERS.get(word.strip("_")) if namespace == "aten" else None
-    handler = from_opaque_call if node.target == OPAQUE else handler
+    handler = (
+        HANDLERS.get(word.strip("_")) if namespace == "aten" else OWN_HANDLERS.get(node.target)
+    )
 
     def results(*first: Any) -> list[Value]:
         given = [*first, *arguments[len(first) :]]

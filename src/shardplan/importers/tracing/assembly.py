@@ -12,7 +12,7 @@ from shardplan.importers.tracing.values import Call, Origin, Value, is_weight
 
 # The operators that a module is named for, when it holds others too.
 _PRINCIPALS = re.compile(
-    r".*MatMul|Conv.*|Embedding.*|Attention|.*Norm|Einsum|GatedDeltaRule|Mamba2"
+    r".*MatMul|Conv.*|Embedding.*|.*Attention|.*Norm|Einsum|GatedDeltaRule|Mamba2|Indexer"
 )
 _WORDS = {"BiasAdd": "add_bias", "RotaryEmbedding": "rotary", "CrossEntropy": "loss"}
 _WORDS |= {"PartialRotary": "rotary", "ExpandKV": "expand"}

@@ -1,6 +1,7 @@
 """What each rank runs to compare a small model of some family with one device's step."""
 
 import copy
+from unittest import mock
 
 import torch
 import transformers
@@ -26,6 +27,9 @@ def built(model_type):
     with torch.no_grad():
         for parameter in module.parameters():
             parameter += 0.15 * torch.randn_like(parameter)
+        for name, table in module.named_buffers():
+            if name.endswith("tid2eid"):  # each token's experts
+                table.copy_(torch.rand(len(table), config.n_routed_experts).topk(table.shape[1])[1])
     plain = copy.deepcopy(module).double()
     plain.set_experts_implementation("eager")
     return module, plain
@@ -52,3 +56,13 @@ def compare(model_type, plan, images):
     """A whole batch, and then a short one."""
     module, plain = built(model_type)
     steps.train_alike(sp.to_torch(plan, module), plain, [batch(images), batch(images, 5, 13)])
+
+
+def compare_in_pieces(model_type, plan):
+    """Rows have padding on either side, and attention takes a few queries at a time."""
+    module, plain = built(model_type)
+    padded = steps.odd_batches(steps.SEQ)[1]
+    padded["input_ids"] %= IMAGE_TOKEN
+    padded["labels"][padded["labels"] >= 0] %= IMAGE_TOKEN
+    with mock.patch("shardplan.engines.torch.kernels.blockwise._QUERIES_IN_A_PIECE", 5):
+        steps.train_alike(sp.to_torch(plan, module), plain, [padded])

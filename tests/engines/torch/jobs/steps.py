@@ -41,9 +41,10 @@ def assert_same(sharded, plain, of, what):
     """Each parameter must be on some stage, under one of its usual names."""
     theirs, names = dict(plain.named_parameters()), [None] * dist.get_world_size()
     for name, ours in sharded.named_parameters():
-        assert_close(
-            of(ours), of(theirs[name.removeprefix("_orig_mod.")]), TOLERANCE, f"{what} of {name}"
-        )
+        if (wanted := of(theirs[name.removeprefix("_orig_mod.")])) is None:  # an indexer's
+            assert of(ours) is None, name
+        else:
+            assert_close(of(ours), wanted, TOLERANCE, f"{what} of {name}")
     dist.all_gather_object(names, [name for name, _ in sharded.named_parameters()])
     assert len({name for own in names for name in own}) == len(theirs)
 

@@ -20,6 +20,7 @@ from shardplan.graph.graph import Graph
 from shardplan.graph.rewrites.images import image_tokens, without_images
 from shardplan.operators.families.attention import Attention
 from shardplan.operators.families.recurrent import Recurrence
+from shardplan.operators.families.sparse_attention import CompressedAttention
 
 # transformers' arguments that have a value for each token, and what padding has for it.
 FILLS = {"input_ids": 0, "labels": -100, "shift_labels": -100, "attention_mask": 0}
@@ -42,7 +43,9 @@ class Padding:
         """None unless the graph is such a model's, from its config."""
         mixers = (node.info for node in without_images(graph).nodes)
         is_causal = {
-            getattr(x, "causal", True) for x in mixers if isinstance(x, Attention | Recurrence)
+            getattr(x, "causal", True)
+            for x in mixers
+            if isinstance(x, Attention | CompressedAttention | Recurrence)
         }
         has_loss = graph.nodes[-1].info.attributes.get("training_only") and len(graph.outputs) == 1
         tokens = image_tokens(graph)

@@ -27,6 +27,7 @@ _HOOK_TABLES = (*_HOOKS, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_
 _KNOWN_BACKWARD_PASSES = (
     "GeneratedBackwardFor_transformers_grouped_mm_fallback_default",
     "GeneratedBackwardFor_shardplan_opaque_default",
+    "GeneratedBackwardFor_shardplan_stated_default",
 )
 
 

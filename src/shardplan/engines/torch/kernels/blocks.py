@@ -18,6 +18,11 @@ _ATEN = torch.ops.aten
 _STATISTICS_IN_A_TILE = 32  # the memory-efficient kernel pads them to a multiple of this
 
 
+def hidden_score(dtype: torch.dtype) -> float:
+    """It is finite, since kernels differ in what they give for a row of infinities."""
+    return max(-1e30, torch.finfo(dtype).min / 2)
+
+
 class Block(NamedTuple):
     """Operands are (batch, heads, length, width). `kept` draws a dropout's scaled mask."""
 

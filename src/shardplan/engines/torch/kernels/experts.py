@@ -1,6 +1,7 @@
 """A mixture of experts that drops no token. `shards/rows.py` says which rows a device has."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +13,16 @@ from shardplan.engines.torch.shards.rows import Mixture
 from shardplan.layout.layout import Layout
 
 _ALIGNED_ELEMENTS = 8  # torch's grouped matmul needs rows of whole 16-byte words
+_SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
+}
 
 
 def _router(local: Local, logits: Tensor) -> tuple[Tensor, Tensor]:
     info, exact, logits = local.info, local.call.exact, logits.to(wide(logits))
-    scores = logits.softmax(-1) if info.scoring == "softmax" else logits.sigmoid()
+    scores = _SCORINGS[info.scoring](logits)
     ranked = scores.detach()
     if "groups" in exact:
         bias, groups, kept, counted = exact["groups"]
@@ -24,7 +30,11 @@ def _router(local: Local, logits: Tensor) -> tuple[Tensor, Tensor]:
         best = ranked.topk(counted).values.sum(-1).topk(kept).indices
         hidden = torch.ones_like(ranked[..., 0], dtype=torch.bool).scatter_(-1, best, False)
         ranked = ranked.masked_fill(hidden[..., None], -math.inf).flatten(-2)
-    weights = scores.gather(-1, choices := ranked.topk(info.k).indices)
+    if "chosen" in exact:
+        choices = local.context.part(exact["chosen"], local.outputs[1])
+    else:
+        choices = ranked.topk(info.k).indices
+    weights = scores.gather(-1, choices)
     if info.normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + exact.get("epsilon", 0))
     return weights * exact.get("scale", 1), choices
@@ -46,7 +56,10 @@ def _dispatch(local: Local, x: Tensor, weights: Tensor, choices: Tensor) -> tupl
     (layout,) = info.rule.output_layouts(0, [local.strategy])
     experts, places = context.mixtures[chosen].rows(layout)
     rows = x.flatten(0, -2).index_select(0, places // choices.shape[-1])
-    return rows, weights.flatten().index_select(0, places), experts
+    weights = weights.flatten().index_select(0, places)
+    if local.call.exact.get("weighs_inputs"):
+        return rows * weights[:, None].to(rows.dtype), weights, experts
+    return rows, weights, experts
 
 
 def _combine(local: Local, rows: Tensor, weights: Tensor, _: Tensor) -> Tensor:
@@ -54,7 +67,8 @@ def _combine(local: Local, rows: Tensor, weights: Tensor, _: Tensor) -> Tensor:
     (*tokens, hidden), k = local.shape, local.info.k
     mixture = local.context.mixtures[local.call.inputs[2].inputs[2]]
     by_token = rows.new_zeros(math.prod(tokens) * k, hidden)
-    weighted = rows * weights[:, None].to(rows.dtype)
+    is_weighted = local.call.exact.get("weighs_inputs")
+    weighted = rows if is_weighted else rows * weights[:, None].to(rows.dtype)
     by_token.index_put_((mixture.rows(_layout(local, 0)).places,), weighted)
     return by_token.view(*tokens, k, hidden).sum(-2)
 

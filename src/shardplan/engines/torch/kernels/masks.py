@@ -43,7 +43,13 @@ def _visible(local: Local, rows: np.ndarray, keys: np.ndarray) -> Tensor:
     last, columns = local.tensor(rows + length - queries)[:, None], local.tensor(keys)
     if not local.info.causal:
         return torch.ones_like(columns <= last)
-    return (columns <= last) & (columns > last - (local.info.window or length))
+    reach = local.info.window or length
+    first = last - last % reach if local.info.chunked else last - reach + 1
+    return (columns <= last) & (columns >= first)
+
+
+def _flags(local: Local) -> tuple[bool, int | None, bool]:
+    return local.info.causal, local.info.window, local.info.chunked
 
 
 def _reads_a_mask(local: Local) -> bool:
@@ -69,14 +75,27 @@ def follows_flags(local: Local) -> bool:
                 return False
         return True
 
-    key = (mask, local.info.causal, local.info.window, *(each.tobytes() for each in scores))
+    key = (mask, *_flags(local), *(each.tobytes() for each in scores))
     return not mask or local.context.holds_now(key, is_its_pattern)
 
 
-def _additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a mask as what it adds to scores of this type."""
     if mask.dtype == torch.bool:
         return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -math.inf)
-    return mask if mask.dtype == dtype else mask.clamp(min=torch.finfo(dtype).min).to(dtype)
+    least = torch.finfo(dtype).min
+    return (mask.clamp(min=least) if torch.finfo(mask.dtype).min < least else mask).to(dtype)
+
+
+def marked(picked: Tensor, keys: int) -> Tensor:
+    """Turn lists of picked keys, in which -1 picks none, into a mask over so many keys."""
+    mask = picked.new_zeros((*picked.shape[:-1], keys + 1), dtype=torch.bool)
+    return mask.scatter_(-1, picked.long() + 1, True)[..., 1:]
+
+
+def part_of(context: Context, mask: Value, scores: Share, dtype: torch.dtype) -> Tensor:
+    """Return what a mask adds to some scores."""
+    return additive(context.part(mask, _mask_share(mask, scores)), dtype)
 
 
 def bias(local: Local, scores: Share, dtype: torch.dtype, given: Tensor | None = None) -> Tensor:
@@ -84,20 +103,23 @@ def bias(local: Local, scores: Share, dtype: torch.dtype, given: Tensor | None =
     info, context, mask = local.info, local.context, local.call.exact.get("mask")
     where = (dtype, *(each.tobytes() for each in scores))
 
-    def part_of(value: Value) -> Tensor:
-        return _additive(context.part(value, _mask_share(value, scores)), dtype)
-
     def by_flags() -> Tensor:
-        return _additive(_visible(local, *scores[2:]), dtype)
+        return additive(_visible(local, *scores[2:]), dtype)
 
-    pattern = ("flags", info.causal, info.window, *_lengths(local), where)
+    pattern = ("flags", *_flags(local), *_lengths(local), where)
     if _reads_a_mask(local):
-        added = part_of(local.call.inputs[3]) if given is None else _additive(given, dtype)
+        added = (
+            part_of(context, local.call.inputs[3], scores, dtype)
+            if given is None
+            else additive(given, dtype)
+        )
         total = added + context.once(pattern, by_flags) if info.causal and not mask else added
     elif follows_flags(local):
         total = context.once(pattern, by_flags)
     else:
-        total = context.once((mask, where), lambda: part_of(local.call.exact["mask"]))
+        total = context.once(
+            (mask, where), lambda: part_of(context, local.call.exact["mask"], scores, dtype)
+        )
     return total[(None,) * (4 - total.dim())]
 
 

@@ -13,6 +13,12 @@ def _matmul(local: Local, a: Tensor, b: Tensor) -> Tensor:
     return (a.mT if local.info.transpose_a else a) @ (b.mT if local.info.transpose_b else b)
 
 
+def _block_matmul(local: Local, x: Tensor, weight: Tensor) -> Tensor:
+    blocks = x.shape[-1] // weight.shape[1]
+    operands = x.unflatten(-1, (blocks, -1)), weight.unflatten(0, (blocks, -1))
+    return torch.einsum("...bk,bnk->...bn", *operands).flatten(-2)
+
+
 def _convolution(local: Local, x: Tensor, weight: Tensor) -> Tensor:
     info, is_transposed = local.info, local.info.type == "ConvTranspose"
     more = [each for before, after in info.padding[::-1] for each in (0, after - before)]
@@ -47,5 +53,6 @@ KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
     **dict.fromkeys(("MaxPool", "AvgPool"), _pool),
     **dict.fromkeys(("AdaptiveMaxPool", "AdaptiveAvgPool"), _adaptive_pool),
+    "BlockMatMul": _block_matmul,
     "Einsum": lambda local, *operands: torch.einsum(local.info.equation, *operands),
 }

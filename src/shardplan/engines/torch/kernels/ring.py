@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardplan.cost.rings import query_axes, query_dimension, swaps_halves
 from shardplan.engines.torch.kernels import masks
-from shardplan.engines.torch.kernels.blocks import Block
+from shardplan.engines.torch.kernels.blocks import Block, hidden_score
 from shardplan.engines.torch.shards.flights import Collective, InFlight, Transfer
 from shardplan.engines.torch.shards.local import Local, wide
 from shardplan.layout.shares import as_slice, positions
@@ -105,9 +105,11 @@ class _Ring:
         if not (self._follows_flags and self._local.info.causal):
             return "all" if self._follows_flags else "some"
         window = self._local.info.window or np.inf
-        if keys[0] > rows[-1] or keys[-1] <= rows[0] - window:
+        ends = rows[[0, -1]]
+        firsts = ends - (ends % window if self._local.info.chunked else window - 1)  # keys seen
+        if keys[0] > rows[-1] or keys[-1] < firsts[0]:
             return "none"
-        if rows[-1] - keys[0] >= window:
+        if keys[0] < firsts[1]:
             return "some"
         if keys[-1] <= rows[0]:
             return "all"
@@ -117,11 +119,6 @@ class _Ring:
         local, dropout = self._local, self._local.info.dropout
         with local.context.random(local.call, (self._ranks.shard_number(local.strategy), block)):
             return torch.rand_like(shares).ge(dropout).to(shares.dtype).div(1 - dropout)
-
-
-def hidden_score(dtype: torch.dtype) -> float:
-    """It is finite, since kernels differ in what they give for a row of infinities."""
-    return max(-1e30, torch.finfo(dtype).min / 2)
 
 
 class _RingAttention(torch.autograd.Function):

@@ -54,19 +54,27 @@ def self_attention(part: SelfAttention, add: Modules, name: str, x: Tensor) -> A
 def _prepared(part: SelfAttention, add: Modules, name: str, letter: str, x: Tensor) -> Any:
     """Add what comes between a projection and the attention."""
     heads = x.shape[-1] // part.width
-    if part.qk_norm and letter != "v":
+
+    def normed(y: Tensor) -> Any:
+        if not part.qk_norm or letter == "v":
+            return y
         module = f"{name}.{part.norm_names[letter == 'k']}"
-        x = add.norm(module, x, part.qk_norm, 1 if part.norm_spans_heads else heads)
+        return add.norm(module, y, part.qk_norm, 1 if part.norm_spans_heads else heads)
+
+    x = x if part.norm_follows_rotation else normed(x)
     if part.clip is not None:
         x = add.op("Clip", f"{name}.{letter}_clip", x, min=-part.clip, max=part.clip)
     if letter == "v":
         return add.norm(f"{name}.v_norm", x, part.value_norm, heads) if part.value_norm else x
     if part.rotated in (None, part.width):
-        return add.op(
-            "RotaryEmbedding", f"{name}.{letter}_rotary", x, heads=heads, scaled=part.yarn
-        )
-    rotation = {"heads": heads, "rotated": part.rotated, "leading": True}
-    return add.op("PartialRotary", f"{name}.{letter}_rotary", x, **rotation) if part.rotated else x
+        x = add.op("RotaryEmbedding", f"{name}.{letter}_rotary", x, heads=heads, scaled=part.yarn)
+    elif part.rotated:
+        rotation = {"heads": heads, "rotated": part.rotated, "leading": True}
+        x = add.op("PartialRotary", f"{name}.{letter}_rotary", x, **rotation)
+    if part.tempered and letter == "q":
+        factors = add.graph.constant(f"{name}.temperatures", (1, x.shape[1], 1))
+        x = add.op("Mul", f"{name}.temper", x, factors)
+    return normed(x) if part.norm_follows_rotation else x
 
 
 def latent_attention(part: LatentAttention, add: Modules, name: str, x: Tensor) -> Any:

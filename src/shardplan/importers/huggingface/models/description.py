@@ -33,6 +33,8 @@ class SelfAttention:
     yarn: bool = False  # the rotation also scales
     qk_norm: Norm | None = None
     norm_spans_heads: bool = False
+    norm_follows_rotation: bool = False
+    tempered: bool = False  # queries are scaled by a factor that grows with their position
     norm_names: tuple[str, str] = ("q_norm", "k_norm")
     value_norm: Norm | None = None
     keys_are_values: bool = False  # one projection gives both

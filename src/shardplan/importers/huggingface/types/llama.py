@@ -182,7 +182,6 @@ class Llama4Text(Mixture):
     """`model_type: llama4_text`. Layers with positions see only their own chunk."""
 
     usual_experts: ClassVar[int] = 16
-    ignored: ClassVar[list[str]] = ["attn_temperature_tuning"]
 
     num_key_value_heads: Size | None = 8
     head_dim: Size | None = 128
@@ -196,6 +195,7 @@ class Llama4Text(Mixture):
     no_rope_layers: list[int] | None = None  # a layer with 1 here does have positions
     no_rope_layer_interval: Size = 4
     attention_chunk_size: Size | None = 8192
+    attn_temperature_tuning: bool | int = True
 
     def layer(self, number: int) -> Layer:
         mixer, mlp = super().layer(number).blocks
@@ -210,9 +210,11 @@ class Llama4Text(Mixture):
             types = {"full_attention": False, "chunked_attention": True}
             is_chunked = kind_of(layer, "layer_types", self.layer_types, types)
         chunk = self.attention_chunk_size if is_chunked else None
-        norm = replace(self.norm(), has_weight=False) if self.use_qk_norm and is_rotated else None
-        rotated, own = None if is_rotated else 0, self.attention(layer)
-        return replace(own, window=chunk, chunked=bool(chunk), rotated=rotated, qk_norm=norm)
+        norm = replace(self.norm(), has_weight=False) if self.use_qk_norm else None
+        own = replace(self.attention(layer), window=chunk, chunked=bool(chunk))
+        if is_rotated:
+            return replace(own, rotated=None, qk_norm=norm, norm_follows_rotation=True)
+        return replace(own, rotated=0, tempered=bool(self.attn_temperature_tuning))
 
     def slides(self, layer: int) -> bool:
         return False

@@ -1,4 +1,4 @@
-"""The operator that each opaque call becomes, with its heads packed."""
+"""The operator that each opaque or stated call becomes, with its heads packed."""
 
 import json
 from typing import Any
@@ -7,13 +7,19 @@ from shardplan.importers.tracing.building import reshape, transpose
 from shardplan.importers.tracing.rewrites.attention import HEADS_FIRST
 from shardplan.importers.tracing.rewrites.matching import expect, made_from
 from shardplan.importers.tracing.rewrites.views import uncast
-from shardplan.importers.tracing.translation import UnsupportedError
-from shardplan.importers.tracing.values import Origin, Specs, Value, op, rebuilt
-
-OPAQUE = "shardplan.opaque"
+from shardplan.importers.tracing.translation import Handlers, UnsupportedError
+from shardplan.importers.tracing.values import Origin, Specs, Value, op, rebuilt, results
 
 
-def from_opaque_call(out: Specs, operands: list[Value], text: str) -> Value:
+def _from_stated_call(
+    out: Specs, operands: list[Value], tensors: list[Value], text: str
+) -> tuple[Value, ...]:
+    call = json.loads(text)
+    exact = call["exact"] | dict(zip(call["names"], tensors, strict=True))
+    return results(call["type"], *operands, exact=exact, **call["attributes"])
+
+
+def _from_opaque_call(out: Specs, operands: list[Value], text: str) -> Value:
     """The call's own function and settings stay with the operator, which is run by them."""
     call = json.loads(text)
     named = dict(zip(call["names"], operands, strict=True))
@@ -79,4 +85,8 @@ _BUILDERS: dict[str, Any] = {
     "Mamba2": _scan,
     "Attention": _attention,
     "PlaceImages": _images,
+}
+OWN_HANDLERS: Handlers = {
+    "shardplan.opaque": _from_opaque_call,
+    "shardplan.stated": _from_stated_call,
 }

@@ -1,17 +1,20 @@
 """While a model is traced, opaque calls stand in for the functions that kernels can replace.
 
 transformers marks those functions as such. Traced as they are written, a recurrence would be a loop
-of thousands of operators, and attention with sinks would keep all its scores.
+of thousands of operators, and attention with sinks would keep all its scores. Parts of a few models
+that have no such mark are restated as operators too.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
+from shardplan.importers.torch.kernels import deepseek, llama4
 from shardplan.importers.torch.kernels.opaque import opaque
 
 # With any of these, a call carries a state on or keeps packed sequences apart, and stays as it is.
@@ -61,21 +64,45 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 }
 
 
+# By model type, and then by a name in its file. Each gives None for a call that it leaves.
+_RESTATED: dict[str, dict[str, Any]] = deepseek.RESTATED | llama4.RESTATED
+
+
 @contextmanager
-def kernels_swapped(module: nn.Module) -> Iterator[None]:
+def kernels_swapped(module: nn.Module, *, has_fixed_sizes: bool) -> Iterator[None]:
     """Swap them in every file of transformers that some part of the module comes from."""
     paths = {kind.__module__ for part in module.modules() for kind in type(part).__mro__}
     with ExitStack() as swaps:
         for path in (each for each in paths if each.startswith("transformers.models.")):
-            names = vars(sys.modules[path])
-            for name in names.keys() & _STAND_INS:
-                if name != "eager_attention_forward" or path.endswith(_WITH_OWN_ATTENTION):
-                    swaps.callback(names.__setitem__, name, original := names[name])
-                    names[name] = partial(_swapped, original, path, name)
+            file = sys.modules[path]
+            stand_ins = {
+                name: partial(_if_plain, f"{path}:{name}", _STAND_INS[name])
+                for name in vars(file).keys() & _STAND_INS
+                if name != "eager_attention_forward" or path.endswith(_WITH_OWN_ATTENTION)
+            }
+            if has_fixed_sizes:
+                stand_ins |= _RESTATED.get(path.rpartition(".modeling_")[2], {})
+            for dotted, stand_in in stand_ins.items():
+                kind, _, name = dotted.rpartition(".")
+                owner = getattr(file, kind) if kind else file
+                swaps.callback(setattr, owner, name, original := getattr(owner, name))
+                setattr(owner, name, _swapped(original, stand_in))
         yield
 
 
-def _swapped(original: Any, path: str, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+def _if_plain(name: str, stand_in: Any, /, *arguments: Any, **keywords: Any) -> Any:
     is_plain = all(keywords.get(key) is None or keywords[key] is False for key in _BEYOND)
-    made = _STAND_INS[name](f"{path}:{name}", *arguments, **keywords) if is_plain else None
-    return original(*arguments, **keywords) if made is None else made
+    return stand_in(name, *arguments, **keywords) if is_plain else None
+
+
+def _swapped(original: Any, stand_in: Any) -> Any:
+    if hasattr(original, "get_interface"):  # the table of attention functions
+        return SimpleNamespace(
+            get_interface=lambda *names: _swapped(original.get_interface(*names), stand_in)
+        )
+
+    def swapped(*arguments: Any, **keywords: Any) -> Any:
+        made = stand_in(*arguments, **keywords)
+        return original(*arguments, **keywords) if made is None else made
+
+    return swapped

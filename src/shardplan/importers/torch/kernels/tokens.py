@@ -5,7 +5,7 @@ Operators on such tokens keep their roles, and the solver has no views to decide
 
 import math
 
-from shardplan.importers.tracing.building import cast, reshape, sliced
+from shardplan.importers.tracing.building import cast, concat, reshape, sliced
 from shardplan.importers.tracing.rewrites.matching import expect, made_from
 from shardplan.importers.tracing.rewrites.views import scalar_of, uncast
 from shardplan.importers.tracing.values import Origin, Value, rebuilt, rewrites
@@ -34,6 +34,16 @@ def _was_never_flat(value: Value) -> Value | None:
         expect(every.shape[:2] == tokens and every.shape[3] == value.shape[2])
         return sliced(_by_token(every, tokens, _MOST_OPERATORS), 2, start, start + value.shape[2])
     return None if x.type in ("Reshape", "Split") else _by_token(x, tokens, _MOST_OPERATORS)
+
+
+@rewrites("Reshape", only="torch")
+def _is_copies_side_by_side(value: Value) -> Value | None:
+    """Several residual streams all start as the embedding."""
+    (copies,) = value.inputs
+    (x,) = made_from(copies, "BroadcastTo")
+    expect(copies.rank == 4 and x.shape == (*copies.shape[:2], 1, copies.shape[3]))
+    expect(value.rank == 3 and value.shape[:2] == x.shape[:2] and x.origin == Origin.LIVE)
+    return concat([reshape(x, (*x.shape[:2], x.shape[3]))] * copies.shape[2], 2)
 
 
 def _by_token(x: Value, tokens: Shape, most: int) -> Value:

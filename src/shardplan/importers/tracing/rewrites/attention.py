@@ -88,7 +88,7 @@ def _before_repeating(x: Value) -> Value:
 def _reads_no_dense_mask(value: Value) -> Value | None:
     """A causal mask becomes a flag. Only one that holds something learned is still read."""
     *operands, mask = value.inputs
-    if len(operands) < 3 or value.info.heads or value.info.sinks:
+    if len(operands) < 3 or value.info.heads or value.info.sinks or value.info.selected:
         return None
     if unbroadcast(mask) is not mask:
         return rebuilt(value, *operands, unbroadcast(mask))
@@ -118,9 +118,12 @@ def _pattern(mask: Value, queries: int, keys: int) -> dict[str, Any] | None:
         return {} if mask.dtype == "bool" or not entries.any() else None
     visible = np.broadcast_to(visible, (2, len(rows), keys))
     behind, reach = rows + keys - queries - columns, int(visible[0, -1].sum())
-    if not (visible == ((behind >= 0) & (behind < reach))).all():
-        return None
-    return {"causal": True, "window": reach if reach < keys else None}
+    if (visible == ((behind >= 0) & (behind < reach))).all():
+        return {"causal": True, "window": reach if reach < keys else None}
+    chunk = int(np.gcd.reduce(visible[0].argmax(-1)))  # each row's first key starts a chunk
+    if chunk and (visible == ((behind >= 0) & (behind <= (behind + columns) % chunk))).all():
+        return {"causal": True, "window": chunk, "chunked": True}
+    return None
 
 
 @rewrites("Attention")
@@ -150,6 +153,9 @@ def _packed(x: Value, heads_first: bool) -> Value | None:
     if x.type in ("Reshape", "Split") and not heads_first:
         view = reshape(x, (*x.shape[:2], x.shape[2] * x.shape[3]))
         return None if view.inputs == (x,) else view
+    if x.type == "Mul" and not heads_first and [y.shape[2:] for y in x.inputs[1:]] == [(1, 1)]:
+        inner, factors = packed(x.inputs[0], heads_first=False), x.inputs[1]  # one for each token
+        return inner and rebuilt(x, inner, reshape(factors, factors.shape[:3]))
     by_head = x.type in ("RMSNorm", "LayerNorm") or (x.type == "RotaryEmbedding" and heads_first)
     if not by_head and x.type != "Cast" and scalar_of(x) is None:
         return None

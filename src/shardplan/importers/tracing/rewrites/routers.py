@@ -32,24 +32,39 @@ def _router(weights: Value, choices: Value, tokens: Shape) -> tuple[Value, ...]:
         if total.type == "Add" and (epsilon := scalar_of(total)) is not None:
             exact["epsilon"], total = epsilon, total.inputs[0]
         expect(made_from(total, "ReduceSum") == (weights,) and reduced_axes(total) == {1})
-    ranked = _ranked(choices)
     if weights.call is choices.call:
-        scores, scoring = uncast(ranked), "softmax"
+        scores, scoring = uncast(_ranked(choices)), "softmax"
         (logits,) = made_from(scores, "Softmax")
         expect(scores.info.axis in (1, -1))
     elif weights.type == "Softmax":  # of the best alone, which is all of theirs, normalised
         expect(weights.inputs[0].call is choices.call and weights.info.axis in (1, -1))
-        logits, scoring, normalize = ranked, "softmax", True
+        logits, scoring, normalize = _ranked(choices), "softmax", True
     else:
-        (scores, chosen), scoring = made_from(weights, "GatherElements", 2), "sigmoid"
+        scores, chosen = made_from(weights, "GatherElements", 2)
         expect(chosen is choices and weights.info.axis in (1, -1))
-        (logits,), exact["groups"] = made_from(scores, "Sigmoid"), _groups(ranked, scores)
+        logits, scoring = _scored(scores)
+        if choices.origin == Origin.INDICES:  # a table has each token's experts
+            exact["chosen"] = reshape(choices, (*tokens, choices.shape[1]))
+        else:
+            exact["groups"] = _groups(_ranked(choices), scores)
     logits = _unflattened(uncast(logits), tokens)
     routing = results(
         "Router", logits, k=choices.shape[1], scoring=scoring, normalize=normalize, exact=exact
     )
     name_calls(routing, (choices.call and choices.call.scope) or "")
     return routing
+
+
+def _scored(scores: Value) -> tuple[Value, str]:
+    """Return the logits of scores that each depend on one alone, and the scoring's name."""
+    if scores.type == "Sigmoid":
+        return scores.inputs[0], "sigmoid"
+    (softplus,) = made_from(scores, "Sqrt")
+    expect(
+        softplus.type == "Softplus"
+        and not (softplus.call and softplus.call.exact["aten"].arguments)
+    )
+    return softplus.inputs[0], "sqrtsoftplus"
 
 
 def _ranked(best: Value) -> Value:
