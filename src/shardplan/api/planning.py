@@ -7,12 +7,13 @@ from typing import Any, Unpack, get_type_hints
 
 from shardplan.api.plan import Plan
 from shardplan.engines.registry import find_engine
-from shardplan.errors import suggest
+from shardplan.errors import NoPlanFitsError, suggest
 from shardplan.graph.chain import Model, as_graph
 from shardplan.hardware.cluster import Cluster
 from shardplan.planner.estimate import estimated
 from shardplan.planner.preparation import tables_for
 from shardplan.planner.solving import solved
+from shardplan.planner.variants import with_offloading_advice
 from shardplan.request.checking import estimate_request, plan_request
 from shardplan.request.engine import Engine
 from shardplan.request.options import EstimateOptions, PlanOptions, StepOptions
@@ -38,7 +39,11 @@ def plan(
     _check_keywords("plan", options, PlanOptions)
     report, graph = checked_progress(progress), as_graph(graph)
     request = plan_request(graph, cluster, _target(options), options)
-    return Plan._of(*solved(tables_for(graph, cluster, request), started, report))
+    tables = tables_for(graph, cluster, request)
+    try:
+        return Plan._of(*solved(tables, started, report))
+    except NoPlanFitsError as error:
+        raise with_offloading_advice(error, tables) from None
 
 
 def estimate(graph: Model, cluster: Cluster, **options: Unpack[EstimateOptions]) -> Plan:

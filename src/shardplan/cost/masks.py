@@ -108,7 +108,7 @@ class Masks:
         if mask.recompute:
             fixed["layer"] = np.array([MODES.index(mask.recompute)])
         if mask.recompute or mask.is_recipe:
-            fixed["loss"] = np.array([0])
+            fixed["loss"] = np.array([int(self.pricing.step.profile.chunks_loss)])
         return Masked(self, mask, list(map(fixed.get, self.pricing.step.nodes.keys, kept)))
 
     def _options(self, splitting: Splitting | None, zero: int | None) -> list[Indices] | None:

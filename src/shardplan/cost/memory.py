@@ -13,16 +13,20 @@ from shardplan.layout.layout import PARTIAL, at_end
 from shardplan.request.precision import MATMUL_FORMATS, Storage
 from shardplan.solver.problem import Table
 from shardplan.step.kinds import Copy, TensorKind
-from shardplan.step.lifetimes import Holding
+from shardplan.step.lifetimes import Content, Holding
 from shardplan.step.step import Step
+
+_OFFLOADED = ("state", "gradient", "accumulated", "landed")
 
 
 def held_bytes(options: Options, tensor: TensorOptions, holding: Holding) -> Table:
     """With all of the buffer held, whatever the holding's `shares`."""
-    copy, content, _, copied_from, _ = holding
+    copy, content, _, copied_from, *_ = holding
     storage = tensor.kind.storage
     if content == "staged":
         return _staged_bytes(tensor, copy)
+    if storage and storage.state_on_host and copy == "source" and content in _OFFLOADED:
+        return _offloaded_bytes(tensor, content, storage)
     if storage and content != "value" and options.step.engine.updates_one_tensor:
         return _one_tensor_optimizer_bytes(tensor, holding, storage)
     if storage and copy == "source":
@@ -31,7 +35,9 @@ def held_bytes(options: Options, tensor: TensorOptions, holding: Holding) -> Tab
         if copied_from is None:
             return tensor.gradient_bytes(copy)
         is_moved = tensor.gradient_buffers(copied_from)[:, None] != tensor.gradient_buffers(copy)
-        return np.where(is_moved, tensor.gradient_bytes(copy), 0.0)
+        return np.where(
+            is_moved | _is_made_apart(options.step, tensor.kind), tensor.gradient_bytes(copy), 0.0
+        )
     if copy == "held" and (narrow := _kept_format(options.step, tensor.kind)):
         size = np.ceil(tensor.elements(copy) * MATMUL_FORMATS[narrow])
         rows = () if copied_from is None else (len(tensor.numbers(copied_from)),)
@@ -42,8 +48,31 @@ def held_bytes(options: Options, tensor: TensorOptions, holding: Holding) -> Tab
     if copied_from is None:  # every micro-batch's part of a cache stays on the device
         return size * options.step.micro_batches if tensor.kind.cache else size
     has_another_type = bool(storage and not quantized and storage.weights != tensor.kind.dtype)
-    is_cast = has_another_type and copied_from == "source"
-    return size * (is_cast | (tensor.redistribution("forward", copied_from, copy).ns() > 0))
+    is_made = (
+        has_another_type or bool(storage and storage.weights_on_host)
+    ) and copied_from == "source"
+    return size * (is_made | (tensor.redistribution("forward", copied_from, copy).ns() > 0))
+
+
+def _is_made_apart(step: Step, parameter: TensorKind) -> bool:
+    """Whether a gradient needs a buffer on its way, even where the layouts agree."""
+    is_added = step.micro_batches > 1 or len(parameter.readers) > 1
+    is_offloaded = bool(parameter.storage and parameter.storage.state_on_host)
+    return is_offloaded or (step.engine.allocates_gradients_late and is_added)
+
+
+def _offloaded_bytes(parameter: TensorOptions, content: Content, storage: Storage) -> Table:
+    """With the optimiser in main memory, only a gradient that is still to be reduced stays."""
+    elements = parameter.elements("source", gradient=True)
+    master_bytes = element_bytes(storage.master_weights)
+    if content == "landed":
+        return elements * master_bytes
+    if content == "state":  # with no master copy, the optimiser still needs the weights there
+        has_weights = storage.master or storage.weights_on_host
+        return np.ceil(elements * (storage.state_bytes + (0 if has_weights else master_bytes)))
+    buffers = parameter.gradient_buffers("source")
+    is_unreduced = buffers != parameter.numbers("source", gradient=True)
+    return np.asarray(parameter.gradients.shard_bytes[buffers] * is_unreduced)
 
 
 def _staged_bytes(tensor: TensorOptions, copy: Copy) -> Table:
@@ -77,17 +106,19 @@ def _stored_bytes(
 ) -> Table:
     """What a parameter holds for the whole step: its weights, its state or its gradient."""
     if holding.content == "value":
-        size = parameter.elements("source") * storage.weight_bytes
+        size = parameter.elements("source") * (storage.weight_bytes + storage.reference_bytes)
         if slices := storage.slices:
             ways = parameter.values.pieces[parameter.numbers("source")][:, slices.dimension]
             size = size * slices.padding(slices.features / ways)
         return np.asarray(np.ceil(size))
     if holding.content == "widened":
         master_bytes = element_bytes(storage.master_weights)
-        is_narrow = storage.gradient_bytes < master_bytes
+        is_narrow = storage.gradient_bytes < master_bytes and options.step.engine.widens_gradients
         return parameter.elements("source", gradient=True) * master_bytes * is_narrow
     if holding.content == "state":
-        return parameter.elements("source", gradient=True) * storage.state_bytes
+        return np.ceil(parameter.elements("source", gradient=True) * storage.state_bytes)
+    if holding.content == "accumulated" and options.step.micro_batches == 1:
+        return np.zeros(len(parameter.stored))
     stages = options.collective_costs.cluster.devices // options.mesh.devices
     buffers = options.step.engine.gradient_buffer_bytes(storage, parameter.stored, stages)
     buffer_bytes = parameter.elements("source", gradient=True) * buffers
@@ -114,7 +145,7 @@ def _one_tensor_optimizer_bytes(
     if holding.content == "state":  # with no master copy, that tensor is extra if it lies otherwise
         is_extra = parameter.numbers(copy) != parameter.numbers(copy, gradient=True)
         extra_bytes = 0 if storage.master else is_extra * master_bytes
-        return np.asarray(elements * (storage.state_bytes + extra_bytes))
+        return np.asarray(np.ceil(elements * (storage.state_bytes + extra_bytes)))
     if holding.content == "cast":
         return elements * master_bytes * (storage.master_weights != dtype)
     if holding.content == "sent":

@@ -109,6 +109,8 @@ class OperatorPrices:
         self._operator, self._options, self._profile = operator, options, profile
         self._collective_costs, self._device = collective_costs, collective_costs.cluster.device
         self.compute_ns = self._kernels_ns(again=False)
+        if operator.in_reference:
+            self.compute_ns = self.compute_ns + self.forward_ns
 
     def total_ns(self) -> Table:
         """Its kernels, and its collectives."""

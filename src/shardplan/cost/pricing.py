@@ -8,6 +8,7 @@ Infinity forbids an entry. A stage's time is the sum of the chosen entries, from
 - each operator, whose key is its kind's number, and the `Extra` work that a switch gives it;
 - each `Edge` between two copies of a tensor, where a reader's copy is called a `Port`;
 - each parameter's update (`source`), and each sum of several readers' gradients (`shared`);
+- each tensor's traffic with main memory (`host`), and each matrix that its update takes `whole`;
 - each activation that a stage has `sent` or `received`, and each parameter `tied` across stages.
 
 Traffic counts whole, except what `overlap.py` lets hide behind compute.
@@ -20,11 +21,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan.cost.engine_masks import runnable_pairs
-from shardplan.cost.memory import held_bytes, looked_up_elements, summed_gradient_bytes
+from shardplan.cost.memory import held_bytes
 from shardplan.cost.operator_prices import OperatorPrices, kernel_ns
 from shardplan.cost.options import Options
 from shardplan.cost.overlap import Overlap
 from shardplan.cost.tensor_options import TensorOptions
+from shardplan.cost.updates import host_traffic_ns, update_ns, whole_matrix_gather
 from shardplan.hardware.kernels import Amount, Kernel
 from shardplan.layout.resharding import CollectiveCosts
 from shardplan.solver.problem import Table
@@ -32,15 +34,18 @@ from shardplan.step.keys import (
     Blocking,
     Boundary,
     CostKey,
+    EngineBuffers,
     Extra,
     OnTensor,
     Overlapped,
     Statistics,
     UseKey,
+    Workspace,
+    is_on_host,
 )
 from shardplan.step.kinds import Edge
-from shardplan.step.lifetimes import only_in
-from shardplan.step.operator_work import kept_bytes
+from shardplan.step.lifetimes import Holding, only_in
+from shardplan.step.operator_work import kept_bytes, workspace_bytes
 from shardplan.units import NS_PER_SECOND
 
 
@@ -88,20 +93,42 @@ class Pricing:
         return self._costs[key]
 
     def use(self, key: UseKey) -> Table:
-        """A table of memory."""
+        """A table of a device's memory."""
+        size = self._size(key)
+        return np.zeros_like(size) if is_on_host(key) else size
+
+    def host_use(self, key: UseKey) -> Table:
+        """A table of one device's part of main memory."""
+        size = self._size(key)
+        return size if is_on_host(key) else np.zeros_like(size)
+
+    def _size(self, key: UseKey) -> Table:
         if key not in self._uses:
-            shares = key.shares if isinstance(key, Statistics) else key.part.shares
-            if isinstance(key, Statistics):
-                operator = self.step.kinds.operators[key.operator]
-                shard = self.options.operators[key.operator].shard
-                whole = np.asarray(kept_bytes(operator, shard, self.step.profile))
-            elif shares:  # holdings that differ only in their kind and shares have one size
-                whole = self.use(OnTensor(key.tensor, key.part._replace(kind="weights", shares=())))
-            else:
-                tensor = self.options.tensors[key.tensor]
-                whole = held_bytes(self.options, tensor, key.part)
-            self._uses[key] = np.ceil(whole[..., None] * shares) if shares else whole
+            self._uses[key] = self._held(key) if isinstance(key, OnTensor) else self._own(key)
         return self._uses[key]
+
+    def _held(self, key: OnTensor[Holding]) -> Table:
+        if not (shares := key.part.shares):
+            return held_bytes(self.options, self.options.tensors[key.tensor], key.part)
+        # Holdings that differ only in their kind and shares have one size.
+        whole = self._size(OnTensor(key.tensor, key.part._replace(kind="weights", shares=())))
+        return np.asarray(np.ceil(whole[..., None] * shares))
+
+    def _own(self, key: Statistics | Workspace | EngineBuffers) -> Table:
+        """What an operator or the engine holds, besides any tensor."""
+        step = self.step
+        number = step.kinds.of_operator[-1] if isinstance(key, EngineBuffers) else key.operator
+        operator, options = step.kinds.operators[number], self.options.operators[number]
+        if isinstance(key, Statistics):
+            whole = np.asarray(kept_bytes(operator, options.shard, step.profile))
+            return np.ceil(whole[..., None] * key.shares) if key.shares else whole
+        if isinstance(key, Workspace):
+            backward = key.when == "backward"
+            size = workspace_bytes(operator, options.shard, step.profile, backward=backward)
+        else:
+            buffers = step.engine.buffers(step.graph, step.storages, self.options.mesh.devices)
+            size = getattr(buffers, key.when)
+        return np.asarray(np.ceil(size * np.ones(len(options.strategies))))
 
     def _cost(self, key: CostKey) -> Cost:
         if isinstance(key, int):
@@ -121,7 +148,12 @@ class Pricing:
             return self._tied_cost(tensor)
         if key.part == "shared":
             return self._sum_of_gradients_cost(tensor)
-        return self._update_cost(tensor)
+        if key.part == "host":
+            return Cost(*host_traffic_ns(self.options, tensor))
+        if key.part == "whole":
+            ns = whole_matrix_gather(self.options, tensor).ns
+            return Cost(np.zeros_like(ns), ns)
+        return Cost(*update_ns(self.options, tensor))
 
     def _edge_cost(self, kind: int, edge: Edge, may_overlap: bool = True) -> Cost:
         """The redistributions between two copies of a kind of tensor."""
@@ -137,6 +169,8 @@ class Pricing:
             rerun_ns = np.where(modes, times["forward"][..., None], 0.0)
             times = {name: table[..., None] for name, table in times.items()}
             is_runnable = None if is_runnable is None else is_runnable[..., None]
+        if "forward" in times:
+            times["forward"] = times["forward"] * self.step.forward_passes
         if tensor.kind.storage:
             repeated_ns, once_ns = self._overlap.of_parameter(kind, edge, times, rerun_ns)
         else:
@@ -155,26 +189,6 @@ class Pricing:
         if terms < 2:
             return Cost(np.zeros(len(size)))
         return Cost(kernel_ns(self._device, Kernel((terms + 1) * size)))
-
-    def _update_cost(self, parameter: TensorOptions) -> Cost:
-        """The optimiser's memory traffic, and each micro-batch's adding of its gradient to the sum.
-
-        One launch serves all the parameters, so none is charged here.
-        """
-        storage = parameter.kind.storage
-        assert storage
-        state_elements = gradient_elements = parameter.elements("source", gradient=True)
-        if parameter.kind.looked_up:
-            gradient_elements = looked_up_elements(self.options, parameter)
-        is_copied = self.step.engine.updates_one_tensor
-        gradient_bytes = storage.copied_gradient_bytes if is_copied else storage.gradient_bytes
-        updated_elements = gradient_elements if storage.lazy else state_elements
-        moved_bytes = gradient_elements * gradient_bytes + updated_elements * storage.update_bytes
-        adding_ns = np.zeros(len(moved_bytes))
-        if self.step.micro_batches > 1:
-            summed = summed_gradient_bytes(self.options, parameter, storage)
-            adding_ns = kernel_ns(self._device, Kernel(2 * summed, launches=0))
-        return Cost(adding_ns, kernel_ns(self._device, Kernel(moved_bytes, launches=0)))
 
     def _boundary_cost(self, tensor: TensorOptions, side: Boundary) -> Cost:
         """An activation crosses between two stages in the layout that is cheapest for this side."""

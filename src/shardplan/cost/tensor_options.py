@@ -169,7 +169,8 @@ class TensorOptions:
     def gradients(self) -> Resharding:
         """The paths of its gradient."""
         storage = self.kind.storage
-        return self._paths(element_bytes((storage and storage.gradients) or self.kind.dtype))
+        dtype = None if self._step.engine.sends_narrow_gradients else storage and storage.gradients
+        return self._paths(element_bytes(dtype or self.kind.dtype))
 
     def numbers(self, copy: Copy, *, gradient: bool = False) -> Indices:
         """The number of each option's layout. A tensor's paths all number its layouts alike."""

@@ -11,7 +11,7 @@ import importlib
 from shardplan.errors import unknown
 from shardplan.request.engine import Engine
 
-NAMES = ("torch", "jax", "mindspore", "megatron", "torchtitan", "vllm", "sglang")
+NAMES = ("torch", "jax", "mindspore", "megatron", "torchtitan", "transformers", "vllm", "sglang")
 
 
 def usual_spelling(name: object) -> str:

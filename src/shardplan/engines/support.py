@@ -41,9 +41,9 @@ def check_features(plan: PlanRecord, engine: Engine) -> None:
 
 
 def recipe_engines(*, serving: bool) -> str:
-    """The names of those that are launched with a recipe, for serving or else for training."""
+    """The names of those that are launched with any recipe, for serving or else for training."""
     launched = (each for each in map(find_engine, NAMES) if isinstance(each, RecipeEngine))
-    return either(engine.name for engine in launched if engine.serves == serving)
+    return either(each.name for each in launched if each.serves == serving and not each.fixed_flags)
 
 
 def ringed(plan: PlanRecord) -> list[str]:
@@ -64,6 +64,14 @@ def _check_job(plan: PlanRecord, engine: Engine) -> None:
             f"{engine.title} can't run a plan with a KV cache; export it to"
             f" {recipe_engines(serving=True)}, or plan again with --inference in place of --decode"
             " and its options"
+        )
+    if (offload := plan._context.request.offload) and not engine.offloads:
+        raise ShardplanError(
+            f"{engine.title} can't run a plan with --offload {offload}; plan again without that"
+        )
+    if plan._context.request.objective == "dpo" and not engine.has_reference_model:
+        raise ShardplanError(
+            f"{engine.title} can't run DPO's reference model; plan again with --target transformers"
         )
     quantized = [f"{each.weights} weights" for each in plan._context.storages if each.groups]
     if plan._context.request.fp8_matmuls:

@@ -1,12 +1,12 @@
 """Some number of one kind of device, in nodes joined by a network."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from shardplan.counts import read_count
 from shardplan.errors import ShardplanError
 from shardplan.files import PathLike
 from shardplan.hardware.cluster_file import read_cluster_file
-from shardplan.hardware.device import Device, Link
+from shardplan.hardware.device import Device, Host, Link
 from shardplan.hardware.makers import usual_per_node
 from shardplan.hardware.names import parse_cluster_name
 from shardplan.hardware.presets import PRESETS
@@ -28,12 +28,18 @@ class Cluster:
     per_node: int
     link: Link
     network: Link
+    host: Host = field(default_factory=Host)
 
     def __post_init__(self) -> None:
-        for field in _COUNTS:
-            object.__setattr__(self, field, _checked_count(field, getattr(self, field)))
+        for count in _COUNTS:
+            object.__setattr__(self, count, _checked_count(count, getattr(self, count)))
         if self.network.bytes_per_second <= 0:
             raise ShardplanError("the network's bandwidth is 0; give a rate such as 400Gb/s")
+
+    @property
+    def in_a_node(self) -> int:
+        """How many of its devices one node has."""
+        return min(self.devices, self.per_node)
 
     @classmethod
     def preset(
@@ -55,7 +61,7 @@ class Cluster:
                 f"cluster {name!r} has no device count; write it like {named.preset}:8"
             )
         usual = usual_per_node(preset.device, preset.per_node, count)
-        cluster = cls(preset.device, count, usual, preset.link, preset.network)
+        cluster = cls(preset.device, count, usual, preset.link, preset.network, preset.host)
         return cluster._adjusted(_agreed(name, "per_node", named.per_node, per_node), network)
 
     @classmethod
@@ -105,7 +111,7 @@ class Cluster:
             text += " (approximate figures)"
         if self.devices > 1:
             text += ", one node" if nodes == 1 else f", {nodes:,} nodes of {self.per_node}"
-        if min(self.devices, self.per_node) > 1:
+        if self.in_a_node > 1:
             text += f", {self.link.name} at {self.link.bytes_per_second / 1e9:g} GB/s"
             text += self._missing_wraparound()
         if nodes > 1:
@@ -114,7 +120,7 @@ class Cluster:
 
     def _missing_wraparound(self) -> str:
         sides = torus_dimensions(self.link)
-        wrapped = wrapped_sides(self.link, min(self.devices, self.per_node))
+        wrapped = wrapped_sides(self.link, self.in_a_node)
         if sides in (1, wrapped):
             return ""
         if wrapped:

@@ -10,13 +10,13 @@ import msgspec
 from shardplan import files, units
 from shardplan.counts import read_count
 from shardplan.errors import ShardplanError, either, unknown
-from shardplan.hardware.device import Device, KernelFit, Link, LinkFit, Topology, Wraparound
+from shardplan.hardware.device import Device, Host, KernelFit, Link, LinkFit, Topology, Wraparound
 from shardplan.hardware.makers import usual_per_node
 from shardplan.hardware.names import find_preset
 from shardplan.hardware.presets import PRESETS, RESERVE_SHARE
 
 T = TypeVar("T")
-_Figures = TypeVar("_Figures", Device, KernelFit, LinkFit)
+_Figures = TypeVar("_Figures", Device, Host, KernelFit, LinkFit)
 # A bare number is let through here so that the unit's parser can say what is missing.
 _Quantity = str | float | None
 _Share = Annotated[float, msgspec.Meta(gt=0, le=1)] | None
@@ -55,6 +55,12 @@ class LinkTable(msgspec.Struct):
     own_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
 
 
+class HostTable(msgspec.Struct):
+    memory: _Quantity = None
+    bandwidth: _Quantity = None
+    memory_bandwidth: _Quantity = None
+
+
 class _ClusterFile(msgspec.Struct):
     devices: int
     preset: str | None = None
@@ -62,24 +68,26 @@ class _ClusterFile(msgspec.Struct):
     device: DeviceTable = msgspec.field(default_factory=DeviceTable)
     link: LinkTable = msgspec.field(default_factory=LinkTable)
     network: LinkTable = msgspec.field(default_factory=LinkTable)
+    host: HostTable = msgspec.field(default_factory=HostTable)
 
 
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "device": DeviceTable,
     "link": LinkTable,
     "network": LinkTable,
+    "host": HostTable,
 }
 _CHOICES = {"topology": get_args(Topology), "wraparound": get_args(Wraparound)}
 
 
-def read_cluster_file(path: files.PathLike, make: Callable[[Device, int, int, Link, Link], T]) -> T:
+def read_cluster_file(path: files.PathLike, make: Callable[..., T]) -> T:
     """Read a cluster. What the file leaves out is its preset's; with none, the fits are H100's."""
     content = files.read(path, tomllib.loads)
     with files.naming(path):
         return cluster_from(content, make)
 
 
-def cluster_from(content: dict[str, Any], make: Callable[[Device, int, int, Link, Link], T]) -> T:
+def cluster_from(content: dict[str, Any], make: Callable[..., T]) -> T:
     """The cluster that a file's tables describe."""
     file = msgspec.convert(_with_known_keys(content, _ClusterFile), _ClusterFile, strict=False)
     base = PRESETS["h100"] if file.preset is None else find_preset(file.preset)
@@ -101,7 +109,8 @@ def cluster_from(content: dict[str, Any], make: Callable[[Device, int, int, Link
             raise ShardplanError(
                 f"{key}.wraparound is for a torus, not a {level.topology}; remove it"
             )
-    return make(_device(base.device, file.device), file.devices, per_node, link, network)
+    host = _host(base.host, file.host, max(1, min(file.devices, per_node)))
+    return make(_device(base.device, file.device), file.devices, per_node, link, network, host)
 
 
 def _with_known_keys(table: dict[str, Any], form: type[msgspec.Struct]) -> dict[str, Any]:
@@ -197,6 +206,19 @@ def _device(base: Device, table: DeviceTable) -> Device:
         fp4_gain=table.fp4_gain,
         exposed_share=table.exposed_share,
         watts=_figure(units.parse_watts, table.power, "device.power"),
+    )
+
+
+def _host(base: Host, table: HostTable, devices: int) -> Host:
+    """A file has a node's memory and its rate, which so many devices share."""
+    rate = units.parse_bytes_per_second
+    memory = _figure(units.parse_bytes, table.memory, "host.memory", devices)
+    memory_rate = _figure(rate, table.memory_bandwidth, "host.memory_bandwidth", 1)
+    return _overridden(
+        base,
+        memory_bytes=memory and round(memory / devices),
+        link_bytes_per_second=_figure(rate, table.bandwidth, "host.bandwidth", 1),
+        memory_bytes_per_second=memory_rate and memory_rate / devices,
     )
 
 

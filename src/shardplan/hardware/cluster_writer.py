@@ -4,8 +4,8 @@ import msgspec
 
 from shardplan import files, units
 from shardplan.hardware.cluster import Cluster
-from shardplan.hardware.cluster_file import DeviceTable, LinkTable
-from shardplan.hardware.device import Device, Link
+from shardplan.hardware.cluster_file import DeviceTable, HostTable, LinkTable
+from shardplan.hardware.device import Device, Host, Link
 
 
 def write_cluster_file(path: files.PathLike, cluster: Cluster, comment: str) -> None:
@@ -17,6 +17,7 @@ def write_cluster_file(path: files.PathLike, cluster: Cluster, comment: str) -> 
         "device": _device_table(cluster.device),
         "link": _link_table(link, f"{link.bytes_per_second / 1e9:.15g} GB/s"),
         "network": _link_table(network, f"{network.bytes_per_second * 8 / 1e9:.15g} Gb/s"),
+        "host": _host_table(cluster.host, cluster.in_a_node),
     }
     for name, table in tables.items():
         lines += ["", f"[{name}]"]
@@ -52,6 +53,14 @@ def _device_table(device: Device) -> DeviceTable:
         edge=device.fit.edge_elements,
         depth=device.fit.depth_elements,
         approximate=device.approximate,
+    )
+
+
+def _host_table(host: Host, devices: int) -> HostTable:
+    return HostTable(
+        memory=_size(host.memory_bytes * devices),
+        bandwidth=f"{host.link_bytes_per_second / 1e9:.15g} GB/s",
+        memory_bandwidth=f"{host.memory_bytes_per_second * devices / 1e9:.15g} GB/s",
     )
 
 

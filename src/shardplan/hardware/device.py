@@ -69,3 +69,15 @@ class Link:
     fit: LinkFit
     topology: Topology = "switch"
     wraparound: Wraparound = "always"
+
+
+@dataclass(frozen=True)
+class Host:
+    """One device's share of its node's CPUs and main memory. The defaults are an H100's."""
+
+    memory_bytes: int = 2**38
+    link_bytes_per_second: float = 64e9  # nominal and one way, between the device and main memory
+    # What an optimiser's pass over main memory reaches. DeepSpeed's Adam updates a billion
+    # parameters, at 30 bytes each, in 0.22 s on two Xeons (Ren et al., ZeRO-Offload, 2021),
+    # which are taken to serve eight devices.
+    memory_bytes_per_second: float = 17e9

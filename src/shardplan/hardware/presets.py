@@ -6,7 +6,7 @@ of each nominal figure. A device with no measurements borrows the fit of the nea
 
 from dataclasses import dataclass, replace
 
-from shardplan.hardware.device import Device, KernelFit, Link, LinkFit, Topology
+from shardplan.hardware.device import Device, Host, KernelFit, Link, LinkFit, Topology
 from shardplan.units import GIB
 
 # Assumed: the runtime's context, communication buffers and fragmentation.
@@ -33,6 +33,7 @@ class Preset:
     per_node: int
     link: Link
     network: Link
+    host: Host
 
 
 def _link(name: str, gb_per_second: float, fit: LinkFit, topology: Topology = "switch") -> Link:
@@ -106,6 +107,14 @@ _WATTS = dict.fromkeys(["h100", "h200", "h800"], 700.0) | {"h100-pcie": 350.0}
 _WATTS |= {"b200": 1000.0, "b300": 1100.0, "gb200": 1200.0, "gb300": 1400.0}
 
 
+# Assumed, from usual servers and workstations: main memory for each device, in GiB.
+_HOST_GIB = dict.fromkeys(["rtx3090", "rtx4090", "rtx5090"], 32)
+_HOST_GIB |= dict.fromkeys(["l4", "a10g", "tpu-v5e"], 48) | {"gb200": 240, "gb300": 240}
+_HOST_GIB |= dict.fromkeys(["a100-40gb", "l40s", "h100-pcie", "rtx-pro-6000", "trainium2"], 128)
+# Others have PCIe 5, unless their devices are joined by PCIe 4. A Grace CPU's link serves two GPUs.
+_HOST_GBS = dict.fromkeys(["a100-40gb", "a100-80gb"], 32) | {"gb200": 225, "gb300": 225}
+
+
 def _preset(key: str) -> Preset:
     name, tflops, fp8_gain, float32_tflops, gib, memory_gbs, per_node, link, gbits = _FIGURES[key]
     memory_bytes = round(gib * GIB)
@@ -122,7 +131,9 @@ def _preset(key: str) -> Preset:
         fp4_gain=_FP4_GAINS.get(key, 0.0),
         watts=_WATTS.get(key, 0.0),
     )
-    return Preset(device, per_node, link, _link("network", gbits / 8, NETWORK))
+    host_gbs = _HOST_GBS.get(key, 32 if link == _PCIE_4 else 64)
+    host = Host(_HOST_GIB.get(key, 256) * GIB, host_gbs * 1e9)
+    return Preset(device, per_node, link, _link("network", gbits / 8, NETWORK), host)
 
 
 PRESETS = {key: _preset(key) for key in _FIGURES}

@@ -10,13 +10,31 @@ from shardplan.request.request import Request
 from shardplan.result.readout import Readout
 from shardplan.result.record import OPTIMAL_GAP, spelled
 from shardplan.search.search import SearchResult
+from shardplan.search.solution import Solution
 from shardplan.search.tables import Tables
 from shardplan.units import show_bytes
+
+
+class HostLimitError(NoPlanFitsError):
+    """A plan fits the devices, but what it offloads doesn't fit main memory."""
+
+    @classmethod
+    def of(cls, solution: Solution, tables: Tables) -> "HostLimitError":
+        """For the plan that comes nearest."""
+        request = tables.step.request
+        needed = show_bytes(tables.host_bytes(solution), round_up=True)
+        return cls(
+            f"with --offload {request.offload} the devices have room, but each node needs {needed}"
+            f" of main memory, and has {show_bytes(request.host_limit_on(tables.cluster))}; if"
+            " yours has more, give --host-memory"
+        )
 
 
 def why_no_plan(result: SearchResult, tables: Tables) -> ShardplanError:
     """Either the constraints can't be met, or nothing fits in memory."""
     step, cluster, request = tables.step, tables.cluster, tables.step.request
+    if result.too_large_for_host:
+        return HostLimitError.of(result.too_large_for_host, tables)
     constraints = _constraints(request)
     smallest, least_bound = result.minimum_memory
     if smallest is None:
@@ -29,7 +47,8 @@ def why_no_plan(result: SearchResult, tables: Tables) -> ShardplanError:
             f"{meshes} satisfy {' and '.join(constraints) or 'this graph'};"
             f" {_why_not(result, request)}"
         )
-    least = smallest.peak_bytes
+    if (least := smallest.peak_bytes) <= request.memory_limit_bytes and request.offload:
+        return HostLimitError.of(smallest, tables)
     kinds = Readout(smallest, tables.stages).memory_bytes_by_kind()
     parts = sorted((item for item in kinds.items() if item[1]), key=lambda item: -item[1])
     remedies = ["raise the limit"]

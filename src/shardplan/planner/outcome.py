@@ -12,6 +12,7 @@ from shardplan.cost.options import Options
 from shardplan.graph.writing import to_document
 from shardplan.hardware.kernels import peak_flops_per_second, with_tf32
 from shardplan.layout.resharding import CollectiveCosts
+from shardplan.operators.work import Usage
 from shardplan.planner.no_plan import why_no_plan
 from shardplan.planner.ranges import step_seconds_range
 from shardplan.planner.serving import serving_record
@@ -61,7 +62,10 @@ def with_baselines(
         is_within_limit = solution is not None and solution.peak_bytes <= plan.memory_limit_bytes
         records[name] = BaselineRecord(
             step_seconds=solution.step_ns / NS_PER_SECOND if solution else None,
-            fits=solution is not None and is_within_limit and fits(solution),
+            fits=solution is not None
+            and is_within_limit
+            and tables.fits_host(solution)
+            and fits(solution),
             peak_memory_bytes=solution.peak_bytes if solution else None,
             tensor_parallel=recipe["tp"] if recipe else None,
             recipe=recipe,
@@ -69,6 +73,19 @@ def with_baselines(
         if solution and name == BEST_RECIPE:
             records[name]["seconds_by_kind"] = Readout(solution, tables.stages).seconds_by_kind()
     return structs.replace(plan, baselines=records)
+
+
+def with_bound(plan: PlanRecord, bound_ns: float) -> PlanRecord:
+    """With a bound that also covers other variants of its request, if that is lower."""
+    if (seconds := bound_ns / NS_PER_SECOND) >= plan.lower_bound_seconds:
+        return plan
+    searched = structs.replace(plan._context.searched, bound_without_left_out_seconds=seconds)
+    return structs.replace(
+        plan,
+        status="optimal" if plan.step_seconds <= seconds * (1 + OPTIMAL_GAP) else "feasible",
+        lower_bound_seconds=seconds,
+        _context=structs.replace(plan._context, searched=searched),
+    )
 
 
 def make_plan(result: SearchResult, tables: Tables) -> PlanRecord:
@@ -89,6 +106,7 @@ def make_plan(result: SearchResult, tables: Tables) -> PlanRecord:
         target=step.request.target.name if step.request.target else None,
         peak_memory_bytes=solution.peak_bytes,
         memory_limit_bytes=step.request.memory_limit_bytes,
+        host_memory_bytes=tables.host_bytes(solution),
         parameter_count=sum(parameters.values()),
         trained_parameter_count=sum(
             size for name, size in parameters.items() if step.kind_of(name).is_trained
@@ -158,7 +176,10 @@ def ideal_seconds(tables: Tables) -> float:
     device = with_tf32(cluster.device) if step.profile.tf32 else cluster.device
     narrow = step.profile.matmul_format or "fp8"
     by_kind = [
-        each.info.useful_flops(each.usage)
+        (
+            each.info.useful_flops(each.usage)
+            + (each.in_reference and each.info.useful_flops(Usage()))
+        )
         / peak_flops_per_second(device, narrow if each.fp8 else dtypes[0])
         for each in step.kinds.operators
         if (dtypes := each.info.dtypes or each.info.output_dtypes)

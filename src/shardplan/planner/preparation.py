@@ -7,6 +7,7 @@ from shardplan.graph.rewrites.decoding import decoding
 from shardplan.graph.rewrites.images import image_tokens
 from shardplan.graph.rewrites.inference import without_training_loss
 from shardplan.graph.rewrites.mixed_precision import in_compute_type
+from shardplan.graph.rewrites.pairs import in_pairs
 from shardplan.graph.rewrites.regrouping import with_heads_together
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.device import Device
@@ -21,11 +22,15 @@ from shardplan.step.step import Step
 
 def tables_for(graph: Graph, cluster: Cluster, request: Request) -> Tables:
     """The last of the checks, then the step."""
+    if isinstance(request.target, RecipeEngine) and not (
+        request.backend and request.backend.stage is not None
+    ):
+        request = request.target.variants(request)[0]
     _check_switches(request)
     _check_matmul_format(request, cluster.device)
     given = graph._source or graph
     graph = with_sparse_tables(_as_run(given, request), request)
-    source = given if request.adapters else None
+    source = given if request.adapters or request.objective == "dpo" else None
     if asked := request.serving:
         _check_room_for_images(graph, asked)
         graph._config = given._config
@@ -79,6 +84,8 @@ def _as_run(graph: Graph, request: Request) -> Graph:
     """Before any caches: with its adapters, in the compute type, and in inference with no loss."""
     if request.optimizer is None:
         graph = without_training_loss(graph)
+    if request.objective == "dpo":
+        graph = in_pairs(graph)
     if request.adapters:
         graph = with_adapters(graph, request.adapters)
     if (dtype := request.precision.compute) is None:

@@ -19,6 +19,8 @@ def step_seconds_range(plan: PlanRecord, step: Step) -> list[float] | None:
     every = request.target.measured if request.target else DEFAULT_RUNS
     if not (every and graph._config) or request.framework or plan.schedule in SPLIT_BACKWARD:
         return None
+    if request.offload or request.objective != "sft":
+        return None
     workload = Workload.of(graph, request, cluster, tuple(step.kinds.storages))
     if not (workload and workload.is_causal_language_model and workload.compute == "bfloat16"):
         return None

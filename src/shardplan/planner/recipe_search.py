@@ -13,6 +13,7 @@ from shardplan.cost.masks import Mask
 from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.hardware.mesh import divisors
 from shardplan.planner.engine_runs import EngineRuns
+from shardplan.planner.no_plan import HostLimitError
 from shardplan.planner.outcome import with_baselines
 from shardplan.planner.serving import serving_record
 from shardplan.request.recipe import ExpertLayout, Recipe
@@ -53,6 +54,8 @@ class RecipeSearch:
         baselines: dict[str, Solution] = {}
         try:
             is_cut_short = not (self.quickest(progress).finished and self._tune(baselines))
+        except HostLimitError:
+            raise
         except NoPlanFitsError as error:
             raise error if error.least_memory_bytes else ShardplanError(str(error)) from None
         except KeyboardInterrupt:
@@ -155,6 +158,9 @@ class RecipeSearch:
 
     def _why_none(self) -> NoPlanFitsError:
         engine, request = self._engine, self._request
+        for _, result in self._results:
+            if result.too_large_for_host:
+                return HostLimitError.of(result.too_large_for_host, self._tables)
         if self._faults and all(self._faults.values()):
             counts = Counter(reason for reasons in self._faults.values() for reason in reasons)
             return NoPlanFitsError(
@@ -176,7 +182,7 @@ class RecipeSearch:
         needed, room, _ = fit = engine.fit(nearest)
         return NoPlanFitsError(
             f"this plan doesn't fit {engine.title}; no recipe that it can express fits in {limit}"
-            f" per device. The nearest recipe ({str(nearest.recipe) or 'one device'}) needs"
+            f" per device. The nearest recipe ({request.flags_of(nearest.recipe)}) needs"
             f" {show_bytes(needed, round_up=True)} per device{fit.when}, where it has"
             f" {show_bytes(room)}. {engine.counted} Plan again {', or '.join(ways)}",
             needed,

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from msgspec import structs
 
 from shardplan.errors import warn
-from shardplan.planner.outcome import make_plan, with_baselines
+from shardplan.planner.outcome import make_plan, with_baselines, with_bound
 from shardplan.planner.preparation import tables_for
 from shardplan.planner.recipe_search import RecipeSearch
+from shardplan.planner.variants import best_variant
 from shardplan.request.recipe_engine import RecipeEngine
 from shardplan.result.fallbacks import describe_fallbacks
 from shardplan.result.record import PlanRecord
@@ -37,16 +38,18 @@ def solved(
     tables: Tables, started: float, progress: Progress, earlier: WarmStart | None = None
 ) -> Solved:
     """`earlier` is from a plan of the same graph on the same cluster."""
+    deadline = tables.step.request.deadline(started)
+    tables, bound_ns, _ = best_variant(tables, deadline)
     request = tables.step.request
-    deadline = request.deadline(started)
     proven = earlier.holding_for(tables) if earlier else {}
     if isinstance(request.target, RecipeEngine):
         plan = RecipeSearch(request.target, tables, deadline).plan(progress)
     else:
         plan = _free_plan(tables, deadline, progress, proven)
+    plan = with_bound(plan, bound_ns)
     if plan.fallbacks:
         warn(describe_fallbacks(plan))
-    if request.target and not plan.stopped_early:
+    if request.target and not (plan.stopped_early or request.backend):
         seconds = _seconds_without_target(tables, deadline)
         plan = structs.replace(plan, unrestricted_step_seconds=seconds)
     return Solved(plan, WarmStart(tables, proven))

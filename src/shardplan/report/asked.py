@@ -74,6 +74,10 @@ def _model(plan: PlanRecord) -> Iterator[str]:
         yield f"{text}, one {optimizer} step" + (f", with {listed(others)}" if others else "")
     else:
         yield f"{text}; no parameter is trained"
+    if plan._context.request.objective == "dpo":
+        is_shared = not any(own.reference_bytes for own in plan._context.storages)
+        reference = "the same weights without adapters" if is_shared else "a frozen copy"
+        yield f"DPO: each two sequences are a pair, and the reference model is {reference}."
     if declared := [Range(**each) for each in graph.get("dimensions", ())]:
         yield f"Sizes: {listed(f'{each.name} from {show_range(each)}' for each in declared)}."
 
@@ -97,7 +101,10 @@ def _precision(plan: PlanRecord) -> str:
             uses[storage.gradients]["gradients"] = None
             if storage.master:
                 uses[storage.optimizer_state]["master weights"] = None
-            if storage.states > storage.master:
+            if storage.compact_bytes:
+                is_narrow = not storage.is_factored and storage.compact_bytes < 4
+                uses["8-bit" if is_narrow else "float32"]["optimiser state"] = None
+            elif storage.states > storage.master:
                 uses[storage.optimizer_state]["optimiser state"] = None
     return "; ".join(f"{dtype} {listed(uses[dtype])}" for dtype in uses) or "the graph's own"
 
@@ -153,6 +160,10 @@ def _searched(plan: PlanRecord) -> str:
     text = f"{splits} and parameter sharding on {where}"
     if plan.recipe:
         text = f"the recipes that {request.engine.title} can express and hold"
+    if request.searches_backend:
+        text += " under any backend"
+    if request.searches_offload:
+        text += ", with any offloading"
     if searched.too_large:
         text += f", of which {searched.too_large} had too many layouts to try"
     if request.pins:

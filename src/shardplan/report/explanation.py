@@ -31,6 +31,7 @@ _ADVICE = {
     "optimizer": "A larger batch, or more memory bandwidth, would help.",
     "bubble": "More micro-batches, or fewer stages, would help.",
     "recomputation": "More memory would help.",
+    "offloading": "More memory, or a larger micro-batch, would help.",
 }
 # Compute is what limits a step only if nothing else takes this share of it.
 _WORTH_NAMING = 0.15

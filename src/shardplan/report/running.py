@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 
 from shardplan.engines.launch.export import compared_seconds, for_engine
 from shardplan.engines.registry import NAMES, find_engine
@@ -10,6 +11,7 @@ from shardplan.errors import ShardplanError, either
 from shardplan.graph.graph import Graph
 from shardplan.planner.replan import graph_of
 from shardplan.request.engine import Engine
+from shardplan.request.parameters import storages
 from shardplan.request.recipe import SCHEDULES, Recipe
 from shardplan.request.recipe_engine import RecipeEngine
 from shardplan.result.record import PlanRecord
@@ -65,14 +67,25 @@ def _engines_with_calls_for(plan: PlanRecord) -> list[Engine]:
 
 
 def _engines_with_recipes_for(plan: PlanRecord) -> dict[RecipeEngine, Graph]:
-    """Those that have this model, this device and this kind of step, each with its graph."""
-    context, accepting = plan._context, {}
+    """Those that have this model, this device and this kind of step, each with its graph.
+
+    One that splits only the batch is listed only if no other is.
+    """
+    context, accepting = plan._context, dict[RecipeEngine, Graph]()
     graph = graph_of(plan) if context.config else None
     for engine in map(find_engine, NAMES):
-        if graph and isinstance(engine, RecipeEngine):
+        if graph and isinstance(engine, RecipeEngine) and not (accepting and engine.fixed_flags):
             with suppress(ShardplanError):
+                request = engine.variants(context.request)[0]
+                held = (
+                    storages(graph, replace(request, target=engine), ())
+                    if engine.has_backends
+                    else {}
+                )
                 engine.check_release(
-                    engine.workload(graph, context.request, context.cluster, context.storages)
+                    engine.workload(
+                        graph, request, context.cluster, [*held.values()] or context.storages
+                    )
                 )
                 accepting[engine] = graph
     return accepting
@@ -136,7 +149,10 @@ def _by_recipe(plan: PlanRecord, engines: dict[RecipeEngine, Graph]) -> str | No
         return None
     best = min(fitting, key=compared_seconds)
     assert best.recipe
-    quickest, flags = best._context.request.engine, request.flags_of(Recipe(**best.recipe))
+    quickest, flags = (
+        best._context.request.engine,
+        best._context.request.flags_of(Recipe(**best.recipe)),
+    )
     time = f"{show_seconds(compared_seconds(best))} {'per token' if plan.serving else 'a step'}"
     what = "This recipe" if plan._is_estimate else f"The quickest recipe of any engine, {flags},"
     prices = f"the prices of {request.profile.title}" if request.framework else "its own prices"

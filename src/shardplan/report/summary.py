@@ -138,7 +138,7 @@ def _target(plan: PlanRecord) -> str:
     text = f"what {target.title} can run"
     if not plan._context.request.fuses_operators:
         text += ", one operator at a time"
-    if plan._is_estimate or is_chosen_with_prompts(plan):
+    if plan._is_estimate or is_chosen_with_prompts(plan) or plan._context.request.backend:
         return text
     if free is None:
         return f"{text}; what that costs is not known"
@@ -192,6 +192,11 @@ def _memory(plan: PlanRecord) -> Iterator[str]:
         yield "GiB: " + ", ".join(f"{kind} {size / GIB:,.2f}" for kind, size in kinds.items())
     else:
         yield ", ".join(f"{kind} {show_bytes(size)}" for kind, size in kinds.items())
+    if plan.host_memory_bytes:
+        text = f"{show_bytes(plan.host_memory_bytes)} of each node's main memory, of"
+        text += f" {show_bytes(plan._host_limit_bytes)}"
+        is_within = plan.host_memory_bytes <= plan._host_limit_bytes
+        yield f"It offloads {text}." if is_within else f"Doesn't fit: it offloads {text}."
     if (fit := plan._context.fit) and fit[:2] != (plan.peak_memory_bytes, limit):
         title, (needed, room) = plan._context.request.engine.title, map(show_bytes, fit[:2])
         text = f"its own budget, {title} needs {needed} of {room}{fit.when}."

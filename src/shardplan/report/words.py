@@ -39,7 +39,7 @@ def in_words(plan: PlanRecord) -> list[str]:
     """A sentence for each axis, one for the parameters and one for the traffic."""
     if math.prod(plan.mesh) * plan.stages == 1:
         alone = "One device runs everything, so nothing is split or sent."
-        return [alone, *_schedule(plan), *_recomputation(plan)]
+        return [alone, *_schedule(plan), *_recomputation(plan), *_offloading(plan)]
     axes: dict[str, list[int]] = {}
     for axis in (axis for axis, size in enumerate(plan.mesh) if size > 1):
         axes.setdefault(_what_it_splits(plan.operators.values(), axis), []).append(axis)
@@ -49,7 +49,8 @@ def in_words(plan: PlanRecord) -> list[str]:
         for what, alike in axes.items()
     ]
     sentences += [*_attention(plan), *_experts(plan), *_schedule(plan), *_recomputation(plan)]
-    return [*sentences, *_storage(plan), *_caches(plan), *_sparse_tables(plan), _traffic(plan)]
+    sentences += [*_storage(plan), *_offloading(plan)]
+    return [*sentences, *_caches(plan), *_sparse_tables(plan), _traffic(plan)]
 
 
 def _attention(plan: PlanRecord) -> Iterator[str]:
@@ -95,6 +96,18 @@ def _recomputation(plan: PlanRecord) -> Iterator[str]:
         yield f"The backward pass recomputes {listed(parts)}."
     if plan.loss_chunks > 1:
         yield f"The output head and the loss run in {plan.loss_chunks} chunks."
+
+
+def _offloading(plan: PlanRecord) -> Iterator[str]:
+    offload, storages = plan._context.request.offload, plan._context.storages
+    which = "the" if all(own.weights_on_host for own in storages) else "the frozen"
+    parts = {
+        f"{which} weights": offload.parameters,
+        "the gradients and the optimiser, which runs on the CPUs": offload.optimizer,
+        "the recomputed layers' inputs": offload.activations and "full" in plan.recomputed.values(),
+    }
+    if held := [words for words, is_offloaded in parts.items() if is_offloaded]:
+        yield f"Main memory holds {'; '.join(held)}."
 
 
 def _what_it_splits(operators: Iterable[OperatorRecord], axis: int) -> str:

@@ -62,6 +62,7 @@ def plan_request(
         else None,
         pins=_written_pins(graph, options),
         device_orders=device_orders(options.get("pins")),
+        searches_backend=request.engine.has_backends and not request.backend,
         gap=parse_gap(DEFAULT_GAP if gap is None else gap),
         time_limit_seconds=checked_time_limit(options.get("time_limit")),
     )
@@ -80,7 +81,7 @@ def estimate_request(
     """What `estimate` is asked: a request whose recipe flags are all fixed, except maybe `dp`."""
     request = _step_request(graph, cluster, target, options)
     given = {key: value for key, value in options.items() if value is not None}
-    for keyword in (*COUNTS, "recompute", "schedule"):
+    for keyword in (*COUNTS, "recompute", "schedule", "offload"):
         if str(given.get(keyword)).strip().lower() == "auto":
             raise ShardplanError(
                 f"{spelled(keyword)} is auto, but only plan searches; give a value"
@@ -88,7 +89,8 @@ def estimate_request(
         if keyword in COUNTS and keyword in given:
             checked_count(spelled(keyword), given[keyword], "or leave it out")
     _checked_switch("sequence_parallel", options)
-    defaults = {"tp": 1, "cp": 1, "ep": 1, "pp": 1, "recompute": "none"}
+    recompute = "full" if request.offload.activations else "none"
+    defaults = {"tp": 1, "cp": 1, "ep": 1, "pp": 1, "recompute": recompute}
     constraints = checked_constraints(graph, request.engine, defaults | given)
     constraints = with_a_schedule(constraints)
     if constraints.expert_tp == "auto":
@@ -97,7 +99,15 @@ def estimate_request(
         micro_batch = _one_for_each_stage(graph, cluster, constraints)
         constraints = replace(constraints, micro_batch=micro_batch)
     constraints = with_a_micro_batch(constraints)
-    return replace(request, gap=_ESTIMATE_GAP, zero=request.zero or 0, constraints=constraints)
+    zero = _usual_zero(request) if request.zero is None else request.zero
+    return replace(request, gap=_ESTIMATE_GAP, zero=zero, constraints=constraints)
+
+
+def _usual_zero(request: Request) -> int:
+    """What is offloaded is also sharded, as everything is under FSDP2."""
+    if request.offload.parameters or (request.backend and request.backend.name == "fsdp2"):
+        return 3
+    return 2 if request.offload.optimizer else 0
 
 
 def _step_request(
@@ -133,6 +143,7 @@ def _step_request(
             raise ShardplanError(f"framework {name} describes decoding; add --decode, or drop it")
         if is_inference and not request.profile.step_tokens:
             raise ShardplanError(f"framework {name} describes training; leave it out for inference")
+    _checked_switch("fused_loss", options)
     return with_job(_with_types(request, graph, options), graph, options)
 
 

@@ -59,6 +59,12 @@ class Constraints:
 def checked_constraints(graph: Graph, engine: Engine, options: Mapping[str, object]) -> Constraints:
     """Decoding and a config's training leave all flags open. Other steps keep the caller's loop."""
     given = {key: _count(key, options[key]) for key in COUNTS if options.get(key) is not None}
+    for flag, count in engine.fixed_flags.items():
+        if given.get(flag, "auto") not in ("auto", count):
+            raise ShardplanError(
+                f"{engine.title} has no setting for {spelled(flag)}; leave that out, or --target"
+            )
+        given[flag] = count
     training = not (options.get("inference") or options.get("decode"))
     if not options.get("decode"):
         given.setdefault("expert_tp", "auto")

@@ -6,7 +6,7 @@ the search or change their prices, so a plan for an engine is one that the engin
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from shardplan.graph.graph import Graph
 from shardplan.hardware.kernels import Amount
@@ -14,12 +14,21 @@ from shardplan.layout.layout import Layout, Shape
 from shardplan.layout.resharding import StepFilter
 from shardplan.layout.storage import Stored
 from shardplan.operators.info import OperatorInfo
+from shardplan.request.backend import Backend
 from shardplan.request.measured import MeasuredRuns
-from shardplan.request.precision import Storage
+from shardplan.request.precision import Precision, Storage
 from shardplan.request.profiles import Profile
 from shardplan.request.recipe import SCHEDULES
 
 MeshSizes = tuple[int, ...]
+
+
+class Buffers(NamedTuple):
+    """The bytes that an engine holds for itself, besides any tensor's."""
+
+    step: float = 0  # all step long
+    forward: float = 0  # until the backward pass has begun
+    update: float = 0  # while the optimiser runs
 
 
 class Engine:
@@ -39,6 +48,10 @@ class Engine:
     recomputes = True
     decodes = True  # from a KV cache
     quantizes = True  # quantised weights and FP8 matmuls
+    offloads = True  # to main memory
+    has_reference_model = True  # as DPO needs
+    has_backends = False  # a choice of libraries that shard its models
+    fixed_flags: Mapping[str, int] = {}  # a recipe's counts that it has no setting for
     has_sparse_gradients = True
     uneven_shards: Literal["any", "not empty", "none"] = "any"  # under `--allow-uneven`
     returns_whole_outputs = False  # those that need no gradient
@@ -56,6 +69,7 @@ class Engine:
     profile: Profile | None = None
     compiles = True  # by default. That fuses chains of elementwise operators, norms and losses.
     has_fused_kernels = False  # which do the same without a compiler
+    sends_narrow_gradients = False  # in the operators' type, whatever they are stored in
     shares_gathers = True  # one gather of a weight serves recomputation and the backward pass
     # Which of a parameter's redistributions happen once, however many micro-batches there are.
     once_a_step: tuple[str, ...] = ("reduce", "update")
@@ -66,6 +80,16 @@ class Engine:
     # its state's layout and type. Gradients are then copied there, instead of added in place.
     updates_one_tensor = False
     widens_gradients = False  # its update copies 16-bit gradients to the master weights' type
+    has_update_buffers = False  # or takes other memory of its own
+    allocates_gradients_late = False  # as autograd makes them, unless micro-batches accumulate
+
+    def precision_of(self, asked: Precision, dtype: str, *, is_adapter: bool) -> Precision:
+        """The types of a parameter that it trains. `dtype` is the one that operators read."""
+        return asked
+
+    def buffers(self, graph: Graph, storages: Mapping[str, Storage], devices: int) -> Buffers:
+        """On each device. `storages` are by the names of the graph's parameters."""
+        return Buffers()
 
     def gradient_buffer_bytes(
         self, storage: Storage, options: Sequence[Stored], stages: int
@@ -75,6 +99,10 @@ class Engine:
         The answer is one number, or one for each of the ways to store the parameter.
         """
         return 0
+
+    def with_backend(self, backend: Backend) -> "Engine":
+        """What it is like under one of its backends."""
+        return self
 
     def with_stages(self) -> "Engine":
         """What it is like for a request that allows a pipeline."""

@@ -1,18 +1,20 @@
 """The arguments that make a request one of fine-tuning or of serving, checked."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast, get_args
 
-from shardplan.errors import ShardplanError, warn
+from shardplan.errors import ShardplanError, unknown, warn
 from shardplan.graph.graph import Graph
 from shardplan.graph.rewrites.adapters import Adapters
 from shardplan.hardware.dtypes import canonical_dtype, is_float
+from shardplan.request.backend import checked_backend
 from shardplan.request.constraints import checked_count
+from shardplan.request.offload import Offload, checked_offload
 from shardplan.request.options import StepOptions
 from shardplan.request.profiles import Profile
 from shardplan.request.quantization import Quantization, quantized_name
 from shardplan.request.recipe import spelled
-from shardplan.request.request import Request, Serving
+from shardplan.request.request import Objective, Request, Serving, parse_memory
 
 MAX_TOKENS = 2**27
 _DECODING = ("context", "kv_cache", "prompt_tokens", "output_tokens")
@@ -25,6 +27,7 @@ def with_job(request: Request, graph: Graph, options: StepOptions) -> Request:
             flag = "--decode" if options.get("decode") else "--inference"
             raise ShardplanError(f"--lora trains adapters, and {flag} trains nothing; drop one")
         request = replace(request, adapters=Adapters.parse(lora))
+    request = _with_backend(_with_offload(_with_objective(request, options), options), options)
     if options.get("decode"):
         request = replace(request, serving=_serving(graph, request, options))
     elif stray := [keyword for keyword in _DECODING if options.get(keyword) is not None]:
@@ -32,6 +35,42 @@ def with_job(request: Request, graph: Graph, options: StepOptions) -> Request:
     elif (ids := graph.tensors.get("input_ids")) and ids.shape:
         _warn_if_too_long(graph, "sequence", ids.shape[-1])
     return _for_its_engine(request)
+
+
+def _with_objective(request: Request, options: StepOptions) -> Request:
+    name = str(options.get("objective") or "sft").strip().lower()
+    if name not in get_args(Objective):
+        raise unknown("objective", options["objective"], get_args(Objective))
+    if name != "sft" and not request.optimizer:
+        raise ShardplanError(f"--objective {name} is for training; leave it out for inference")
+    return replace(request, objective=cast(Objective, name))
+
+
+def _with_offload(request: Request, options: StepOptions) -> Request:
+    """`auto` leaves a step that trains nothing, or an engine that can't offload, as it is."""
+    offload, limit = checked_offload(options.get("offload")), options.get("host_memory")
+    if offload and not request.optimizer:
+        raise ShardplanError("--offload is for training; leave it out for inference")
+    mode = str(options.get("recompute") or "auto").strip().lower()
+    if offload and offload.activations and mode in ("none", "selective"):
+        raise ShardplanError(
+            "--offload activations moves the inputs of layers that are recomputed in full; give"
+            f" --recompute full, not {mode}"
+        )
+    return replace(
+        request,
+        offload=offload or Offload(),
+        searches_offload=offload is None and bool(request.optimizer) and request.engine.offloads,
+        host_limit_bytes=None if limit is None else parse_memory(limit, "host memory"),
+    )
+
+
+def _with_backend(request: Request, options: StepOptions) -> Request:
+    backend, fused_loss = checked_backend(options.get("backend")), bool(options.get("fused_loss"))
+    if (backend or fused_loss) and not request.engine.has_backends:
+        flag = "--backend" if backend else "--fused-loss"
+        raise ShardplanError(f"{flag} is for --target transformers; add that, or leave it out")
+    return replace(request, backend=backend, fused_loss=fused_loss)
 
 
 def language_config(graph: Graph) -> dict[str, Any]:
@@ -109,6 +148,10 @@ def _for_its_engine(request: Request) -> Request:
         lacked.append(f"--precision {narrow}" if narrow else "--compute fp8")
     if quantized and quantized.method is None and not engine.quantizes:
         lacked.append(f"--weights {quantized.dtype}")
+    if request.offload and not engine.offloads:
+        lacked.append("--offload")
+    if request.objective == "dpo" and not engine.has_reference_model:
+        lacked.append("--objective dpo")
     if lacked:
         raise ShardplanError(
             f"a plan for {engine.title} can't have {lacked[0]}; drop that, or --target"

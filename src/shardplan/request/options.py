@@ -9,8 +9,10 @@ from typing import Annotated, Any, NamedTuple, TypedDict
 
 from shardplan.files import PathLike
 from shardplan.graph.parts import Tensor
+from shardplan.graph.rewrites.adapters import Adapters
 from shardplan.hardware.mesh import MeshLike
 from shardplan.operators.strategy import Strategy
+from shardplan.request.backend import BACKENDS, Backend
 from shardplan.request.precision import DEFAULT_OPTIMIZER, OPTIMIZERS, PRECISIONS
 from shardplan.request.profiles import PROFILES, Profile
 from shardplan.request.recipe import SCHEDULES
@@ -51,10 +53,23 @@ _OPTIMIZER = (
     f" Default: {DEFAULT_OPTIMIZER}."
 )
 _PRECISION = f"{', '.join(PRECISIONS)}. Default: the model's own types; for a config, bf16-mixed."
-_WEIGHTS = "Override the weights' type; fp8, int8, int4, mxfp4 or nvfp4 quantises linear layers."
+_WEIGHTS = (
+    "Override the weights' type; fp8, int8, int4, nf4, mxfp4 or nvfp4 quantises linear layers."
+)
 _COMPUTE = "Override the activations' type; fp8 and tf32 apply to matmuls."
 _FREEZE = "Don't train these. Repeatable."
 _LORA = "Train only low-rank adapters. Default: on every linear layer but the output head."
+_OBJECTIVE = "sft, the default, or dpo, under which --batch and --micro-batch count pairs."
+_OFFLOAD = (
+    "What to keep in main memory: any of optimizer, parameters and activations, with commas; or"
+    " auto, for plan to choose. Default: none."
+)
+_HOST_MEMORY = "A node's main memory, like 512GiB. Default: the cluster's."
+_BACKEND = (
+    f"{', '.join(BACKENDS)}: what shards the model under --target transformers. By default plan"
+    " chooses, and estimate takes deepspeed for --zero 1 or more."
+)
+_FUSED_LOSS = "Under --target transformers, a kernel such as Liger's that never holds all logits."
 _CONTEXT = "Tokens in each sequence's cache. Default: the prompt and half of the output."
 _OUTPUT_TOKENS = "Also give the time per token when new prompts share the steps."
 _MESH = "One stage's devices, like 32x8 or dp=32,tp=8, slowest links first. Default: searched."
@@ -87,6 +102,8 @@ class StepOptions(TypedDict, total=False):
 
     target: Annotated[str | None, Flag("ENGINE", _TARGET)]
     framework: Annotated[str | Profile | None, Flag("NAME", _FRAMEWORK)]
+    backend: Annotated[str | Backend | None, Flag("NAME", _BACKEND)]
+    fused_loss: Annotated[bool | None, Flag("", _FUSED_LOSS, bool, "--fused-loss/--no-fused-loss")]
     tp_overlap: Annotated[bool | None, Flag("", _TP_OVERLAP, bool, "--tp-overlap/--no-tp-overlap")]
     dp_overlap: Annotated[bool | None, Flag("", _DP_OVERLAP, bool, "--dp-overlap/--no-dp-overlap")]
     compile: Annotated[bool | None, Flag("", _COMPILE, bool, "--compile/--no-compile")]
@@ -100,7 +117,10 @@ class StepOptions(TypedDict, total=False):
     gradients: Annotated[str | None, Flag("TYPE", "Override the gradients' type.")]
     optimizer_state: Annotated[str | None, Flag("TYPE", "Override the state's type.")]
     freeze: Annotated[str | Tensor | Sequence[str | Tensor], Flag("GLOB", _FREEZE, list[str])]
-    lora: Annotated[int | str | None, Flag("RANK[:GLOB]", _LORA)]
+    lora: Annotated[int | str | Adapters | None, Flag("RANK[:GLOB]", _LORA)]
+    objective: Annotated[str | None, Flag("NAME", _OBJECTIVE)]
+    offload: Annotated[str | Sequence[str] | None, Flag("WHAT", _OFFLOAD)]
+    host_memory: Annotated[str | float | None, Flag("SIZE", _HOST_MEMORY)]
 
     decode: Annotated[bool, Flag("", "One new token for each sequence, from its cache.", bool)]
     context: Annotated[Count, Flag("N", _CONTEXT)]

@@ -7,9 +7,10 @@ from dataclasses import replace
 from shardplan.errors import ShardplanError, suggest
 from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
-from shardplan.graph.linears import linears
-from shardplan.graph.parts import Node
+from shardplan.graph.linears import adapter_half, linears
+from shardplan.graph.parts import Node, Tensor
 from shardplan.graph.writing import to_document
+from shardplan.hardware.dtypes import element_bytes
 from shardplan.operators.families.embedding import Embedding
 from shardplan.operators.families.experts import Experts
 from shardplan.request.pins import matching
@@ -47,11 +48,11 @@ def optimizers(graph: Graph, request: Request) -> dict[str, str]:
 
 def storages(graph: Graph, request: Request, gradients: Collection[str]) -> dict[str, Storage]:
     """How each parameter is held."""
-    chosen = optimizers(graph, request)
+    chosen, tables = _muon_on_matrices(graph, optimizers(graph, request)), _tables(graph)
     unquantized = {
-        name: Storage.of(t.dtype, request.precision, chosen[name] if name in gradients else None)
-        for name, t in graph.tensors.items()
-        if t.parameter
+        name: _storage(tensor, request, chosen[name] if name in gradients else None, name in tables)
+        for name, tensor in graph.tensors.items()
+        if tensor.parameter
     }
     held = dict(unquantized)
     for linear, asked in quantized_layers(graph, request.quantization, gradients).items():
@@ -62,7 +63,60 @@ def storages(graph: Graph, request: Request, gradients: Collection[str]) -> dict
             dimension, _ = info.rule.places[linear.position][features]
             slices = Slices(dimension, info.rule.sizes[features], asked.inputs or 1)
             held[linear.weight] = replace(held[linear.weight], slices=slices)
-    return held
+    return _offloaded(_with_reference(held, graph, request), request)
+
+
+def _muon_on_matrices(graph: Graph, chosen: dict[str, str]) -> dict[str, str]:
+    """Muon is for the layers' matrices, and leaves vectors, embeddings and the head to AdamW."""
+    if "muon" not in chosen.values():
+        return chosen
+    ends = _tables(graph).union(each.weight for each in linears(graph) if each.is_head)
+    is_matrix = {name: len(graph.tensors[name].shape) > 1 and name not in ends for name in chosen}
+    return {n: "adamw" if own == "muon" and not is_matrix[n] else own for n, own in chosen.items()}
+
+
+def _tables(graph: Graph) -> set[str]:
+    return {node.inputs[0] for node in graph.nodes if isinstance(node.info, Embedding)}
+
+
+def _storage(tensor: Tensor, request: Request, optimizer: str | None, is_table: bool) -> Storage:
+    if optimizer is None:
+        return Storage.of(tensor.dtype, request.precision, None)
+    is_adapter = adapter_half(tensor.name) is not None
+    precision = request.engine.precision_of(request.precision, tensor.dtype, is_adapter=is_adapter)
+    return Storage.of(tensor.dtype, precision, optimizer).under(optimizer, tensor.shape, is_table)
+
+
+def _with_reference(held: dict[str, Storage], graph: Graph, request: Request) -> dict[str, Storage]:
+    """DPO's reference is a frozen copy of the model or, with adapters, the model without them."""
+    is_shared = all(adapter_half(name) for name, own in held.items() if own.gradients)
+    if request.objective != "dpo" or is_shared:
+        return held
+    sizes = {name: element_bytes(graph.tensors[name].dtype) for name in held}
+    return {
+        name: replace(own, reference_bytes=min(sizes[name], own.weight_bytes))
+        for name, own in held.items()
+    }
+
+
+def _offloaded(held: dict[str, Storage], request: Request) -> dict[str, Storage]:
+    if not (offload := request.offload):
+        return held
+    if offload.optimizer and any(own.updates_whole for own in held.values()):
+        raise ShardplanError("muon's matmuls need the device; leave optimizer out of --offload")
+    if offload.parameters and not offload.optimizer and all(own.gradients for own in held.values()):
+        raise ShardplanError(
+            "weights that are trained stay with their optimiser; give --offload"
+            " optimizer,parameters"
+        )
+    return {
+        name: replace(
+            own,
+            weights_on_host=offload.parameters and (offload.optimizer or not own.gradients),
+            state_on_host=offload.optimizer and bool(own.gradients),
+        )
+        for name, own in held.items()
+    }
 
 
 def in_fp8(graph: Graph, request: Request, held: Mapping[str, Storage]) -> set[str]:

@@ -1,5 +1,6 @@
 """Element types and optimisers: how many bytes a parameter's element needs, and for what."""
 
+import math
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -22,10 +23,17 @@ class Optimizer(NamedTuple):
     lazy: bool = False  # of a sparse table, it touches only the rows that were looked up
 
 
+# bitsandbytes keeps a byte for each moment, and a float32 for each block of 256. It leaves smaller
+# tensors than this in float32, and transformers' Trainer has it leave embeddings so too.
+_8BIT_MOMENT_BYTES, _LEAST_8BIT_ELEMENTS = 1 + 4 / 256, 4096
+
 DEFAULT_OPTIMIZER = "adamw"
 OPTIMIZERS = {
     "adamw": Optimizer(2),
     "adam": Optimizer(2),
+    "adamw_8bit": Optimizer(2),
+    "adafactor": Optimizer(1),
+    "muon": Optimizer(1),
     "momentum": Optimizer(1),
     "sgd": Optimizer(0),
     "sparse_adam": Optimizer(2, sparse=True),
@@ -58,7 +66,7 @@ MATMUL_FORMATS = {"fp8": 1.0, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
 PRECISIONS |= dict.fromkeys(MATMUL_FORMATS, PRECISIONS["bf16-mixed"])
 _ALIASES = dict.fromkeys(("mixed", "bf16", "bfloat16"), "bf16-mixed")
 _ALIASES |= {"fp16": "fp16-mixed", "float16": "fp16-mixed", "float32": "fp32"}
-_QUANTIZED = {"weights": "fp8, int8, int4, mxfp4, nvfp4, ", "compute": "fp8, tf32, "}
+_QUANTIZED = {"weights": "fp8, int8, int4, nf4, mxfp4, nvfp4, ", "compute": "fp8, tf32, "}
 
 
 def is_tf32(name: str | None) -> bool:
@@ -141,6 +149,12 @@ class Storage:
     scale_bytes: float = 0.0
     matmuls: str = ""  # as a `Format` has it
     slices: Slices | None = None  # if a server pads its slices, so that any split will do
+    compact_bytes: float = 0.0  # for each element, of state in 8 bits or by rows and columns
+    is_factored: bool = False  # its state is by rows and columns, as Adafactor's is
+    updates_whole: bool = False  # its update takes each matrix whole, as Muon's does
+    reference_bytes: float = 0.0  # for each element, of a reference model's own copy
+    weights_on_host: bool = False
+    state_on_host: bool = False
 
     @classmethod
     def of(cls, dtype: str, precision: Precision, optimizer: str | None) -> "Storage":
@@ -158,6 +172,18 @@ class Storage:
         master = element_bytes(state) > element_bytes(weights)
         states, _, lazy = OPTIMIZERS[optimizer]
         return cls(weights, precision.gradients or weights, state, states + master, master, lazy)
+
+    def under(self, optimizer: str, shape: Shape, is_table: bool) -> "Storage":
+        """With the state of an optimiser whose moments depend on the parameter's shape."""
+        if optimizer == "adamw_8bit":
+            is_large = math.prod(shape) >= _LEAST_8BIT_ELEMENTS and not is_table
+            compact_bytes = 2 * (_8BIT_MOMENT_BYTES if is_large else 4)
+        elif optimizer == "adafactor":  # a float32 for each row and each column of a matrix
+            compact_bytes = 4 * sum(1 / size for size in shape[-2:]) if shape[1:] else 4
+        else:
+            return replace(self, updates_whole=optimizer == "muon")
+        compact = replace(self, states=int(self.master), compact_bytes=compact_bytes)
+        return replace(compact, is_factored=optimizer == "adafactor")
 
     def quantized(self, asked: Format, shape: Shape, depth: int) -> "Storage":
         """`depth` is the dimension of its inputs. A weight that is trained gets a master copy."""
@@ -194,12 +220,18 @@ class Storage:
         return self.optimizer_state if self.master and self.optimizer_state else self.weights
 
     @property
-    def state_bytes(self) -> int:
+    def state_bytes(self) -> float:
         """The bytes of optimiser state for one weight."""
-        return self.states * element_bytes(self.optimizer_state) if self.optimizer_state else 0
+        return self.states * element_bytes(self.optimizer_state or "float32") + self.compact_bytes
 
     @property
-    def update_bytes(self) -> int:
+    def device_bytes(self) -> float:
+        """The least that one weight and its state take on the devices."""
+        weights = 0 if self.weights_on_host else self.weight_bytes + self.reference_bytes
+        return weights + (0 if self.state_on_host else self.state_bytes)
+
+    @property
+    def update_bytes(self) -> float:
         """Memory traffic per element, to rewrite the state and the weight."""
         return 2 * self.state_bytes + element_bytes(self.weights) * (1 if self.master else 2)
 

@@ -76,6 +76,12 @@ class Profile:
     # If it has no fused kernel for experts' biases and clamps, or for YaRN: the traffic of the
     # eager operators that it runs for them, over that of ideal ones.
     eager_traffic: float = 0.0
+    # Norms and rotary embedding run as transformers writes them: see `step/written_out.py`.
+    is_written_out: bool = False
+    # For each element of an adapter's input, the bytes of its own copy; 0 if it keeps the layer's.
+    adapter_input_bytes: int = 0
+    # The output head and the loss always run a few rows at a time.
+    chunks_loss: bool = False
     # float32 copies of the logits that the loss makes and keeps.
     logit_copies: float = 0.0
     # Under a recipe, a value waits for the backward pass as it was gathered, and not in shards.
@@ -160,6 +166,14 @@ CURRENT_TORCHTITAN = replace(
     reruns_alternate_matmuls=True,
     logit_copies=3,
     keeps_gathered=True,
+)
+# No measured run checks its times. Its loss holds the log-softmax and two gradients in float32.
+TRANSFORMERS = replace(
+    COMPILED,
+    title="transformers",
+    host_seconds=_PYTORCH_HOST_SECONDS,
+    is_written_out=True,
+    logit_copies=2,
 )
 # Serving engines share their fitted constants, and differ in how they schedule prompts.
 SERVING = replace(

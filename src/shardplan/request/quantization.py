@@ -20,7 +20,7 @@ from shardplan.importers.huggingface.module_names import (
     may_name_experts,
 )
 from shardplan.importers.huggingface.quantization_config import read_quantization_config
-from shardplan.importers.huggingface.weight_formats import EVERY_LAYER, MXFP4, NVFP4, Format
+from shardplan.importers.huggingface.weight_formats import EVERY_LAYER, MXFP4, NF4, NVFP4, Format
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,12 @@ FORMATS = {
     "fp8": Quantization("fp8", fp8_matmuls=True),
     "int8": Quantization("int8"),
     "int4": Quantization("int4", inputs=128, scale_bytes=2.5),
-    **{each.dtype: Quantization(**asdict(each)) for each in (MXFP4, NVFP4)},
+    **{each.dtype: Quantization(**asdict(each)) for each in (NF4, MXFP4, NVFP4)},
 }
 _SPELLINGS = {"float8": "fp8", "float8_e4m3fn": "fp8", "fp8_e4m3": "fp8", "e4m3": "fp8"}
 _OVERRIDE = (
-    "To plan it in another format, give --weights with bfloat16, fp8, int8, int4, mxfp4 or nvfp4"
+    "To plan it in another format, give --weights with bfloat16, fp8, int8, int4, nf4, mxfp4 or"
+    " nvfp4"
 )
 
 
@@ -94,9 +95,10 @@ def quantized_layers(
     every = linears(graph)
     can_train = asked.method is None and asked.dtype == "fp8"
     targets = _targets_of(asked)
+    method = asked.method or ("bitsandbytes" if asked.dtype == NF4.dtype else None)
     formats = {
         linear: chosen
-        for linear in _convertible(graph, every, asked.method)
+        for linear in _convertible(graph, every, method)
         if (can_train or linear.weight not in trained) and (chosen := targets.format_of(linear))
     }
     if formats and not asked.dtype:

@@ -116,10 +116,15 @@ class RecipeEngine(Engine, ABC):
     """Its `title` has the version that its rules were checked against."""
 
     serves = False  # it decodes, and doesn't train
+    offloads = has_reference_model = False
     expert_layouts: tuple[ExpertLayout, ...] = (None,)
     families: tuple[Family, ...] = ()  # what it runs on besides NVIDIA's GPUs, with no plugin
     counted = "Memory counts the plan's tensors."  # a sentence on what its `fit` counts
     for_other_models = "plan a model that it has, such as llama3-8b"
+
+    def variants(self, request: Request) -> list[Request]:
+        """The request under each of its backends that it leaves open, with the simplest first."""
+        return [request]
 
     def workload(
         self, graph: Graph, request: Request, cluster: Cluster, storages: Sequence[Storage]
@@ -163,6 +168,12 @@ class RecipeEngine(Engine, ABC):
                 f" {elsewhere}": not workload.is_causal_language_model,
                 "has settings that don't turn TF32 on; plan again with --precision fp32 or"
                 " bf16-mixed, and no --compute": request.tf32,
+                "gets no settings for offloading; plan again without --offload": (
+                    request.offload and not self.offloads
+                ),
+                "gets no settings for DPO; plan again with --target transformers": (
+                    request.objective == "dpo" and not self.has_reference_model
+                ),
                 "takes only splits that divide; plan or estimate without --allow-uneven": (
                     request.allow_uneven
                 ),

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from shardplan.errors import ShardplanError, warn
 from shardplan.graph.graph import Graph
@@ -13,8 +14,10 @@ from shardplan.graph.rewrites.adapters import Adapters
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.device import Device
 from shardplan.hardware.mesh import Mesh
+from shardplan.request.backend import Backend
 from shardplan.request.constraints import Constraints
 from shardplan.request.engine import NO_ENGINE, Engine
+from shardplan.request.offload import Offload
 from shardplan.request.pins import DeviceOrders, Pins, WrittenPins, name_of
 from shardplan.request.precision import Precision
 from shardplan.request.profiles import COMPILED, PROFILES, SERVING, Profile, checked_framework
@@ -25,6 +28,7 @@ from shardplan.units import parse_bytes, parse_seconds, show_bytes
 
 # 70e9 means bytes, but 70.0 has lost its unit.
 _LEAST_PLAIN_BYTES = 10**6
+Objective = Literal["sft", "dpo"]
 SWITCHES = ("tp_overlap", "dp_overlap", "compile")
 
 
@@ -67,11 +71,20 @@ class Request:
     dp_overlap: bool | None = None
     compile: bool | None = None
     device_orders: DeviceOrders = field(default_factory=dict)
+    objective: Objective = "sft"
+    offload: Offload = field(default_factory=Offload)
+    host_limit_bytes: int | None = None  # for each node; None for all that the cluster has
+    backend: Backend | None = None
+    fused_loss: bool = False
+    # Whether `offload` and the `backend`'s name are only the search's choices, and so are open.
+    searches_offload: bool = False
+    searches_backend: bool = False
 
     @property
     def engine(self) -> Engine:
         """The target, or else an engine that can run anything."""
         engine = self.target or NO_ENGINE
+        engine = engine.with_backend(self.backend) if self.backend else engine
         return engine if self.constraints.pp == 1 else engine.with_stages()
 
     @property
@@ -82,6 +95,10 @@ class Request:
         profile = profile or (SERVING if self.serving else COMPILED)
         narrow = (self.matmul_format or "fp8") if self.fp8_matmuls and self.optimizer else None
         profile = replace(profile, tf32=self.tf32, matmul_format=narrow)
+        if self.fused_loss:
+            profile = replace(profile, logit_copies=0.0, chunks_loss=True)
+        if self.adapters and self.adapters.has_dropout:  # each keeps its own result, and a mask
+            profile = replace(profile, adapter_input_bytes=3)
         overlaps = {key: is_on for key, is_on in self.switches.items() if key != "compile"}
         return replace(profile, **overlaps)  # type: ignore[arg-type]
 
@@ -108,12 +125,20 @@ class Request:
 
     @property
     def switch_flags(self) -> str:
-        """The same, as the command line has them."""
-        return " ".join(spelled(k if is_on else f"no_{k}") for k, is_on in self.switches.items())
+        """The same, as the command line has them, with all else that goes with a recipe."""
+        flags = [f"--backend {self.backend.name}"] if self.backend else []
+        flags += [f"--offload {self.offload}"] if self.offload else []
+        flags += ["--fused-loss"] if self.fused_loss else []
+        flags += [spelled(k if is_on else f"no_{k}") for k, is_on in self.switches.items()]
+        return " ".join(flags)
 
     def flags_of(self, recipe: Recipe) -> str:
         """A recipe with those settings, as a summary or an export states it."""
         return f"{recipe} {self.switch_flags}".strip() or "one device"
+
+    def host_limit_on(self, cluster: Cluster) -> int:
+        """The bytes of main memory that each node may take."""
+        return self.host_limit_bytes or cluster.host.memory_bytes * cluster.in_a_node
 
     def deadline(self, started: float) -> float:
         """When a search that started then must stop."""
@@ -135,14 +160,14 @@ def memory_limit(memory: str | float | None, cluster: Cluster) -> int:
     return limit
 
 
-def parse_memory(memory: str | float) -> int:
-    """A limit for each device, as a size with its unit or a number of bytes."""
+def parse_memory(memory: str | float, what: str = "memory") -> int:
+    """A limit, as a size with its unit or a number of bytes."""
     memory = without_numpy(memory)
     if isinstance(memory, float) and _LEAST_PLAIN_BYTES < memory < math.inf:
         memory = int(memory)
-    limit = parse_bytes(memory, "memory")
+    limit = parse_bytes(memory, what)
     if not 0 < limit < 2**62:
-        raise ShardplanError(f"memory {memory!r} is out of range; give a size such as 70GiB")
+        raise ShardplanError(f"{what} {memory!r} is out of range; give a size such as 70GiB")
     return limit
 
 

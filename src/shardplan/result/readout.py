@@ -110,6 +110,8 @@ class Readout:
         """Times as a mean over the stages. All but `hidden_communication` add up to the step."""
         count = len(self.stages)
         ns = {kind: sum(stage[kind] for stage in self._ns) / count for kind in get_args(TimeKind)}
+        if not self._step.request.offload:
+            del ns["offloading"]
         ns["bubble"] = max(0, self._solution.step_ns - sum(ns.values())) if count > 1 else 0
         sent = sum(run.ns * times for each in self.stages for run, times in each.runs.items())
         ns["hidden_communication"] = max(0, sent / count - ns["communication"])

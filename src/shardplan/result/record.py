@@ -177,6 +177,7 @@ class PlanRecord(
     unrestricted_step_seconds: float | None = None
     peak_memory_bytes: int
     memory_limit_bytes: int
+    host_memory_bytes: int = 0
     parameter_count: int
     trained_parameter_count: int
     tokens_per_second: float | None
@@ -229,7 +230,12 @@ class PlanRecord(
     def fits(self) -> bool:
         """Whether it is within the memory limit. Only an estimate may not be."""
         engine_holds_it = self._context.fit is None or self._context.fit.spare_bytes >= 0
-        return engine_holds_it and self.peak_memory_bytes <= self.memory_limit_bytes
+        fits_host = self.host_memory_bytes <= self._host_limit_bytes
+        return engine_holds_it and fits_host and self.peak_memory_bytes <= self.memory_limit_bytes
+
+    @property
+    def _host_limit_bytes(self) -> int:
+        return self._context.request.host_limit_on(self._context.cluster)
 
     @property
     def _is_estimate(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, cast, get_args
 import numpy as np
 
 from shardplan.cost.pricing import boundary_ns
+from shardplan.cost.updates import whole_matrix_gather
 from shardplan.graph.recomputation import MODES, Mode, Modes
 from shardplan.hardware.collectives import CollectiveKind
 from shardplan.layout.layout import Layout
@@ -23,7 +24,7 @@ from shardplan.step.nodes import PlacedEdge
 from shardplan.step.pipeline.stages import Stages
 
 EdgeMoves = dict[RedistributionKind, tuple[Move, ...]]
-TimeKind = Literal["compute", "recomputation", "communication", "optimizer"]
+TimeKind = Literal["compute", "recomputation", "communication", "optimizer", "offloading"]
 
 _COLLECTIVES = get_args(CollectiveKind)
 _PHASES: dict[RedistributionKind, Phase] = {
@@ -177,7 +178,7 @@ class StageReadout:
             within = [*self._exchanges(name, blocks[name], *inside[name])] if name in inside else []
             for side in sides.get(name, ()):
                 within += self._crossing(name, side)
-            for run, count in (*within, *self._redistributions(name)):
+            for run, count in (*within, *self._redistributions(name), *self._for_update(name)):
                 runs[run] += count
         return runs
 
@@ -187,11 +188,20 @@ class StageReadout:
             edge, moves = placed_edge.edge, self.moves(placed.kind, placed_edge)
             for kind in moves:
                 count = 1 if kind in step.engine.once_a_step else self._micro_batches
+                count *= step.forward_passes if kind == "forward" else 1
                 yield from ((run, count) for run in _runs(_PHASES[kind], name, moves[kind]))
             block = step.nodes.recomputed_with(placed, placed_edge) if edge.reruns else 0
             if self.is_in(self._options.tensors[placed.kind].modes_that_repeat(edge), block):
                 again = _runs("backward", name, moves["forward"])
                 yield from ((run, self._micro_batches) for run in again)
+
+    def _for_update(self, name: str) -> Iterator[tuple[Collective, int]]:
+        placed, storage = self._step.nodes.of_tensor[name], self._step.kind_of(name).storage
+        if storage and storage.updates_whole:
+            each = whole_matrix_gather(self._options, self._options.tensors[placed.kind])
+            if each.runs[at := self.choices[placed.copies["source"]]]:
+                size, ns = int(each.buffer_bytes[at]), int(each.ns[at])
+                yield Collective("update", name, each.kind, each.axes[at], size, ns), 1
 
     def _exchanges(
         self, name: str, block: int, kind: int, at: int
@@ -259,6 +269,8 @@ class StageReadout:
                 work_ns = self._total(key, table) * self._micro_batches
                 reruns = self._step.kinds.operators[key.operator].reruns
                 ns["recomputation" if reruns else "compute"] += work_ns
+            elif key.part == "host":
+                ns["offloading"] += (work_ns := repeated_ns + once_ns)
             elif key.part in ("source", "shared"):
                 work_ns = repeated_ns + once_ns
                 ns["compute"] += repeated_ns

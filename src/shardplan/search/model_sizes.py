@@ -37,6 +37,8 @@ class ModelSizes:
         roles = {role for operator in step.kinds.operators for role in operator.roles}
         first, serving = first_input(step.graph), step.request.serving
         batch, sequence, *_ = (*(first.shape if first else ()), 1, 1)
+        if step.request.objective == "dpo":  # the two sequences of a pair stay together
+            batch //= 2
         if step.decodes:
             sequence = serving.context if serving else 1
         heads, kv_heads, experts, features, dealt_tokens = 0, 0, 0, 0, 1

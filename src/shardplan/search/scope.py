@@ -8,6 +8,7 @@ from functools import cached_property
 from shardplan.cost.masks import Mask
 from shardplan.request.constraints import Constraints
 from shardplan.search.candidates import Candidate
+from shardplan.search.solution import Solution
 from shardplan.search.tables import Tables
 from shardplan.solver.exact.relaxation import Prices
 from shardplan.step.pipeline.schedule import Schedule
@@ -42,6 +43,7 @@ class Scope:
     mask: Mask
     effort: Effort
     allows: Callable[[Candidate, Mask, Schedule], bool] = lambda *_: True
+    rival_ns: float = math.inf  # the time of a plan from other tables, which is to be beaten
 
     @cached_property
     def varies_schedule(self) -> bool:
@@ -52,6 +54,13 @@ class Scope:
     def micro_batch_counts(self) -> list[int]:
         """Those of any candidate, in rising order."""
         return sorted({candidate.micro_batches for candidate in self.candidates})
+
+    def admits(self, solution: Solution) -> bool:
+        """Whether a plan is within the device's limit and main memory's. No limit lifts both."""
+        limit = self.effort.limit_bytes
+        return limit == math.inf or (
+            solution.peak_bytes <= limit and self.tables.fits_host(solution)
+        )
 
     def schedules(self, candidate: Candidate) -> list[Schedule]:
         """They differ in their name, or their number of virtual stages."""

@@ -57,6 +57,7 @@ class SearchResult:
     finished: bool  # neither Ctrl-C nor the time limit cut it short
     minimum_memory: MinimumMemory  # looked for only if nothing fits
     proven: ProvenBounds
+    too_large_for_host: Solution | None = None  # the least so, of the plans that fit the devices
 
 
 class CandidateSearch:
@@ -70,11 +71,12 @@ class CandidateSearch:
         self._open: list[Attempt] = []
         self._minimum_memory = MinimumMemory()
         self._finished = False
+        self._too_large_for_host: Solution | None = None
         self.best: Solution | None = None
 
     def offer(self, solution: Solution | None) -> None:
         """Start from a plan that is known from elsewhere, if it fits and is the best so far."""
-        if solution and solution.peak_bytes <= self._effort.limit_bytes:
+        if solution and self._scope.admits(solution):
             self.best = solution if solution.step_ns < self._best_ns else self.best
 
     def run(
@@ -99,9 +101,9 @@ class CandidateSearch:
             self._try(candidate)
         self._branch()
         if not self._scope.mask.is_recipe:  # a baseline needs no proof
-            if self.best is None:
+            if self._best_ns == math.inf:
                 self._look_for_minimum_memory()
-            if closes_gap or self.best is None:
+            if closes_gap or self._best_ns == math.inf:
                 self._close_the_gap()
         has_doubt = self._open or self._waiting or any(map(self._is_left_out, self._bounds.quick))
         self._finished = not (has_doubt and self._is_out_of_time())
@@ -120,11 +122,12 @@ class CandidateSearch:
             finished=self._finished,
             minimum_memory=self._minimum_memory,
             proven=self._bounds.for_later(proven, self.best.candidate if self.best else None),
+            too_large_for_host=self._too_large_for_host,
         )
 
     @property
     def _best_ns(self) -> float:
-        return self.best.step_ns if self.best else math.inf
+        return self.best.step_ns if self.best else self._scope.rival_ns
 
     def _is_ruled_out(self, bound_ns: float) -> bool:
         return self._effort.rules_out(bound_ns, self._best_ns)
@@ -135,7 +138,7 @@ class CandidateSearch:
 
     def _is_out_of_time(self) -> bool:
         """A time limit never stops a search that has no plan yet."""
-        return self.best is not None and time.monotonic() >= self._effort.deadline
+        return self._best_ns < math.inf and time.monotonic() >= self._effort.deadline
 
     def _candidates_in_order(self, bounds_all: bool) -> Iterator[Candidate]:
         """The caller tries each before it asks for the next."""
@@ -242,13 +245,26 @@ class CandidateSearch:
             work(self._best_ns)
         finally:  # also after Ctrl-C
             if solver.best and self._is_better(solver.best, solver.bound_ns):
-                self.best = solver.best
+                self._take(solver)
         self._retire()
+
+    def _take(self, solver: CandidateSolver) -> None:
+        """The solver doesn't see main memory, so its bound also holds under that second limit.
+
+        If its plan is past that limit, the plan is dropped, and a recipe has no other.
+        """
+        if solver.best and self._scope.admits(solver.best):
+            self.best = solver.best
+            return
+        known = filter(None, (self._too_large_for_host, solver.best))
+        self._too_large_for_host = min(known, key=self._scope.tables.host_bytes)
+        if self._scope.mask.is_recipe:
+            solver.bound_ns = math.inf
 
     def _is_better(self, solution: Solution, its_bound_ns: float) -> bool:
         """In a near tie the simpler plan stays, as long as that keeps it within the gap."""
         if self.best is None or solution.step_ns >= self._best_ns:
-            return self.best is None
+            return solution.step_ns < self._best_ns
         is_more_complex = _complexity(solution) > _complexity(self.best)
         is_near_tie = self._best_ns <= solution.step_ns * (1 + _NEAR_TIE)
         return not (is_more_complex and is_near_tie and self._is_ruled_out(its_bound_ns))
@@ -272,14 +288,19 @@ class CandidateSearch:
 
 
 def free_search(
-    tables: Tables, deadline: float = math.inf, earlier: ProvenBounds | None = None
+    tables: Tables,
+    deadline: float = math.inf,
+    earlier: ProvenBounds | None = None,
+    rival_ns: float = math.inf,
 ) -> CandidateSearch:
     """The search over all that a request leaves open."""
     request = tables.step.request
     if not (candidates := tables.space.free()):
         raise refusal(tables.space, request.constraints, tables.space.recipes)
     effort = Effort(request.memory_limit_bytes, request.gap, deadline, tables.memory_prices)
-    scope = Scope(tables, candidates, request.constraints, mask_of(request), effort)
+    scope = Scope(
+        tables, candidates, request.constraints, mask_of(request), effort, rival_ns=rival_ns
+    )
     return CandidateSearch(scope, earlier)
 
 

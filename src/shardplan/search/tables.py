@@ -15,6 +15,7 @@ from shardplan.hardware.mesh import Mesh
 from shardplan.layout.resharding import CollectiveCosts, TooManyLayoutsError
 from shardplan.request.request import Request
 from shardplan.search.candidates import Candidate, Space
+from shardplan.search.solution import Solution
 from shardplan.solver.exact.relaxation import Prices
 from shardplan.step.micro_batches import MicroBatches
 from shardplan.step.pipeline.stages import Stage, Stages
@@ -75,10 +76,28 @@ class Tables:
         total = 0.0
         for tensor in map(self.step.kind_of, self.step.nodes.of_tensor):
             if storage := tensor.storage:
-                total += math.prod(tensor.shape) * (storage.weight_bytes + storage.state_bytes)
+                total += math.prod(tensor.shape) * storage.device_bytes
             elif tensor.cache:
                 total += math.prod(tensor.shape) * element_bytes(tensor.dtype)
         return int(total // self.cluster.devices)
+
+    def host_bytes(self, solution: Solution) -> int:
+        """What a plan keeps in each node's main memory, at worst."""
+        if not solution.pricing.step.request.offload:
+            return 0
+        peaks = []
+        for number, (chunks, point) in enumerate(zip(solution.cuts, solution.points, strict=True)):
+            stage = self.stages.stage(chunks, solution.schedule)
+            uses = list(map(solution.pricing.host_use, stage.use_keys))
+            uses = stage.with_waiting(uses, solution.schedule.in_flight(number))
+            pairs = zip(stage.structure.uses, uses, strict=True)
+            held = [sites.entries(table, point.choices) for sites, table in pairs]
+            peaks.append(int(stage.structure.profile(held).max()))
+        return max(peaks) * self.cluster.in_a_node
+
+    def fits_host(self, solution: Solution) -> bool:
+        """Whether main memory has room for what a plan offloads."""
+        return self.host_bytes(solution) <= self.step.request.host_limit_on(self.cluster)
 
     def masked(self, candidate: Candidate, mask: Mask) -> Masked | None:
         """None if the mask leaves some node no option, or the mesh has too many layouts."""

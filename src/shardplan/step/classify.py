@@ -9,8 +9,9 @@ from typing import TypeVar
 
 from shardplan.graph.graph import Graph
 from shardplan.graph.layers import Block
+from shardplan.graph.linears import adapter_half
 from shardplan.graph.parts import Node
-from shardplan.graph.recomputation import Recomputation, logits
+from shardplan.graph.recomputation import FULL, Recomputation, logits
 from shardplan.graph.slots import SlotMap
 from shardplan.graph.usage import shared_experts, usages
 from shardplan.layout.arrangements import plain_slots
@@ -50,9 +51,15 @@ def caller_of(caller: OperatorKind, shape: Shape, uneven: bool) -> OperatorKind:
 
 def _without_combined_rows(node: Node, usage: Usage) -> Usage:
     """Where rows are weighted before the experts' last matmul, adding them up keeps none."""
-    if not isinstance(node.info, Combine):
-        return usage
+    return _without_first_input(usage) if isinstance(node.info, Combine) else usage
+
+
+def _without_first_input(usage: Usage) -> Usage:
     return replace(usage, kept=replace(usage.kept, inputs=usage.kept.inputs - {0}))
+
+
+def _is_adapters_first_half(node: Node) -> bool:
+    return node.info.type == "MatMul" and adapter_half(node.inputs[1]) == "a"
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,9 @@ class Classifier:
         used = usages(self.graph, self.gradients, self.fused)
         if self.request.profile.weighs_rows_early:
             used = list(map(_without_combined_rows, self.graph.nodes, used))
+        if self.request.profile.adapter_input_bytes:
+            pairs = zip(map(_is_adapters_first_half, self.graph.nodes), used, strict=True)
+            used = [_without_first_input(own) if copies else own for copies, own in pairs]
         if self.request.fuses_operators:
             return used
         return [replace(usage, unfused=True) for usage in used]
@@ -117,7 +127,10 @@ class Classifier:
         is_searched = (
             request.constraints.recompute == "auto" and engine.schedules and engine.chunks_loss
         )
-        if not (is_searched and self.gradients) or request.profile.logit_copies:
+        may_chunk = request.profile.chunks_loss or (
+            is_searched and not request.profile.logit_copies
+        )
+        if not (may_chunk and self.gradients):
             return []
         names = logits(self.graph)
         return [] if any(map(self._recomputation.dropped.get, names)) else names
@@ -126,6 +139,7 @@ class Classifier:
         graph, pins = self.graph, self.pins
         fp8 = in_fp8(graph, self.request, self._storages)
         shared = shared_experts(graph)
+        has_copies = bool(self.request.profile.adapter_input_bytes)
         maybe_partial: set[str] = set()
         for index, (node, usage) in enumerate(zip(graph.nodes, self._usages, strict=True)):
             takes_partial = node.info.linear and maybe_partial.issuperset(node.inputs)
@@ -148,6 +162,8 @@ class Classifier:
                 quantized=tuple([(at, held) for at, held in stored if held and held.groups]),
                 fp8=node.name in fp8,
                 beside_experts=node.name in shared,
+                copies_input=has_copies and _is_adapters_first_half(node),
+                in_reference=self.request.objective == "dpo" and ".lora_" not in node.name,
                 device_order=pins.orders.get(node.name),
             )
 
@@ -168,6 +184,7 @@ class Classifier:
         for table, ids in (node.inputs for node in graph.nodes if is_sparse_lookup(node)):
             looked_up[table] += math.prod(graph.tensors[ids].shape)
         read_as_cache = {node.inputs[at] for node in graph.nodes for at in node.info.caches}
+        entries = {block.entry for block in self.blocks if self.request.offload.activations}
         for name, producer in producers.items():
             tensor = graph.tensors[name]
             yield TensorKind(
@@ -183,4 +200,5 @@ class Classifier:
                 dropped=self._recomputation.dropped.get(name, 0),
                 logits=name in self._logits,
                 cache=name in read_as_cache and not (producer or tensor.parameter),
+                offloaded=name in entries and any(port.reruns & FULL for port in readers[name]),
             )

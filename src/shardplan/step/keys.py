@@ -34,6 +34,19 @@ class Statistics(NamedTuple):
     shares: Shares
 
 
+class Workspace(NamedTuple):
+    """What a kind of operator needs while its `forward` or `backward` kernels run."""
+
+    operator: int
+    when: Literal["forward", "backward"]
+
+
+class EngineBuffers(NamedTuple):
+    """One of the fields of an engine's `Buffers`. It is charged to the last caller."""
+
+    when: str
+
+
 # A layer's switch picks its mode of recomputation, and the loss's whether it runs in chunks.
 Switch = Literal["layer", "loss"]
 # What a pipeline adds: an activation that leaves a stage or enters it, and a parameter in two.
@@ -54,10 +67,20 @@ class Blocking(NamedTuple):
 
 NodeKey = int | OnTensor[Copy] | Switch
 # The cost of a `source` copy is a parameter's update, and of a `shared` one the sum of gradients.
-CostKey = int | Extra | OnTensor[Copy | Edge | Boundary | Overlapped | Blocking]
-UseKey = Statistics | OnTensor[Holding]
+# `host` is a tensor's traffic with main memory, and `whole` a gather for its optimiser's sake.
+Upkeep = Literal["host", "whole"]
+CostKey = int | Extra | OnTensor[Copy | Edge | Boundary | Overlapped | Blocking | Upkeep]
+UseKey = Statistics | Workspace | EngineBuffers | OnTensor[Holding]
 
 
 def memory_kind(key: UseKey) -> MemoryKind:
     """What a memory table holds."""
-    return key.kind if isinstance(key, Statistics) else key.part.kind
+    if isinstance(key, OnTensor):
+        holding: Holding = key.part
+        return holding.kind
+    return key.kind if isinstance(key, Statistics) else "temporaries"
+
+
+def is_on_host(key: UseKey) -> bool:
+    """Whether a memory table is of main memory."""
+    return isinstance(key, OnTensor) and key.part.on_host

@@ -49,6 +49,8 @@ class OperatorKind(NamedTuple):
     quantized: tuple[tuple[int, Storage], ...] = ()  # its quantised weights, by position
     fp8: bool = False  # whether its matmuls run in FP8
     beside_experts: bool = False  # a server launches it on a second stream, behind the experts
+    copies_input: bool = False  # an adapter that keeps its own copy of its layer's input
+    in_reference: bool = False  # its forward pass also runs in DPO's reference model
     device_order: DeviceOrder | None = None  # if it is pinned to a strategy; empty for any
 
 
@@ -95,6 +97,7 @@ class TensorKind:
     dropped: Modes = 0  # the modes in which it is made again instead of kept
     logits: bool = False  # a loss in chunks holds only a chunk of it
     cache: bool = False  # it stays on the device between steps
+    offloaded: bool = False  # it waits in main memory, if the layer that it enters is recomputed
 
     @property
     def stays(self) -> bool:
@@ -132,6 +135,11 @@ class TensorKind:
         if len(self.readers) > 1 and not (self.held_whole or self.looked_up or self.cache):
             copies.append("shared")
         return tuple(copies)
+
+    @property
+    def waiting_copy(self) -> Copy:
+        """The one that lasts until the backward pass."""
+        return "held" if "held" in self.copies else "source"
 
     @cached_property
     def edges_to(self) -> dict[Copy, list[Edge]]:

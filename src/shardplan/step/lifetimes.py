@@ -5,18 +5,23 @@ operator `i` at `2n - i`. A buffer is charged to one copy at a time. While an ea
 holds it, a later one is charged only if reaching it moved data.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from shardplan.graph.recomputation import MODES, Modes
+from shardplan.graph.recomputation import FULL, MODES, Modes
 from shardplan.step.kinds import Copy, Port, TensorKind
 
 MemoryKind = Literal["weights", "gradients", "optimizer", "kv_cache", "activations", "temporaries"]
 # If a parameter's gradient is copied to the optimiser, it is also `sent`, and `cast` on arrival.
 # Otherwise the optimiser may have it `widened`, for as long as its update takes.
 # A tensor is `staged` while it is copied into the order in which a collective sends it.
-Content = Literal["value", "gradient", "state", "sent", "cast", "widened", "staged"]
+# A gradient that autograd allocates is `accumulated` before that, if there are micro-batches. One
+# whose optimiser is in main memory has `landed` there.
+Content = Literal[
+    "value", "gradient", "state", "sent", "cast", "widened", "staged", "accumulated", "landed"
+]
 # The share of a buffer that is held under each option of a switch. Empty if none decides it.
 Shares = tuple[float, ...]
 
@@ -33,6 +38,7 @@ class Holding(NamedTuple):
     kind: MemoryKind
     copied_from: Copy | None = None
     shares: Shares = ()
+    on_host: bool = False
 
 
 class Reading(NamedTuple):
@@ -64,6 +70,7 @@ class Clock:
     training: bool
     copies_gradients: bool = False  # to the optimiser's tensors, instead of adding them in place
     has_update: bool = False  # a last moment, for an optimiser that takes memory of its own
+    allocates_late: bool = False  # a parameter's gradient, when the backward pass reaches it
 
     @property
     def moments(self) -> int:
@@ -108,6 +115,9 @@ def value_spans(
     covered, after = (birth.covered_until, birth.moment + 1) if birth else (0, 0)
     if tensor.storage or tensor.cache:
         resident = Holding("source", "value", "kv_cache" if tensor.cache else "weights")
+        resident = resident._replace(
+            on_host=bool(tensor.storage and tensor.storage.weights_on_host)
+        )
         spans.append((resident, None, 0, covered := clock.moments))
     elif not tensor.constant:
         end = needed
@@ -188,6 +198,20 @@ def with_recomputation(
             yield waiting, None, max([needed, *held]), clock.backward(layer_end - 1) + 1
 
 
+def with_offloading(spans: Sequence[Span], layer_end: int, clock: Clock) -> Iterator[Span]:
+    """A fully recomputed layer's input waits in main memory between the layer's two passes."""
+    for holding, reading, start, end in spans:
+        if holding.kind != "activations" or not start <= clock.turn < end:
+            yield holding, reading, start, end
+            continue
+        held = holding.shares or only_in(~0)
+        for kind, shares, first, last in when_dropped(start, end, FULL, layer_end, clock):
+            shares = tuple(map(operator.mul, held, shares))
+            yield holding._replace(kind=kind, shares=shares), reading, first, last
+        moved = tuple(map(operator.mul, held, only_in(FULL)))
+        yield holding._replace(shares=moved, on_host=True), reading, start, end
+
+
 def gradient_spans(
     tensor: TensorKind, birth: Birth | None, readings: Sequence[Reading], clock: Clock
 ) -> Iterator[Span]:
@@ -210,9 +234,13 @@ def gradient_spans(
     if "shared" in tensor.copies:
         yield passing("shared"), None, first if in_place else first + 1, last + 1
     if tensor.storage:
-        yield Holding("source", "gradient", "gradients"), None, 0, clock.moments
-        yield Holding("source", "state", "optimizer"), None, 0, clock.moments
-        if clock.has_update:
+        on_host, made = tensor.storage.state_on_host, last if clock.allocates_late else 0
+        yield Holding("source", "accumulated", "gradients"), None, 0, made
+        yield Holding("source", "gradient", "gradients"), None, made, clock.moments
+        yield Holding("source", "state", "optimizer", on_host=on_host), None, 0, clock.moments
+        if on_host:
+            yield Holding("source", "landed", "gradients", on_host=True), None, 0, clock.moments
+        elif clock.has_update:
             yield Holding("source", "widened", "gradients"), None, clock.moments - 1, clock.moments
         if clock.copies_gradients:
             copy = tensor.copies[-1] if "shared" in tensor.copies else readings[0].port

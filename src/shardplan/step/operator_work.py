@@ -30,6 +30,7 @@ from shardplan.request.precision import MATMUL_FORMATS, Storage
 from shardplan.request.profiles import Profile
 from shardplan.step.eager_kernels import eager_kernels
 from shardplan.step.kinds import OperatorKind
+from shardplan.step.written_out import overhead
 
 # On Blackwell, a score's exponential takes as long as its matmuls do for heads of this width, so
 # narrower heads are no quicker (Zadouri et al., FlashAttention-4, 2026).
@@ -48,6 +49,7 @@ def work_seconds(
     info, usage = operator.info, operator.usage
     if operator.ends_graph:
         return 0.0
+    unpacking = _unpacked_bytes(operator, shard)
     if operator.quantized:
         shard = shard.scaled({at: _share(info, at, own, shard) for at, own in operator.quantized})
     if profile.masks_unpicked_keys and isinstance(info, Attention | CompressedAttention):
@@ -84,12 +86,18 @@ def work_seconds(
             kernels += [Kernel(moved * size) for size in cast]
     if operator.quantized and not (usage.gradients or info.caches):
         kernels, device = _with_quantized_weights(operator, shard, kernels, device)
+    passes = 2 if usage.gradients and not again else 1
+    if np.any(unpacking):  # it is written, and the matmul reads it
+        kernels = [*kernels, *[Kernel(2 * unpacking)] * passes]
+    if profile.is_written_out and any(traffic_bytes := overhead(operator).traffic):
+        elements = _first_elements(info, shard) / profile.elementwise_traffic
+        kernels = [*kernels, *(Kernel(elements * each) for each in traffic_bytes[:passes])]
     if traffic := profile.eager_traffic:
         eager = eager_kernels(info, shard, backward=bool(usage.gradients) and not again)
         kernels = [*kernels, *(Kernel(traffic * each.moved_bytes) for each in eager)]
     if isinstance(info, Attention | CompressedAttention) and not info.caches:
-        passes = zip(kernels, (False, True), strict=False)
-        return sum(_attention_seconds(info, shard, *each, device, profile) for each in passes)
+        pairs = zip(kernels, (False, True), strict=False)
+        return sum(_attention_seconds(info, shard, *each, device, profile) for each in pairs)
     if isinstance(info, CrossEntropy):  # each way, it writes and reads every copy
         copying = 2 * _logit_copy_bytes(shard, profile)
         kernels = [replace(each, moved_bytes=each.moved_bytes + copying) for each in kernels]
@@ -131,12 +139,39 @@ def kept_bytes(operator: OperatorKind, shard: Shard, profile: Profile) -> Amount
     """All that it keeps for its backward pass, besides operands."""
     info = operator.info
     own = info.kept_bytes(shard, operator.usage)
+    if profile.is_written_out and (kept := overhead(operator).kept):
+        return own + kept * _first_elements(info, shard)
+    if operator.copies_input:
+        return own + profile.adapter_input_bytes * _first_elements(info, shard)
     if isinstance(info, CrossEntropy):
         return own + _logit_copy_bytes(shard, profile)
     if isinstance(info, Attention) and profile.score_passes:
         # The softmax, and dropout's result and mask.
         return own + info.scores(shard) * (2 * element_bytes(info.dtypes[0]) + 1)
     return own
+
+
+def workspace_bytes(
+    operator: OperatorKind, shard: Shard, profile: Profile, *, backward: bool
+) -> Amount:
+    """What it needs only while the kernels of one pass run, besides operands and results."""
+    if isinstance(operator.info, CrossEntropy) and operator.in_reference and not backward:
+        # The reference makes its own copies, while the policy's log-softmax waits.
+        return min(1, profile.logit_copies) * STATISTIC_BYTES * shard.size("d", "classes")
+    if profile.is_written_out and (each := overhead(operator).workspace[backward]):
+        return each * _first_elements(operator.info, shard)
+    return _unpacked_bytes(operator, shard)
+
+
+def _unpacked_bytes(operator: OperatorKind, shard: Shard) -> Amount:
+    """In training, a quantised weight is unpacked to its matmul's type for each pass."""
+    if operator.fp8 or not operator.usage.gradients:
+        return 0.0
+    return shard.total_bytes(frozenset(at for at, _ in operator.quantized))
+
+
+def _first_elements(info: OperatorInfo, shard: Shard) -> Amount:
+    return shard.input_bytes[0] / element_bytes(info.dtypes[0])
 
 
 def _logit_copy_bytes(shard: Shard, profile: Profile) -> Amount:

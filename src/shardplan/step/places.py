@@ -8,14 +8,22 @@ import numpy as np
 
 from shardplan.graph.layers import Block
 from shardplan.graph.parts import Node
-from shardplan.request.profiles import Profile
+from shardplan.request.request import Request
 from shardplan.solver.problem import Indices
 from shardplan.step import lifetimes
-from shardplan.step.keys import CostKey, Extra, OnTensor, Statistics, UseKey
+from shardplan.step.keys import (
+    CostKey,
+    EngineBuffers,
+    Extra,
+    OnTensor,
+    Statistics,
+    UseKey,
+    Workspace,
+)
 from shardplan.step.kinds import Kinds, OperatorKind, Port
 from shardplan.step.lifetimes import IN_CHUNKS, Birth, Reading
 from shardplan.step.nodes import Nodes, TensorNodes
-from shardplan.step.operator_work import kept_bytes
+from shardplan.step.operator_work import kept_bytes, workspace_bytes
 from shardplan.step.timeline import Timeline
 
 
@@ -44,17 +52,28 @@ class PlaceFinder:
         self._costs: dict[CostKey, list[tuple[int, ...]]] = defaultdict(list)
         self._uses: dict[UseKey, list[tuple[int, ...]]] = defaultdict(list)
 
-    def places(self, operators: Sequence[Node], profile: Profile) -> Places:
+    def places(self, operators: Sequence[Node], request: Request) -> Places:
         """`operators` are the graph's, with the callers."""
-        kinds, moments = self._kinds, self._timeline.moments
+        kinds, moments, profile = self._kinds, self._timeline.moments, request.profile
         keeps_statistics = [
             kind.usage.gradients and np.any(kept_bytes(kind, kind.info.whole, profile))
+            for kind in kinds.operators
+        ]
+        has_workspace = [
+            [
+                np.any(workspace_bytes(kind, kind.info.whole, profile, backward=b))
+                for b in (False, True)
+            ]
             for kind in kinds.operators
         ]
         for index, kind in enumerate(kinds.of_operator):
             self._add_work(kind, self._nodes.of_operator[index])
             if keeps_statistics[kind]:
                 self._add_statistics(kind, self._nodes.of_operator[index], moments[index])
+            if any(has_workspace[kind]):
+                self._add_workspace(kind, self._nodes.of_operator[index], moments[index])
+        if request.backend:
+            self._add_engine_buffers()
         producers = {name: index for index, node in enumerate(operators) for name in node.results}
         owners: dict[tuple[int, ...], int] = {(n,): n for n in range(len(self._blocks))}
         held_until: dict[str, int] = {}
@@ -92,6 +111,19 @@ class PlaceFinder:
         for memory, shares, *span in lifetimes.when_dropped(*life, reruns, layer_end, self._clock):
             self._uses[Statistics(kind, memory, shares)].append((block, *span, node, switch))
 
+    def _add_workspace(self, kind: int, node: int, moment: int) -> None:
+        block, backward = self._nodes.block_of[node], self._clock.backward(moment)
+        self._uses[Workspace(kind, "forward")].append((block, moment, moment + 1, node))
+        if self._kinds.operators[kind].usage.gradients:
+            self._uses[Workspace(kind, "backward")].append((block, backward, backward + 1, node))
+
+    def _add_engine_buffers(self) -> None:
+        """The loss runs backward just after the turn."""
+        node, end = self._nodes.of_operator[-1], self._clock.moments
+        spans = {"step": (0, end), "forward": (0, self._clock.turn + 2), "update": (end - 1, end)}
+        for when, span in spans.items():
+            self._uses[EngineBuffers(when)].append((self._nodes.block_of[node], *span, node))
+
     def _add_traffic(self, tensor: TensorNodes, owner: int) -> None:
         """A tensor's edges, a parameter's update, and the sum of several readers' gradients."""
         nodes, kind = self._nodes, self._kinds.tensors[tensor.kind]
@@ -103,6 +135,16 @@ class PlaceFinder:
             self._costs[OnTensor(tensor.kind, edge)].append(tuple(row))
         if kind.gradient and kind.storage:
             self._costs[OnTensor(tensor.kind, "source")].append((owner, tensor.copies["source"]))
+        if (storage := kind.storage) and kind.readers:
+            at_source = owner, tensor.copies["source"]
+            if storage.weights_on_host or storage.state_on_host:
+                self._costs[OnTensor(tensor.kind, "host")].append(at_source)
+            if storage.updates_whole:
+                self._costs[OnTensor(tensor.kind, "whole")].append(at_source)
+        if kind.offloaded:
+            switch = nodes.layer_switches[nodes.recomputed_with(tensor)]
+            waiting = tensor.copies[kind.waiting_copy]
+            self._costs[OnTensor(tensor.kind, "host")].append((owner, waiting, switch))
         if kind.gradient and "shared" in kind.copies:
             self._costs[OnTensor(tensor.kind, "shared")].append((owner, tensor.copies["shared"]))
 
@@ -119,6 +161,8 @@ class PlaceFinder:
             needed = max(map(clock.needed_until, readings), default=0)
             layer_end = self._blocks[block].end
             spans = list(lifetimes.with_recomputation(spans, kind, needed, layer_end, clock))
+            if kind.offloaded:
+                spans = list(lifetimes.with_offloading(spans, layer_end, clock))
         for holding, reading, start, end in spans:
             if start >= end:
                 continue

@@ -23,6 +23,7 @@ from shardplan.operators.families.routing import Combine, Dispatch
 from shardplan.request.engine import Engine
 from shardplan.request.parameters import trained
 from shardplan.request.pins import Pins
+from shardplan.request.precision import Storage
 from shardplan.request.profiles import Profile
 from shardplan.request.request import Request
 from shardplan.step.classify import Classifier, with_callers
@@ -62,7 +63,8 @@ class Step:
             len(graph.nodes),
             training,
             engine.updates_one_tensor,
-            training and engine.widens_gradients,
+            training and (engine.widens_gradients or engine.has_update_buffers),
+            engine.allocates_gradients_late,
         )
 
         kinds = Classifier(graph, request, pins, slot_map, layers, gradients, fused).kinds(
@@ -71,7 +73,7 @@ class Step:
         nodes = Nodes.of(operators, kinds, layers)
         windows = prefetching(graph, layers, request)
         timeline = timeline_of(graph, operators, kinds, nodes, clock, windows)
-        places = PlaceFinder(kinds, nodes, timeline, layers).places(operators, request.profile)
+        places = PlaceFinder(kinds, nodes, timeline, layers).places(operators, request)
         pools = Pools.of(kinds, nodes, layers, request.profile.bucket_bytes)
         return cls(graph, request, pins, slot_map, layers, clock, kinds, nodes, places, pools)
 
@@ -92,6 +94,16 @@ class Step:
     def decodes(self) -> bool:
         """Whether it reads a KV cache."""
         return any(tensor.cache for tensor in self.kinds.tensors)
+
+    @property
+    def forward_passes(self) -> int:
+        """For each micro-batch, without recomputation. DPO's reference model has one too."""
+        return 2 if self.request.objective == "dpo" else 1
+
+    @property
+    def storages(self) -> dict[str, Storage]:
+        """How each parameter is held."""
+        return {name: own for name in self.graph.tensors if (own := self.kind_of(name).storage)}
 
     def routing(self, tensor: TensorKind) -> Routing | None:
         """How a tensor travels, if it has the rows that go to the experts, or come back."""

@@ -20,7 +20,7 @@ class Jax(Engine):
 
     name, title = "jax", "JAX"
     call = "sp.to_jax(plan, function)"
-    schedules = decodes = quantizes = False
+    schedules = decodes = quantizes = offloads = has_reference_model = False
     least_micro_batch = 2  # `jnp.matmul` squeezes a batch of one, so its equations differ
     uneven_shards = "none"  # one program takes shards of one shape
     once_a_step, shares_gathers = (), False

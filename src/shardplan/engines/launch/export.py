@@ -13,6 +13,7 @@ from shardplan.planner.estimate import priced_recipe
 from shardplan.planner.preparation import tables_for
 from shardplan.planner.recipe_search import RecipeSearch
 from shardplan.planner.replan import graph_of
+from shardplan.planner.variants import best_variant
 from shardplan.render import text
 from shardplan.request.recipe import Method, Recipe
 from shardplan.request.recipe_engine import RecipeEngine, Run
@@ -59,9 +60,15 @@ def for_engine(engine: RecipeEngine, graph: Graph, plan: PlanRecord) -> PlanReco
     if plan.recipe and plan._is_estimate:
         tables = tables_for(graph, plan._context.cluster, request)
         return priced_recipe(tables, plan.recipe["sequence_parallel"])
-    tables = tables_for(graph, plan._context.cluster, replace(request, allow_uneven=False))
-    search = RecipeSearch(engine, tables, request.deadline(time.monotonic()))
+    request = replace(
+        request, allow_uneven=False, searches_backend=engine.has_backends and not request.backend
+    )
+    tables, deadline = (
+        tables_for(graph, plan._context.cluster, request),
+        request.deadline(time.monotonic()),
+    )
     try:
+        search = RecipeSearch(engine, best_variant(tables, deadline).tables, deadline)
         return search.runs.plan_of(search.quickest())
     except NoPlanFitsError as error:
         if error.least_memory_bytes:

@@ -36,6 +36,7 @@ class MindSpore(Engine):
     name, title = "mindspore", "MindSpore"
     call = "sp.to_mindspore(plan, net)"
     schedules = accumulates = recomputes = decodes = quantizes = gathers_again = False
+    offloads = has_reference_model = False
     mirrors_forward = merges_collectives = returns_whole_outputs = True
 
     def check(self, graph: Graph, devices: int) -> None:

@@ -19,7 +19,7 @@ class Torch(Engine):
 
     name, title = "torch", "PyTorch"
     call = "sp.to_torch(plan, module)"
-    decodes = quantizes = False
+    decodes = quantizes = has_reference_model = False
     searches_stages = chunks_loss = False  # either would change the caller's loop
     has_sparse_gradients = False  # a DTensor's gradient can't be sparse
     uneven_shards = "not empty"  # many kernels refuse an empty tensor

@@ -24,10 +24,13 @@ class Adapters:
 
     rank: int
     patterns: tuple[str, ...] = ()
+    has_dropout: bool = False  # on their inputs
 
     @classmethod
-    def parse(cls, asked: int | str) -> "Adapters":
+    def parse(cls, asked: "int | str | Adapters") -> "Adapters":
         """`16`, or `16:q_proj,*.mlp.*`."""
+        if isinstance(asked, Adapters):
+            return asked
         rank, colon, globs = (part.strip() for part in str(asked).partition(":"))
         patterns = tuple(each.strip() for each in globs.split(",") if each.strip())
         is_rank = rank.isdecimal() and len(rank) < 9 and 0 < int(rank) <= MAX_RANK

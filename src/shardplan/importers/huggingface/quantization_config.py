@@ -19,6 +19,7 @@ from shardplan.importers.huggingface.weight_formats import (
     FP8_PER_MATRIX,
     MXFP4,
     MXFP8,
+    NF4,
     NVFP4,
     Format,
 )
@@ -283,14 +284,14 @@ def _fp8(config: _Config) -> list[Format]:
 
 
 def _bitsandbytes(config: _Config) -> list[Format]:
-    """Blocks have 64 weights. Double quantisation leaves a byte a scale, and 4 for every 256."""
+    """Without double quantisation, a block's scale is a float32."""
     if not config.load_in_4bit:
         if config.llm_int8_has_fp16_weight:
             raise _UnreadError("llm_int8_has_fp16_weight is true, so the weights keep 16 bits")
         return [Format("int8")]
-    scale_bytes = 1 + 4 / 256 if config.bnb_4bit_use_double_quant else 4
+    scale_bytes = NF4.scale_bytes if config.bnb_4bit_use_double_quant else 4
     dtype = "nf4" if config.bnb_4bit_quant_type.lower() == "nf4" else "fp4"
-    return [Format(dtype, 64, 1, scale_bytes)]
+    return [Format(dtype, NF4.inputs, 1, scale_bytes)]
 
 
 def _compressed_tensors(config: _Config) -> list[Format]:

@@ -37,3 +37,5 @@ MXFP8 = Format("fp8", inputs=32, scale_bytes=1)
 MXFP4 = Format("mxfp4", inputs=32, scale_bytes=1, matmuls="mxfp8")
 # Its scales are FP8. The one float32 that scales a whole matrix again is not counted.
 NVFP4 = Format("nvfp4", inputs=16, scale_bytes=1, matmuls="nvfp4")
+# bitsandbytes' double quantisation leaves a byte for each scale, and a float32 for every 256.
+NF4 = Format("nf4", inputs=64, scale_bytes=1 + 4 / 256)

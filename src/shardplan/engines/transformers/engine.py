@@ -1,0 +1,57 @@
+"""transformers' `Trainer`, before a backend is chosen. `trainer.py` has the common rules."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+from shardplan.engines.transformers.backends import DDP, FSDP2, DeepSpeed, UnderBackend
+from shardplan.engines.transformers.trainer import Trainer
+from shardplan.request.backend import BACKENDS, Backend, BackendName
+from shardplan.request.engine import Engine
+from shardplan.request.recipe_engine import Fit, Run
+from shardplan.request.request import Request
+from shardplan.request.workload import Workload
+
+_CLASSES: dict[BackendName, Callable[[Backend], UnderBackend]] = {
+    "ddp": DDP,
+    "fsdp2": FSDP2,
+    "deepspeed": DeepSpeed,
+}
+
+
+@cache
+def _under(backend: Backend | None) -> UnderBackend:
+    assert backend
+    return _CLASSES[backend.name](backend)
+
+
+class Transformers(Trainer):
+    """It passes each question that depends on the backend to that of the request."""
+
+    def with_backend(self, backend: Backend) -> Engine:
+        return _under(backend)
+
+    def variants(self, request: Request) -> list[Request]:
+        """Each backend has buffers of its own for each ZeRO stage, so a variant has one stage."""
+        settings = request.backend or Backend(_usual_backend(request))
+        names = BACKENDS if request.searches_backend else [settings.name]
+        asked = range(4) if request.zero is None else [request.zero]
+        every = [replace(settings, name=name, stage=stage) for name in names for stage in asked]
+        possible = [each for each in every if _under(each).takes(request.offload)]
+        return [replace(request, backend=each) for each in possible or every[-1:]]
+
+    def refusals(self, workload: Workload) -> list[str]:
+        return super().refusals(workload) or _under(workload.request.backend).lacks(workload)
+
+    def fit(self, run: Run) -> Fit:
+        loading = _under(run.workload.request.backend).loading_bytes(run.workload)
+        room = run.workload.request.memory_limit_bytes
+        return Fit(max(loading, run.peak_bytes), room, loading > run.peak_bytes)
+
+
+def _usual_backend(request: Request) -> BackendName:
+    is_sharded = request.zero or request.offload.optimizer or request.offload.parameters
+    return "deepspeed" if is_sharded else "ddp"
+
+
+ENGINE = Transformers()
