@@ -41,7 +41,7 @@ NAMES = {
 @pytest.mark.parametrize("key", PRESETS)
 def test_every_name_of_a_device_goes_with_every_way_to_give_a_count(key):
     preset = PRESETS[key]
-    expected = Cluster(preset.device, 16, preset.per_node, preset.link, preset.network)
+    expected = Cluster(preset.device, 16, preset.per_node, preset.link, preset.network, preset.host)
     for name in [key, preset.device.name, *NAMES.get(key, [])]:
         assert Cluster.preset(name, 16) == expected, name
         for form in ("{}:16", "16x{}", "16 x {}", "16X {}", "16 {}", "{}x16", "{} * 16"):

@@ -12,7 +12,8 @@ from shardplan.counts import split_counts
 from shardplan.errors import ShardplanError
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.names import find_preset
-from shardplan.planner.replan import batch_of, changed_limit, graph_of, warn_of_a_new_what_if
+from shardplan.planner.rebatching import batch_of
+from shardplan.planner.replan import changed_limit, graph_of, warn_of_a_new_what_if
 from shardplan.render.tables import show_amount
 from shardplan.request.constraints import checked_count
 from shardplan.request.request import checked_progress, parse_memory

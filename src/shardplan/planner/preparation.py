@@ -7,10 +7,10 @@ from shardplan.graph.rewrites.decoding import decoding
 from shardplan.graph.rewrites.images import image_tokens
 from shardplan.graph.rewrites.inference import without_training_loss
 from shardplan.graph.rewrites.mixed_precision import in_compute_type
-from shardplan.graph.rewrites.pairs import in_pairs
 from shardplan.graph.rewrites.regrouping import with_heads_together
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.device import Device
+from shardplan.planner.rebatching import in_pairs
 from shardplan.render.text import listed
 from shardplan.request.parameters import with_sparse_tables
 from shardplan.request.recipe import spelled

@@ -2,22 +2,17 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from fractions import Fraction
 from typing import Any
 
 from shardplan.errors import ShardplanError, unknown
-from shardplan.graph.batch import divided, first_input
 from shardplan.graph.document import from_document
 from shardplan.graph.graph import Graph
-from shardplan.graph.rewrites.images import image_tokens
-from shardplan.graph.slots import SlotMap
 from shardplan.hardware.cluster import Cluster, check_cluster
 from shardplan.hardware.mesh import MeshLike, parse_mesh
-from shardplan.importers.huggingface.config import from_config
 from shardplan.planner.preparation import tables_for
+from shardplan.planner.rebatching import batch_of, with_batch
 from shardplan.planner.solving import Solved, solved
 from shardplan.request.checking import with_mesh
 from shardplan.request.constraints import checked_count
@@ -34,7 +29,6 @@ from shardplan.result.record import OPTIMAL_GAP, PlanRecord
 from shardplan.result.restore import mesh_of
 from shardplan.search.tables import Tables
 from shardplan.search.warm_start import WarmStart, without_limits
-from shardplan.sizes import Dynamic
 
 
 @dataclass(frozen=True)
@@ -146,7 +140,7 @@ def changed_tables(
     if changes.batch is not None:
         batch = checked_count("batch", changes.batch, "or leave it out")
         if batch != batch_of(graph):
-            graph, earlier = _with_batch(graph, batch), None
+            graph, earlier = with_batch(graph, batch), None
     earlier = earlier if cluster == plan._context.cluster else None
     if earlier and known and without_limits(request) == without_limits(earlier.request):
         return known.under(request), earlier
@@ -161,31 +155,3 @@ def graph_of(plan: PlanRecord) -> Graph:
     graph = from_document(plan._context.source or plan._context.graph)
     graph._config = plan._context.config
     return graph
-
-
-def batch_of(graph: Graph) -> int | None:
-    """The first dimension of its first input."""
-    first = first_input(graph)
-    return first.shape[0] if first else None
-
-
-def _with_batch(graph: Graph, batch: int) -> Graph:
-    """A config is built again. In any other graph, the batch is followed through the operators."""
-    old = batch_of(graph)
-    if graph._config and old and graph.tokens:
-        sizes = batch, graph.tokens // old, image_tokens(graph)
-        with suppress(ShardplanError):  # a saved plan's config may be one that is now refused
-            built = from_config(graph._config, graph.name, *sizes)
-            if graph.nodes[-1].name in built.tensors:  # or else its caller added operators
-                return built
-    if old in (None, 1) or isinstance(old, Dynamic):
-        raise ShardplanError(
-            f"{graph.name} has no batch of one size above 1, so there is none to change;"
-            " build the graph with the batch that you want"
-        )
-    remedy = "so the batch can't be changed; build the graph with the batch that you want"
-    dimensions = SlotMap(graph).dimensions_with("batch")
-    changed = divided(graph, dimensions, ratio := Fraction(old or 1, batch), remedy)
-    changed.output(*graph.outputs)
-    changed.tokens = graph.tokens and max(1, graph.tokens // ratio)
-    return changed

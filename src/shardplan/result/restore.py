@@ -38,6 +38,7 @@ def restored(plan: PlanRecord, engine: Engine | None = None) -> tuple[Solution, 
     name = plan.schedule or usual_schedule(plan.virtual_stages)
     try:
         graph = from_document(plan._context.graph)
+        graph._config = plan._context.config
         devices = cluster.devices // plan.stages
         pins = pins_of(request, graph, devices)
         stages = Stages(whole := Step.of(graph, request, pins))

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 from shardplan.graph.graph import Graph
 from shardplan.graph.layers import Block
-from shardplan.graph.linears import adapter_half
 from shardplan.graph.parts import Node
 from shardplan.graph.recomputation import FULL, Recomputation, logits
 from shardplan.graph.slots import SlotMap
@@ -24,6 +23,7 @@ from shardplan.request.pins import Pins
 from shardplan.request.precision import Storage
 from shardplan.request.request import Request
 from shardplan.step.kinds import Kinds, OperatorKind, Port, TensorKind
+from shardplan.step.written_out import form_of, is_adapters_first_half
 
 T = TypeVar("T", bound=Hashable)
 
@@ -56,10 +56,6 @@ def _without_combined_rows(node: Node, usage: Usage) -> Usage:
 
 def _without_first_input(usage: Usage) -> Usage:
     return replace(usage, kept=replace(usage.kept, inputs=usage.kept.inputs - {0}))
-
-
-def _is_adapters_first_half(node: Node) -> bool:
-    return node.info.type == "MatMul" and adapter_half(node.inputs[1]) == "a"
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ class Classifier:
         if self.request.profile.weighs_rows_early:
             used = list(map(_without_combined_rows, self.graph.nodes, used))
         if self.request.profile.adapter_input_bytes:
-            pairs = zip(map(_is_adapters_first_half, self.graph.nodes), used, strict=True)
+            pairs = zip(map(is_adapters_first_half, self.graph.nodes), used, strict=True)
             used = [_without_first_input(own) if copies else own for copies, own in pairs]
         if self.request.fuses_operators:
             return used
@@ -139,7 +135,8 @@ class Classifier:
         graph, pins = self.graph, self.pins
         fp8 = in_fp8(graph, self.request, self._storages)
         shared = shared_experts(graph)
-        has_copies = bool(self.request.profile.adapter_input_bytes)
+        profile = self.request.profile
+        has_copies = bool(profile.adapter_input_bytes)
         maybe_partial: set[str] = set()
         for index, (node, usage) in enumerate(zip(graph.nodes, self._usages, strict=True)):
             takes_partial = node.info.linear and maybe_partial.issuperset(node.inputs)
@@ -162,7 +159,8 @@ class Classifier:
                 quantized=tuple([(at, held) for at, held in stored if held and held.groups]),
                 fp8=node.name in fp8,
                 beside_experts=node.name in shared,
-                copies_input=has_copies and _is_adapters_first_half(node),
+                form=form_of(graph, node, usage, has_copies) if profile.is_written_out else "",
+                copies_input=has_copies and is_adapters_first_half(node),
                 in_reference=self.request.objective == "dpo" and ".lora_" not in node.name,
                 device_order=pins.orders.get(node.name),
             )

@@ -49,6 +49,7 @@ class OperatorKind(NamedTuple):
     quantized: tuple[tuple[int, Storage], ...] = ()  # its quantised weights, by position
     fp8: bool = False  # whether its matmuls run in FP8
     beside_experts: bool = False  # a server launches it on a second stream, behind the experts
+    form: str = ""  # if it is written out as several operators: see `written_out.py`
     copies_input: bool = False  # an adapter that keeps its own copy of its layer's input
     in_reference: bool = False  # its forward pass also runs in DPO's reference model
     device_order: DeviceOrder | None = None  # if it is pinned to a strategy; empty for any

@@ -30,7 +30,7 @@ from shardplan.request.precision import MATMUL_FORMATS, Storage
 from shardplan.request.profiles import Profile
 from shardplan.step.eager_kernels import eager_kernels
 from shardplan.step.kinds import OperatorKind
-from shardplan.step.written_out import overhead
+from shardplan.step.written_out import FORMS, MERGED
 
 # On Blackwell, a score's exponential takes as long as its matmuls do for heads of this width, so
 # narrower heads are no quicker (Zadouri et al., FlashAttention-4, 2026).
@@ -49,6 +49,8 @@ def work_seconds(
     info, usage = operator.info, operator.usage
     if operator.ends_graph:
         return 0.0
+    if operator.form == MERGED:
+        usage = replace(usage, gradients=usage.gradients | {1})
     unpacking = _unpacked_bytes(operator, shard)
     if operator.quantized:
         shard = shard.scaled({at: _share(info, at, own, shard) for at, own in operator.quantized})
@@ -89,19 +91,21 @@ def work_seconds(
     passes = 2 if usage.gradients and not again else 1
     if np.any(unpacking):  # it is written, and the matmul reads it
         kernels = [*kernels, *[Kernel(2 * unpacking)] * passes]
-    if profile.is_written_out and any(traffic_bytes := overhead(operator).traffic):
-        elements = _first_elements(info, shard) / profile.elementwise_traffic
-        kernels = [*kernels, *(Kernel(elements * each) for each in traffic_bytes[:passes])]
+    written_out: Amount = 0.0
+    if form := FORMS.get(operator.form):
+        moved_bytes = sum(form.traffic[:passes]) * form.elements(info, shard)
+        written_out = kernel_seconds(device, Kernel(moved_bytes))
     if traffic := profile.eager_traffic:
         eager = eager_kernels(info, shard, backward=bool(usage.gradients) and not again)
         kernels = [*kernels, *(Kernel(traffic * each.moved_bytes) for each in eager)]
     if isinstance(info, Attention | CompressedAttention) and not info.caches:
         pairs = zip(kernels, (False, True), strict=False)
-        return sum(_attention_seconds(info, shard, *each, device, profile) for each in pairs)
+        seconds = (_attention_seconds(info, shard, *each, device, profile) for each in pairs)
+        return sum(seconds, written_out)
     if isinstance(info, CrossEntropy):  # each way, it writes and reads every copy
         copying = 2 * _logit_copy_bytes(shard, profile)
         kernels = [replace(each, moved_bytes=each.moved_bytes + copying) for each in kernels]
-    return sum((_seconds(each, device, profile) for each in kernels), start=0.0)
+    return sum((_seconds(each, device, profile) for each in kernels), written_out)
 
 
 def _share(info: OperatorInfo, position: int, storage: Storage, shard: Shard) -> Amount:
@@ -139,10 +143,11 @@ def kept_bytes(operator: OperatorKind, shard: Shard, profile: Profile) -> Amount
     """All that it keeps for its backward pass, besides operands."""
     info = operator.info
     own = info.kept_bytes(shard, operator.usage)
-    if profile.is_written_out and (kept := overhead(operator).kept):
-        return own + kept * _first_elements(info, shard)
     if operator.copies_input:
-        return own + profile.adapter_input_bytes * _first_elements(info, shard)
+        elements = shard.input_bytes[0] / element_bytes(info.dtypes[0])
+        return own + profile.adapter_input_bytes * elements
+    if form := FORMS.get(operator.form):
+        return own + form.kept * form.elements(info, shard)
     if isinstance(info, CrossEntropy):
         return own + _logit_copy_bytes(shard, profile)
     if isinstance(info, Attention) and profile.score_passes:
@@ -158,8 +163,8 @@ def workspace_bytes(
     if isinstance(operator.info, CrossEntropy) and operator.in_reference and not backward:
         # The reference makes its own copies, while the policy's log-softmax waits.
         return min(1, profile.logit_copies) * STATISTIC_BYTES * shard.size("d", "classes")
-    if profile.is_written_out and (each := overhead(operator).workspace[backward]):
-        return each * _first_elements(operator.info, shard)
+    if form := FORMS.get(operator.form):
+        return form.workspace[backward] * form.elements(operator.info, shard)
     return _unpacked_bytes(operator, shard)
 
 
@@ -168,10 +173,6 @@ def _unpacked_bytes(operator: OperatorKind, shard: Shard) -> Amount:
     if operator.fp8 or not operator.usage.gradients:
         return 0.0
     return shard.total_bytes(frozenset(at for at, _ in operator.quantized))
-
-
-def _first_elements(info: OperatorInfo, shard: Shard) -> Amount:
-    return shard.input_bytes[0] / element_bytes(info.dtypes[0])
 
 
 def _logit_copy_bytes(shard: Shard, profile: Profile) -> Amount:

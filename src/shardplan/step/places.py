@@ -120,7 +120,11 @@ class PlaceFinder:
     def _add_engine_buffers(self) -> None:
         """The loss runs backward just after the turn."""
         node, end = self._nodes.of_operator[-1], self._clock.moments
-        spans = {"step": (0, end), "forward": (0, self._clock.turn + 2), "update": (end - 1, end)}
+        pairs = zip(self._kinds.of_operator, self._timeline.moments, strict=True)
+        readers = (at for kind, at in pairs if self._kinds.operators[kind].parameter_elements)
+        head = self._clock.backward(max(readers, default=0))
+        spans = {"step": (0, end), "forward": (0, self._clock.turn + 2)}
+        spans |= {"head": (head, head + 1), "update": (end - 1, end)}
         for when, span in spans.items():
             self._uses[EngineBuffers(when)].append((self._nodes.block_of[node], *span, node))
 

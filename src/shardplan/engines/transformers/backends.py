@@ -5,13 +5,13 @@ The sources are `fsdp2_prepare_model` in accelerate, and `runtime/zero` in DeepS
 
 import math
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from shardplan.engines.transformers.trainer import Trainer
 from shardplan.graph.graph import Graph
 from shardplan.graph.layers import blocks
+from shardplan.graph.linears import linears
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.kernels import Amount
 from shardplan.layout.storage import Stored
@@ -40,6 +40,10 @@ def _gathered_bytes(graph: Graph, held: Mapping[str, Storage]) -> dict[str, floa
         * min(own.weight_bytes, element_bytes(graph.tensors[name].dtype))
         for name, own in held.items()
     }
+
+
+def _table(graph: Graph) -> str:
+    return next(node.inputs[0] for node in graph.nodes if node.info.type == "Embedding")
 
 
 def _in_float32(asked: Precision) -> Precision:
@@ -109,7 +113,7 @@ class DDP(UnderBackend):
                 casts += elements * read_bytes
             if own.is_factored:
                 update = max(update, _ADAFACTOR_COPIES * _FLOAT32_BYTES * elements)
-        return Buffers(buckets, casts, update)
+        return Buffers(buckets, casts, update=update)
 
     def lacks(self, workload: Workload) -> list[str]:
         return broken(
@@ -136,15 +140,21 @@ class FSDP2(UnderBackend):
         return asked if is_pure else _in_float32(asked)
 
     def buffers(self, graph: Graph, storages: Mapping[str, Storage], devices: int) -> Buffers:
-        """A layer is copied out of the buffer that it arrives in, and its gradients into one."""
-        sizes, weights, gradients = _gathered_bytes(graph, storages), Counter[int](), Counter[int]()
-        for block in blocks(graph, ()):
-            read = {name for node in graph.nodes[block.start : block.end] for name in node.inputs}
-            for name in read & sizes.keys():
-                weights[block.start] += math.ceil(sizes[name])
-                gradients[block.start] += math.ceil(sizes[name]) if storages[name].gradients else 0
-        copies = max(weights.values()) + max(gradients.values())
-        return Buffers(copies, sum(sizes.values()) if self.backend.keeps_gathered else 0)
+        """A layer is copied out of the buffer that it arrives in, and its gradients into one.
+
+        The embedding runs backward last, when it is there twice, and so is any gradient of it.
+        """
+        sizes = _gathered_bytes(graph, storages)
+        gradients = {name: size * bool(storages[name].gradients) for name, size in sizes.items()}
+        layers = (graph.nodes[each.start : each.end] for each in blocks(graph, ()) if each.name)
+        read = ({name for node in layer for name in node.inputs} & sizes.keys() for layer in layers)
+        table = _table(graph)
+        return Buffers(
+            step=max(sum(sizes[name] + gradients[name] for name in names) for names in read),
+            forward=sum(sizes.values()) if self.backend.keeps_gathered else 0,
+            head=gradients[linears(graph)[-1].weight],
+            update=sizes[table] + 2 * gradients[table],
+        )
 
     def lacks(self, workload: Workload) -> list[str]:
         offload = workload.request.offload
@@ -184,24 +194,26 @@ class DeepSpeed(UnderBackend):
     def buffers(self, graph: Graph, storages: Mapping[str, Storage], devices: int) -> Buffers:
         """Gradients are copied into a bucket, and below stage 3 a second fills while that is sent.
 
-        At stage 3, weights that will soon be needed again stay gathered, and the update holds a
-        sub-group's gradients in both types.
+        At stage 3, weights that will soon be needed again stay gathered. A gradient that is too
+        large for the bucket is copied to be sent, and so is a sub-group's to be updated.
         """
         backend, sizes = self.backend, _gathered_bytes(graph, storages)
-        table = next(node.inputs[0] for node in graph.nodes if node.info.type == "Embedding")
-        (_, hidden), narrow_bytes = (
-            graph.tensors[table].shape,
-            element_bytes(graph.tensors[table].dtype),
-        )
-        bucket_bytes = (backend.reduce_bucket_size or hidden**2) * narrow_bytes
+        table, head = graph.tensors[_table(graph)], linears(graph)[-1].weight
+        usual_bucket, narrow_bytes = table.shape[1] ** 2, element_bytes(table.dtype)
+        bucket_bytes = (backend.reduce_bucket_size or usual_bucket) * narrow_bytes
         if backend.stage != 3:
             return Buffers(2 * bucket_bytes)
-        ahead = hidden**2 if backend.prefetch_bucket_size is None else backend.prefetch_bucket_size
+        ahead = (
+            usual_bucket if backend.prefetch_bucket_size is None else backend.prefetch_bucket_size
+        )
         live = min(backend.max_live_parameters, backend.max_reuse_distance + ahead)
         updated = (n for n, own in storages.items() if own.gradients and not own.state_on_host)
         sub_group = min(backend.sub_group_size, sum(_elements(graph, n) for n in updated) / devices)
-        live_bytes = min(live * narrow_bytes, sum(sizes.values()))
-        return Buffers(bucket_bytes + live_bytes, update=sub_group * narrow_bytes)
+        return Buffers(
+            step=bucket_bytes + min(live * narrow_bytes, sum(sizes.values())),
+            head=sizes[head] if storages[head].gradients else 0,
+            update=sub_group * narrow_bytes,
+        )
 
     def lacks(self, workload: Workload) -> list[str]:
         trained = [own for own in workload.storages if own.gradients]
