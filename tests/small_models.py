@@ -58,6 +58,7 @@ def _latent(any_of):
 
 
 def _indexer(any_of):
+    # With 16 heads, ReLU hardly ever zeroes all of a key's scores, so no two keys tie for a pick.
     return {"index_n_heads": any_of(16, 4), "index_head_dim": any_of(8, 16), "index_topk": 4}
 
 

@@ -47,11 +47,12 @@ def packed(local: Local, x: Tensor) -> Tensor:
 
 def _attention(local: Local, *inputs: Tensor) -> Tensor:
     query, key, value = heads_first(local, inputs[:3])
+    extra = inputs[3] if len(inputs) > 3 else None  # a learned mask, the sinks, or the picked keys
     if local.is_ring:
         return packed(local, ring_attention(local, query, key, value))
     if local.info.sinks or local.info.softcap or local.info.selected:
-        return packed(local, _beyond_torchs_kernel(local, query, key, value, *inputs[3:]))
-    mask, is_causal, keys = masking(local, query, inputs[3] if inputs[3:] else None)
+        return packed(local, _beyond_torchs_kernel(local, query, key, value, extra))
+    mask, is_causal, keys = masking(local, query, extra)
     if keys < key.shape[2]:
         key, value = key[:, :, :keys], value[:, :, :keys]
     if not query.is_cpu and not shares_keys_in_a_fused_kernel(query, value, mask):
@@ -65,30 +66,35 @@ def _attention(local: Local, *inputs: Tensor) -> Tensor:
 
 
 def _beyond_torchs_kernel(
-    local: Local, query: Tensor, key: Tensor, value: Tensor, *last: Tensor
+    local: Local, query: Tensor, key: Tensor, value: Tensor, picked_or_sinks: Tensor | None
 ) -> Tensor:
-    """Attention to picked keys, with sinks, or with a cap. A mask must learn nothing."""
+    """Attend to picked keys, with sinks, or with a cap. No gradient goes to a mask here."""
     info, scores, dtype = local.info, scores_of(local), query.dtype
     scale = query.shape[-1] ** -0.5 if info.scale is None else info.scale
     if info.selected:
         scoring = Scoring(partial(_picked_pieces, scores, dtype), scale, info.softcap)
-        return blockwise_attention(scoring, query, key, value, picked=last[0])
+        return blockwise_attention(scoring, query, key, value, picked=picked_or_sinks)
     is_whole = len(scores[2]) == key.shape[2]
     is_triangle = follows_flags(local) and info.causal and not info.window and is_whole
     piece = Piece(EVERY, EVERY, None if is_triangle else bias(local, scores, dtype))
     scoring = Scoring(lambda _: iter([piece]), scale, info.softcap)
-    return blockwise_attention(scoring, query, key, value, sinks=last[0] if info.sinks else None)
+    sinks = picked_or_sinks if info.sinks else None
+    return blockwise_attention(scoring, query, key, value, sinks=sinks)
 
 
 def _picked_pieces(scores: Share, dtype: torch.dtype, picked: Tensor) -> Iterator[Piece]:
-    """No query picks a later key."""
-    for rows in row_pieces(len(scores[2])):
-        keys = min(len(scores[3]), aligned(scores[2][rows].max() + 1))
+    """Yield pieces that mask all but the picked keys. Each ends at its last query's own key."""
+    _, _, query_places, key_places = scores
+    for rows in row_pieces(len(query_places)):
+        keys = min(len(key_places), aligned(query_places[rows].max() + 1))
         yield Piece(rows, slice(keys), additive(marked(picked[:, None, rows], keys), dtype))
 
 
 def shares_keys_in_a_fused_kernel(query: Tensor, value: Tensor, mask: Any) -> bool:
-    """On a GPU only FlashAttention does. Any other call with `enable_gqa` would keep the scores."""
+    """Say whether a GPU has a fused kernel for these heads, without repeating keys and values.
+
+    Only FlashAttention shares them. Any other call with `enable_gqa` would keep the scores.
+    """
     is_flash = query.dtype.itemsize == 2 and query.shape[-1] == value.shape[-1] <= 256
     return query.shape[1] == value.shape[1] or (is_flash and mask is None)
 

@@ -19,7 +19,7 @@ _KEYS_IN_A_TILE = 8  # a GPU's kernel takes a mask only for a multiple of this
 
 
 def row_pieces(queries: int) -> list[slice]:
-    """Cut so many queries into pieces."""
+    """Return the slices of the queries that are scored at a time."""
     return [slice(at, at + _QUERIES_IN_A_PIECE) for at in range(0, queries, _QUERIES_IN_A_PIECE)]
 
 
@@ -38,9 +38,17 @@ class Piece(NamedTuple):
     keys: slice | Tensor
     bias: Tensor | None
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all the queries and all the keys, and so is the only piece."""
+        return self.rows is EVERY and self.keys is EVERY
+
 
 class Scoring(NamedTuple):
-    """`pieces` takes the picked keys, if there are any, and covers all the queries in order."""
+    """How queries are scored against keys.
+
+    `pieces` takes the picked keys, or None, and yields pieces that cover all the queries in order.
+    """
 
     pieces: Callable[[Any], Iterator[Piece]]
     scale: float
@@ -52,17 +60,18 @@ class Scoring(NamedTuple):
         for piece in self.pieces(picked):
             rows, keys, bias = piece
             bias = None if bias is None else bias.clamp(min=hidden_score(query.dtype))
-            own = query[:, :, rows], key[:, :, keys], value[:, :, keys]
-            yield piece, Block(*own, bias, bias is None, self.scale, None, self.softcap)
+            shares = query[:, :, rows], key[:, :, keys], value[:, :, keys]
+            yield piece, Block(*shares, bias, bias is None, self.scale, None, self.softcap)
 
 
 def _joined(parts: Any) -> Tensor:
+    """Join the pieces' results along the queries. A single one is not copied."""
     joined: Tensor = torch.cat(parts, 2) if len(parts) > 1 else parts[0]
     return joined
 
 
 class _Blockwise(torch.autograd.Function):
-    """A sink is one more key, whose value is zero, so it only scales the others' result."""
+    """Attention by pieces. A sink is a further key with a value of zero, so it only rescales."""
 
     @staticmethod
     def forward(
@@ -85,23 +94,25 @@ class _Blockwise(torch.autograd.Function):
         if sinks is not None:
             products = (gradient * result).sum(-1, dtype=wide(result))
             to_sinks = -((sinks[:, None] - statistic).exp() * products).sum((0, 2)).to(sinks.dtype)
-        to_queries, to_pairs = [], list[Tensor]()
-        for (rows, keys, _), block in ctx.scoring.blocks(picked, *operands):
+        to_queries, to_keys_and_values = [], list[Tensor]()
+        for piece, block in ctx.scoring.blocks(picked, *operands):
             to_query, *terms = block.backward(
-                *(x[:, :, rows] for x in (gradient, result, statistic))
+                *(x[:, :, piece.rows] for x in (gradient, result, statistic))
             )
-            if rows is keys is EVERY:
+            if piece.is_whole:
                 return None, to_sinks, None, to_query, *terms
             to_queries.append(to_query)
-            to_pairs = to_pairs or [torch.zeros_like(x, dtype=wide(x)) for x in operands[1:]]
-            for total, term in zip(to_pairs, terms, strict=True):
-                total[:, :, keys] += term
-        return None, to_sinks, None, _joined(to_queries), *(x.to(result.dtype) for x in to_pairs)
+            if not to_keys_and_values:
+                to_keys_and_values = [torch.zeros_like(x, dtype=wide(x)) for x in operands[1:]]
+            for total, term in zip(to_keys_and_values, terms, strict=True):
+                total[:, :, piece.keys] += term
+        to_key, to_value = (x.to(result.dtype) for x in to_keys_and_values)
+        return None, to_sinks, None, _joined(to_queries), to_key, to_value
 
 
 def blockwise_attention(
     scoring: Scoring, *operands: Tensor, sinks: Tensor | None = None, picked: Tensor | None = None
 ) -> Tensor:
-    """The queries, keys and values are (batch, heads, length, width), as the result is."""
+    """Attend with queries, keys and values of (batch, heads, length, width), as the result is."""
     result: Tensor = _Blockwise.apply(scoring, sinks, picked, *operands)
     return result

@@ -16,6 +16,7 @@ def _members(x: Tensor, in_pairs: bool) -> Sequence[Tensor]:
 
 
 def _turned(x: Tensor, cos: Tensor, sines: Sequence[Tensor], sign: int, in_pairs: bool) -> Tensor:
+    """Turn each pair by its angle, or back by it if `sign` is -1."""
     result, (first, second) = (x * cos).to(x.dtype), _members(x, in_pairs)
     _members(result, in_pairs)[0].addcmul_(second, sines[0], value=-sign)
     _members(result, in_pairs)[1].addcmul_(first, sines[1], value=sign)
@@ -23,7 +24,7 @@ def _turned(x: Tensor, cos: Tensor, sines: Sequence[Tensor], sign: int, in_pairs
 
 
 class _Rotation(torch.autograd.Function):
-    """It takes three kernels each way, with no temporaries."""
+    """A rotation that takes three kernels in each pass, with no temporaries."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, in_pairs: bool) -> Tensor:
@@ -51,9 +52,9 @@ def _rotated(x: Tensor, *tables: Tensor, in_pairs: bool) -> Tensor:
 
 
 def with_end_rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn neighbours, among as many of the last elements as the tables have."""
-    plain, end = x.tensor_split([-cos.shape[-1]], -1)
-    return torch.cat([plain, _rotated(end, cos, sin, in_pairs=True)], -1)
+    """Rotate neighbouring pairs among the last elements of `x`, as many as `cos` is wide."""
+    unrotated, turning = x.tensor_split([-cos.shape[-1]], -1)
+    return torch.cat([unrotated, _rotated(turning, cos, sin, in_pairs=True)], -1)
 
 
 def _rotary(local: Local, x: Tensor, *tables: Tensor) -> Tensor:
@@ -62,13 +63,16 @@ def _rotary(local: Local, x: Tensor, *tables: Tensor) -> Tensor:
 
 
 def _partial_rotary(local: Local, x: Tensor, *tables: Tensor) -> Tensor:
+    """Rotate the leading or the trailing elements of each head, and pass the rest on."""
     (x,), info = heads_first(local, (x,)), local.info
-    parts = list(x.tensor_split([info.rotated if info.leading else -info.rotated], 3))
-    turning = parts[at := 0 if info.leading else 1]
+    if info.leading:
+        turning, unrotated = x.tensor_split([info.rotated], 3)
+    else:
+        unrotated, turning = x.tensor_split([-info.rotated], 3)
     if info.interleaved:
         turning = turning.unflatten(3, (-1, 2)).mT.flatten(3)
-    parts[at] = _rotated(turning, *tables, in_pairs=local.call.exact.get("in_pairs", False))
-    return packed(local, torch.cat(parts, 3))
+    turned = _rotated(turning, *tables, in_pairs=local.call.exact.get("in_pairs", False))
+    return packed(local, torch.cat([turned, unrotated] if info.leading else [unrotated, turned], 3))
 
 
 KERNELS: dict[str, Kernel] = {"PartialRotary": _partial_rotary, "RotaryEmbedding": _rotary}

@@ -1,6 +1,7 @@
-"""Indexers, and attention to summaries: see `operators/families/sparse_attention.py`.
+"""Kernels for indexers, and for attention to summaries.
 
-Padding is in no summary and is never picked, and a query that is padding picks nothing.
+`operators/families/sparse_attention.py` defines both. Padding is in no summary and is never picked,
+and a query that is padding picks nothing.
 """
 
 from collections.abc import Iterator
@@ -25,21 +26,21 @@ _INDEX_SCORES_AT_ONCE = 2**26
 
 
 def _tokens(local: Local) -> tuple[Tensor, Tensor]:
-    """Mark the places of this device's sequences that aren't padding, and count those so far."""
+    """Return which places hold a token and not padding, and how many tokens each has up to it."""
     counts = local.call.exact["counts"]
     counts = local.context.part(counts, [local.inputs[0][0], np.arange(counts.shape[1])])
     return counts.diff(dim=1) > 0, counts[:, 1:]
 
 
 def _finished_summaries(local: Local) -> Tensor:
-    """Count those that each of this device's queries may see, as (batch, queries)."""
+    """Count the summaries that each of this device's queries may see, as (batch, queries)."""
     is_token, counts = _tokens(local)
     finished: Tensor = counts * is_token // local.info.ratio
     return finished[:, local.tensor(local.inputs[0][1])]
 
 
 def _summaries(local: Local, entries: Tensor, gates: Tensor, bias: Tensor, norm: Tensor) -> Tensor:
-    """Return (batch, summaries, width). Those that aren't finished hold anything."""
+    """Summarise every `ratio` tokens, as (batch, summaries, width). Unfinished ones are junk."""
     ratio, exact, dtype = local.info.ratio, local.call.exact, entries.dtype
     padding_last = (~_tokens(local)[0]).to(torch.uint8).argsort(dim=1, stable=True)
 
@@ -48,9 +49,10 @@ def _summaries(local: Local, entries: Tensor, gates: Tensor, bias: Tensor, norm:
         return torch.unflatten(functional.pad(x, (0, 0, 0, -x.shape[1] % ratio)), 1, (-1, ratio))
 
     def overlapped(x: Tensor, before_the_first: float) -> Tensor:
-        for_the_next, own = x.chunk(2, -1)
-        earlier = functional.pad(for_the_next, (0, 0, 0, 0, 1, -1), value=before_the_first)
-        return torch.cat([earlier, own], 2)
+        for_next_group, for_this_group = x.chunk(2, -1)
+        filler = torch.full_like(for_next_group[:, :1], before_the_first)
+        from_previous_group = torch.cat([filler, for_next_group[:, :-1]], 1)
+        return torch.cat([from_previous_group, for_this_group], 2)
 
     entries, gates = grouped(entries), grouped(gates).to(wide(gates)) + bias
     if entries.shape[-1] > len(norm):
@@ -64,14 +66,15 @@ def _summaries(local: Local, entries: Tensor, gates: Tensor, bias: Tensor, norm:
 def _best_keys(
     query: Tensor, keys: Tensor, weights: Tensor, reach: Tensor, is_key: Tensor, k: int
 ) -> Tensor:
-    """Each query picks among the first `reach` keys, and gives -1 where it has fewer than `k`."""
+    """Pick each query's `k` best among its first `reach` keys, with -1 where it has too few."""
     (batch, _, heads, _), count, dtype = query.shape, keys.shape[1], wide(query)
     rows = max(1, _INDEX_SCORES_AT_ONCE // (batch * heads * count))
     places, columns, picks = torch.arange(count, device=keys.device), keys.to(dtype).mT, []
-    for own, weight, ends in zip(*(x.split(rows, 1) for x in (query, weights, reach)), strict=True):
-        by_head = (own.to(dtype).flatten(1, 2) @ columns).relu_().unflatten(1, (-1, heads))
-        scores = (weight.to(dtype)[:, :, None] @ by_head).squeeze(2)
-        is_seen = (places < ends[..., None]) & is_key[:, None]
+    pieces = zip(*(x.split(rows, 1) for x in (query, weights, reach)), strict=True)
+    for piece_query, piece_weights, piece_reach in pieces:
+        by_head = (piece_query.to(dtype).flatten(1, 2) @ columns).relu_().unflatten(1, (-1, heads))
+        scores = (piece_weights.to(dtype)[:, :, None] @ by_head).squeeze(2)
+        is_seen = (places < piece_reach[..., None]) & is_key[:, None]
         best, picked = scores.masked_fill_(~is_seen, -torch.inf).topk(min(k, count))
         picks.append(picked.masked_fill_(best == -torch.inf, -1).int())
     return functional.pad(torch.cat(picks, 1), (0, max(0, k - count)), value=-1)
@@ -85,9 +88,12 @@ def _(
 
 
 @torch.no_grad()
-def _indexer(local: Local, query: Tensor, keys: Tensor, weights: Tensor, *others: Tensor) -> Tensor:
-    if others:
-        keys, reach = _summaries(local, keys, *others), _finished_summaries(local)
+def _indexer(
+    local: Local, query: Tensor, keys: Tensor, weights: Tensor, *summarising: Tensor
+) -> Tensor:
+    """Pick tokens, or summaries if `summarising` has their gates, bias and norm's weight."""
+    if summarising:
+        keys, reach = _summaries(local, keys, *summarising), _finished_summaries(local)
         is_key = torch.ones_like(keys[..., 0], dtype=torch.bool)
     else:
         is_key, places = _tokens(local)[0], local.tensor(local.inputs[0][1])
@@ -97,13 +103,28 @@ def _indexer(local: Local, query: Tensor, keys: Tensor, weights: Tensor, *others
     return picked
 
 
-def _compressed(local: Local, query: Tensor, key: Tensor, sinks: Tensor, *others: Tensor) -> Tensor:
-    """The summaries follow the tokens, as further keys that are also the values."""
+def _compressed(
+    local: Local,
+    query: Tensor,
+    key: Tensor,
+    sinks: Tensor,
+    entries: Tensor | None = None,
+    gates: Tensor | None = None,
+    place_bias: Tensor | None = None,
+    norm: Tensor | None = None,
+    picked: Tensor | None = None,
+) -> Tensor:
+    """Attend to a window of tokens, and to any summaries: the `picked`, or all that are finished.
+
+    The summaries follow the tokens as further keys, and every key is also its own value.
+    """
     (batch, places, _), (length, width), dtype = local.inputs[0], key.shape[1:], query.dtype
-    finished, pieces = _finished_summaries(local) if others else None, row_pieces(len(places))
+    finished, pieces = None, row_pieces(len(places))
     windows = [_window(local, batch, places[rows], dtype) for rows in pieces]
-    if others:
-        summaries = _summaries(local, *others[:4])
+    if entries is not None:
+        assert gates is not None and place_bias is not None and norm is not None
+        finished = _finished_summaries(local)
+        summaries = _summaries(local, entries, gates, place_bias, norm)
         spare = aligned(summaries.shape[1]) - summaries.shape[1]
         key = torch.cat([key, functional.pad(summaries, (0, 0, 0, spare))], 1)
 
@@ -117,11 +138,10 @@ def _compressed(local: Local, query: Tensor, key: Tensor, sinks: Tensor, *others
                 is_seen = local.tensor(earlier) < finished[:, None, rows, None]
             else:
                 is_seen = marked(picked[:, None, rows], len(earlier))
-            both = bias.expand(*is_seen.shape[:3], -1), additive(is_seen, dtype)
-            yield Piece(rows, local.tensor(np.r_[recent, length + earlier]), torch.cat(both, 3))
+            bias = torch.cat([bias.expand(*is_seen.shape[:3], -1), additive(is_seen, dtype)], 3)
+            yield Piece(rows, local.tensor(np.r_[recent, length + earlier]), bias)
 
     operands = query.unflatten(2, (-1, width)).transpose(1, 2), key[:, None], key[:, None]
-    picked = others[4] if others[4:] else None
     result = blockwise_attention(Scoring(masks, width**-0.5), *operands, sinks=sinks, picked=picked)
     return result.transpose(1, 2).flatten(2)
 

@@ -18,6 +18,7 @@ _Tables = tuple[Tensor, Tensor]
 
 
 def _rotated(x: Tensor, tables: _Tables, heads: int, *, in_pairs: bool, **form: bool) -> Tensor:
+    """Rotate as many elements of each head as the tables of cosines and sines are wide."""
     operands, width = [x, *(each[:, None] for each in tables)], tables[0].shape[-1]
     sizes = {"heads": heads, "rotated": width}
     return stated("PartialRotary", operands, {"in_pairs": in_pairs}, **sizes, **form)[0]
@@ -34,6 +35,7 @@ def _picked_tokens(
     interleaved: bool,
     **_: Any,
 ) -> Tensor | None:
+    """Pick the tokens that each query attends to, as V3.2's and GLM-5's indexers do."""
     if cache is not None or attention_mask.dim() != 2:
         return None
     rotated = partial(_rotated, in_pairs=False, leading=True, interleaved=interleaved)
@@ -44,9 +46,10 @@ def _picked_tokens(
     return stated("Indexer", [query, key, weights], exact, k=self.index_topk)[0]
 
 
-def _attention_to_picked(_: Any, *leading: Tensor, **given: Any) -> tuple[Tensor, None] | None:
-    """It takes the place of whichever of transformers' attention functions the model has."""
-    query, key, value, _ = leading
+def _attention_to_picked(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **given: Any
+) -> tuple[Tensor, None] | None:
+    """Stand in for any of transformers' attention functions. The picks imply the mask."""
     if given.get("dropout") or given.get("indices") is None or query.shape[2] != key.shape[2]:
         return None
     operands = query, key, value, given["indices"]
@@ -72,12 +75,13 @@ def _picked_summaries(
     cache: Any = None,
     **_: Any,
 ) -> Tensor | None:
+    """Pick the summaries that each query attends to, as V4's indexer does."""
     if cache is not None or attention_mask.dim() != 2:
         return None
-    (keys, *others), exact = _summarising(self, hidden_states, attention_mask)
+    (entries, *summarising), exact = _summarising(self, hidden_states, attention_mask)
     tables = self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress")
     query = _rotated(self.q_b_proj(q_residual), tables, self.num_heads, in_pairs=True)
-    operands = query, keys, self.scorer.weights_proj(hidden_states), *others
+    operands = query, entries, self.scorer.weights_proj(hidden_states), *summarising
     return stated("Indexer", operands, exact, k=self.index_topk, ratio=self.compress_rate)[0]
 
 
@@ -90,38 +94,43 @@ def _compressed_attention(
     cache: Any = None,
     **_: Any,
 ) -> tuple[Tensor, None] | None:
+    """Attend to a window of tokens and to summaries of earlier ones, as V4 does."""
     if cache is not None or (self.training and self.attention_dropout):
         return None
     x, heads, (cos, sin) = hidden_states, self.num_heads, position_embeddings[self.rope_layer_type]
-    narrow, epsilon = self.q_a_norm(self.q_a_proj(x)), self.q_b_norm.variance_epsilon
-    (query,) = stated("RMSNorm", [self.q_b_proj(narrow)], heads=heads, epsilon=epsilon)
+    latent_query, epsilon = self.q_a_norm(self.q_a_proj(x)), self.q_b_norm.variance_epsilon
+    (query,) = stated("RMSNorm", [self.q_b_proj(latent_query)], heads=heads, epsilon=epsilon)
     query = _rotated(query, (cos, sin), heads, in_pairs=True)
     key = _rotated(self.kv_norm(self.kv_proj(x)), (cos, sin), 1, in_pairs=True)
     operands, ratio = [query, key, self.sinks], 1
     exact = {"mask": attention_mask["sliding_attention"]}
     if compressor := self.compressor:
         counts, ratio = attention_mask["compression"], compressor.compress_rate
-        parts, more = _summarising(compressor, x, counts)
-        operands, exact = operands + parts, exact | more
+        summarising, exact_for_summaries = _summarising(compressor, x, counts)
+        operands, exact = operands + summarising, exact | exact_for_summaries
         if compressor.indexer:
-            operands.append(compressor.indexer(x, narrow, position_ids, counts))
+            operands.append(compressor.indexer(x, latent_query, position_ids, counts))
     (y,) = stated("CompressedAttention", operands, exact, window=self.sliding_window, ratio=ratio)
     y = _rotated(y, (cos, -sin), heads, in_pairs=True).view(*x.shape[:2], self.config.o_groups, -1)
     return self.o_b_proj(self.o_a_proj(y).flatten(2)), None
 
 
 def _block_matmul(self: Any, x: Tensor) -> Tensor:
+    """Multiply each group of heads by its own block of the weight."""
     operands = x.flatten(-2), self.weight.to(x.dtype)
     return stated("BlockMatMul", operands, blocks=self.n_groups)[0].view(*x.shape[:-1], -1)
 
 
 def _read(module: Any, x: Tensor, prefix: str, **exact: float) -> list[Tensor]:
-    weight, *vectors = (getattr(module, prefix + word) for word in ("fn", "base", "scale"))
+    """Sum the streams, under the weights that the module's parameters with this prefix give."""
+    weight, bias, scales = (getattr(module, prefix + word) for word in ("fn", "base", "scale"))
     logits = functional.linear(module.input_norm(x.float()), weight.float())
-    return stated("ReadStreams", [x, logits, *vectors], exact, streams=module.hc_mult)
+    return stated("ReadStreams", [x, logits, bias, scales], exact, streams=module.hc_mult)
 
 
 def _layer(self: Any, hidden_states: Tensor, input_ids: Any = None, **given: Any) -> Tensor:
+    """Run a V4 layer, whose two blocks each read the streams and write back to them."""
+
     def added(x: Tensor, streams: Any, block: Any) -> Tensor:
         y, weights = _read(streams, x, "", epsilon=streams.hc_eps, rounds=streams.hc_sinkhorn_iters)
         return stated("WriteStreams", [x, block(y), weights], streams=streams.hc_mult)[0]
@@ -136,7 +145,8 @@ def _layer(self: Any, hidden_states: Tensor, input_ids: Any = None, **given: Any
     return added(x, self.ffn_hc, experts).view(hidden_states.shape)
 
 
-def _last_read(self: Any, x: Tensor) -> Tensor:
+def _final_read(self: Any, x: Tensor) -> Tensor:
+    """Sum the streams into one, after the last layer."""
     return _read(self, x.flatten(2), "hc_", epsilon=self.eps)[0]
 
 
@@ -154,6 +164,6 @@ RESTATED: dict[str, dict[str, Any]] = {
         "DeepseekV4Attention.forward": _compressed_attention,
         "DeepseekV4GroupedLinear.forward": _block_matmul,
         "DeepseekV4DecoderLayer.forward": _layer,
-        "DeepseekV4HyperHead.forward": _last_read,
+        "DeepseekV4HyperHead.forward": _final_read,
     },
 }

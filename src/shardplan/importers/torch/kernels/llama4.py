@@ -13,7 +13,7 @@ from shardplan.importers.torch.kernels.stated import stated
 
 
 def _rotation(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, ...]:
-    """Both are (batch, length, heads, width)."""
+    """Rotate queries and keys, which are (batch, length, heads, width)."""
     cos, sin = torch.view_as_real(freqs_cis)[:, None].repeat_interleave(2, 3).unbind(-1)
 
     def rotated(x: Tensor) -> Tensor:
@@ -25,8 +25,8 @@ def _rotation(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, ...]:
 
 
 def _mixture(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    """A token's weight scales an expert's input, and not its result."""
-    x, experts, early = hidden_states, self.experts, {"weighs_inputs": True}
+    """Run each token's own experts. Its weight scales an expert's input, and not its result."""
+    x, experts, weighing = hidden_states, self.experts, {"weighs_inputs": True}
     _, logits = self.router(x.flatten(0, -2))
     rules = {"k": self.top_k, "scoring": "sigmoid", "normalize": False}
     weights, choices = stated("Router", [logits.view(*x.shape[:-1], -1)], **rules)
@@ -35,10 +35,10 @@ def _mixture(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         form = {"output_num": parts, "transpose_b": False}
         return stated("GroupedMatMul", [rows, weight.to(rows.dtype)], {"choices": choices}, **form)
 
-    rows, *routes = stated("Dispatch", [x, weights, choices], early, experts=self.num_experts)
+    rows, *routes = stated("Dispatch", [x, weights, choices], weighing, experts=self.num_experts)
     gate, up = matmul(rows, experts.gate_up_proj, 2)
     (rows,) = matmul(experts.act_fn(gate) * up, experts.down_proj, 1)
-    (routed,) = stated("Combine", [rows, *routes], early, k=self.top_k)
+    (routed,) = stated("Combine", [rows, *routes], weighing, k=self.top_k)
     return (routed + self.shared_expert(x)).flatten(0, -2), logits
 
 

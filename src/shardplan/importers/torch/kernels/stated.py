@@ -15,7 +15,10 @@ from shardplan.operators.registry import build
 def stated(
     type: str, operands: Sequence[Tensor], exact: Mapping[str, Any] = {}, **attributes: Any
 ) -> list[Tensor]:
-    """`exact` has what the operator's kernel needs and its price doesn't: tensors, or numbers."""
+    """Put an operator of this type in the trace, and return its results.
+
+    `exact` has the tensors and numbers that the operator's kernel needs and its price doesn't.
+    """
     tensors = {name: each for name, each in exact.items() if isinstance(each, Tensor)}
     numbers = {name: each for name, each in exact.items() if name not in tensors}
     call = {"type": type, "attributes": attributes, "names": list(tensors), "exact": numbers}

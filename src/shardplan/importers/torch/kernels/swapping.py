@@ -64,13 +64,14 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 }
 
 
-# By model type, and then by a name in its file. Each gives None for a call that it leaves.
+# The stand-ins by model type, and then by the name that they replace in that model's file.
+# Each gives None for a call that it leaves as it is.
 _RESTATED: dict[str, dict[str, Any]] = deepseek.RESTATED | llama4.RESTATED
 
 
 @contextmanager
 def kernels_swapped(module: nn.Module, *, has_fixed_sizes: bool) -> Iterator[None]:
-    """Swap them in every file of transformers that some part of the module comes from."""
+    """Put the stand-ins in every file of transformers that some part of the module comes from."""
     paths = {kind.__module__ for part in module.modules() for kind in type(part).__mro__}
     with ExitStack() as swaps:
         for path in (each for each in paths if each.startswith("transformers.models.")):
@@ -91,11 +92,13 @@ def kernels_swapped(module: nn.Module, *, has_fixed_sizes: bool) -> Iterator[Non
 
 
 def _if_plain(name: str, stand_in: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Call a stand-in, unless the call has one of the arguments that none of them takes."""
     is_plain = all(keywords.get(key) is None or keywords[key] is False for key in _BEYOND)
     return stand_in(name, *arguments, **keywords) if is_plain else None
 
 
 def _swapped(original: Any, stand_in: Any) -> Any:
+    """Return what calls the stand-in, and then the original if the stand-in gives None."""
     if hasattr(original, "get_interface"):  # the table of attention functions
         return SimpleNamespace(
             get_interface=lambda *names: _swapped(original.get_interface(*names), stand_in)

@@ -117,11 +117,12 @@ def _pattern(mask: Value, queries: int, keys: int) -> dict[str, Any] | None:
     if visible.all():
         return {} if mask.dtype == "bool" or not entries.any() else None
     visible = np.broadcast_to(visible, (2, len(rows), keys))
-    behind, reach = rows + keys - queries - columns, int(visible[0, -1].sum())
+    positions = rows + keys - queries  # of the queries, among the keys
+    behind, reach = positions - columns, int(visible[0, -1].sum())
     if (visible == ((behind >= 0) & (behind < reach))).all():
         return {"causal": True, "window": reach if reach < keys else None}
     chunk = int(np.gcd.reduce(visible[0].argmax(-1)))  # each row's first key starts a chunk
-    if chunk and (visible == ((behind >= 0) & (behind <= (behind + columns) % chunk))).all():
+    if chunk and (visible == ((behind >= 0) & (columns // chunk == positions // chunk))).all():
         return {"causal": True, "window": chunk, "chunked": True}
     return None
 
