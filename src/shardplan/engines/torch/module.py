@@ -105,7 +105,7 @@ def _placed(
             if weight or (name in inputs and name not in pairs)
             else shard
         )
-        return like(old, new, old.requires_grad and name in execution.trained)
+        return like(old, new, old.requires_grad and bool(weight and weight.has_gradient))
 
     own_ids = {id(x) for name, x in module.named_parameters() if name in weights}
     with torch.inference_mode(False), torch.no_grad():

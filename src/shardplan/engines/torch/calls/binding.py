@@ -8,8 +8,9 @@ from torch.utils._pytree import tree_leaves
 
 from shardplan.engines.matching import Match, match
 from shardplan.engines.torch.kernels import KERNELS
-from shardplan.errors import ShardplanError, first_few
+from shardplan.errors import ShardplanError, first_few, warn
 from shardplan.graph.graph import Graph
+from shardplan.graph.usage import with_gradients
 from shardplan.importers.torch.exported import Traced
 from shardplan.importers.tracing.assembly import planned_outputs
 from shardplan.importers.tracing.rewrites.views import uncast
@@ -75,7 +76,19 @@ def bind(execution: ExecutionPlan, graph: Graph, traced: Traced) -> Binding:
             operators.add(node.name)
     binding = Binding(graph, traced, matched, operators, outputs)
     _check_runnable(binding, is_pipeline=execution.pipeline.count > 1)
+    _warn_of_frozen_readings(binding, execution.trained)
     return binding
+
+
+def _warn_of_frozen_readings(binding: Binding, trained: set[str]) -> None:
+    """A parameter that the plan gives no gradient is frozen, though a call may read it beyond."""
+    readings, _ = binding.readings(binding.traced.outputs)
+    read = trained.intersection(each.name for each in readings if each.parameter)
+    if frozen := read and read - with_gradients(binding.graph, trained):
+        warn(
+            f"this call reads {first_few(sorted(frozen))}, which no gradient reaches in the plan,"
+            " so they are frozen; to train them, plan from_torch of this call"
+        )
 
 
 def cross_entropy_in(loss: Value) -> Value | None:

@@ -43,6 +43,7 @@ class Weight:
         self.dtype, self.compute_dtype = torch_dtype(storage.weights), torch_dtype(tensor.dtype)
         self.master_dtype = torch_dtype(storage.master_weights)
         self.gradient_dtype = torch_dtype(storage.gradients or storage.weights)
+        self.has_gradient = bool(storage.gradients)  # none reaches an indexer or an idle tower
         # A parameter that several chunks read has its gradient finished after them all.
         self.is_tied = len(execution.pipeline.chunks_with(name)) > 1
         self.stages = execution.pipeline.stages_with(name)
