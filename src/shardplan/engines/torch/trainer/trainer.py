@@ -194,8 +194,11 @@ class PlannedTrainer(transformers.Trainer):
             self.push_to_hub(commit_message="Model save")
 
     def _resumable_weights(self) -> dict[str, Tensor]:
-        tensors = self.model.state_dict(keep_vars=True).items()
-        return {name: x.detach() for name, x in tensors if _may_change(x)}
+        """Those that no gradient reaches are kept too, since they may have started at random."""
+        tensors, trained = self.model.state_dict(keep_vars=True), self._runtime.execution.trained
+        return {
+            name: x.detach() for name, x in tensors.items() if _may_change(x) or name in trained
+        }
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if not Path(resume_from_checkpoint, _WEIGHTS).is_dir():
