@@ -2,7 +2,8 @@
 
 transformers keeps the score of every key for every head, and masks those that weren't picked. Its
 `attention_mask` here counts the tokens so far, without padding, as (batch, length + 1). A call with
-a cache, with dropout, or with sequences of uneven lengths in one row stays as it is.
+a cache, with dropout, or with sequences of uneven lengths in one row stays as it is. So does one
+whose stand-in would bypass a submodule that a user has hooked or replaced.
 """
 
 from functools import partial
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardplan.importers.torch.kernels.stated import stated
+from shardplan.importers.torch.kernels.stock import is_stock
 
 _Tables = tuple[Tensor, Tensor]
 
@@ -66,6 +68,10 @@ def _summarising(module: Any, x: Tensor, counts: Tensor) -> tuple[list[Tensor], 
     return operands, {"counts": counts, "cos": cos, "sin": sin, "epsilon": norm.variance_epsilon}
 
 
+def _has_stock_norm(summariser: Any) -> bool:
+    return is_stock(summariser.kv_norm, "DeepseekV4RMSNorm")
+
+
 def _picked_summaries(
     self: Any,
     hidden_states: Tensor,
@@ -78,11 +84,22 @@ def _picked_summaries(
     """Pick the summaries that each query attends to, as V4's indexer does."""
     if cache is not None or attention_mask.dim() != 2:
         return None
+    if not (_has_stock_norm(self) and is_stock(self.scorer, "DeepseekV4IndexerScorer")):
+        return None
     (entries, *summarising), exact = _summarising(self, hidden_states, attention_mask)
     tables = self.rotary_emb(hidden_states, position_ids=position_ids, layer_type="compress")
     query = _rotated(self.q_b_proj(q_residual), tables, self.num_heads, in_pairs=True)
     operands = query, entries, self.scorer.weights_proj(hidden_states), *summarising
     return stated("Indexer", operands, exact, k=self.index_topk, ratio=self.compress_rate)[0]
+
+
+def _has_stock_parts(attention: Any) -> bool:
+    """Say whether the submodules that `_compressed_attention` bypasses are all stock."""
+    if not is_stock(attention.q_b_norm, "DeepseekV4UnweightedRMSNorm"):
+        return False
+    if (compressor := attention.compressor) is None:
+        return True
+    return is_stock(compressor, "DeepseekV4Compressor") and _has_stock_norm(compressor)
 
 
 def _compressed_attention(
@@ -95,7 +112,11 @@ def _compressed_attention(
     **_: Any,
 ) -> tuple[Tensor, None] | None:
     """Attend to a window of tokens and to summaries of earlier ones, as V4 does."""
-    if cache is not None or (self.training and self.attention_dropout):
+    if (
+        cache is not None
+        or (self.training and self.attention_dropout)
+        or not _has_stock_parts(self)
+    ):
         return None
     x, heads, (cos, sin) = hidden_states, self.num_heads, position_embeddings[self.rope_layer_type]
     latent_query, epsilon = self.q_a_norm(self.q_a_proj(x)), self.q_b_norm.variance_epsilon
@@ -128,8 +149,10 @@ def _read(module: Any, x: Tensor, prefix: str, **exact: float) -> list[Tensor]:
     return stated("ReadStreams", [x, logits, bias, scales], exact, streams=module.hc_mult)
 
 
-def _layer(self: Any, hidden_states: Tensor, input_ids: Any = None, **given: Any) -> Tensor:
+def _layer(self: Any, hidden_states: Tensor, input_ids: Any = None, **given: Any) -> Tensor | None:
     """Run a V4 layer, whose two blocks each read the streams and write back to them."""
+    if not all(is_stock(each, "DeepseekV4HyperConnection") for each in (self.attn_hc, self.ffn_hc)):
+        return None
 
     def added(x: Tensor, streams: Any, block: Any) -> Tensor:
         y, weights = _read(streams, x, "", epsilon=streams.hc_eps, rounds=streams.hc_sinkhorn_iters)

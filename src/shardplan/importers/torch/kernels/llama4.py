@@ -1,7 +1,7 @@
 """Llama 4's rotation and experts, as operators.
 
 transformers rotates with complex numbers, and runs every expert on every token, most of them at a
-weight of zero.
+weight of zero. A mixture whose experts or router a user has hooked or replaced stays as it is.
 """
 
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from shardplan.importers.torch.kernels.stated import stated
+from shardplan.importers.torch.kernels.stock import is_stock
 
 
 def _rotation(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, ...]:
@@ -24,8 +25,10 @@ def _rotation(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, ...]:
     return rotated(xq), rotated(xk)
 
 
-def _mixture(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+def _mixture(self: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor] | None:
     """Run each token's own experts. Its weight scales an expert's input, and not its result."""
+    if not (is_stock(self.experts, "Llama4TextExperts") and is_stock(self.router, "Llama4Router")):
+        return None
     x, experts, weighing = hidden_states, self.experts, {"weighs_inputs": True}
     _, logits = self.router(x.flatten(0, -2))
     rules = {"k": self.top_k, "scoring": "sigmoid", "normalize": False}
