@@ -5,11 +5,12 @@ Changes of precision and dropout may differ, since the plan's types rule, and si
 dropout only while it trains. So may the zeroing of padded tokens, which only some calls ask for.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
+from shardplan.graph.linears import adapter_half
 from shardplan.graph.parts import Node
 from shardplan.graph.rewrites.adapters import SCALING
 from shardplan.hardware.dtypes import is_float
@@ -24,13 +25,14 @@ _SYNONYMS |= {"RealDiv": "Div", "Select": "Where", "Conv1D": "Conv", "Conv2D": "
 _COMMUTATIVE = ("Add", "Mul", "Maximum", "Minimum")
 # How far back to look, to tell the two operands of a sum apart.
 _LOOK_BACK = 4
+_PLAN_WHAT_RUNS = "plan the model and the shapes that will run"
 
 
 class MismatchError(ShardplanError):
     """A plan was made for something else."""
 
-    def __init__(self, difference: str) -> None:
-        super().__init__(f"{difference}; plan the model and the shapes that will run")
+    def __init__(self, difference: str, remedy: str = _PLAN_WHAT_RUNS) -> None:
+        super().__init__(f"{difference}; {remedy}")
 
 
 @dataclass
@@ -50,7 +52,8 @@ def check_parameters(graph: Graph, shapes: Mapping[str, Shape]) -> None:
     planned = {name: each.shape for name, each in graph.tensors.items() if each.parameter}
     for name, shape in planned.items():
         if name not in shapes:
-            raise MismatchError(f"the plan has a parameter {name}, which the model lacks")
+            remedy = _remedy_for_lacking(name, planned, shapes)
+            raise MismatchError(f"the plan has a parameter {name}, which the model lacks", remedy)
         if tuple(shapes[name]) != shape:
             raise MismatchError(
                 f"parameter {name} has shape {tuple(shapes[name])}, but {shape} in the plan"
@@ -58,6 +61,19 @@ def check_parameters(graph: Graph, shapes: Mapping[str, Shape]) -> None:
     for name, shape in shapes.items():
         if name not in planned and 0 not in shape:
             raise MismatchError(f"the model has a parameter {name}, which the plan lacks")
+
+
+def _remedy_for_lacking(name: str, planned: Iterable[str], present: Iterable[str]) -> str:
+    """Say what to do about a parameter that is among the `planned` and not the `present`."""
+
+    def wraps_a_language_model(names: Iterable[str]) -> bool:
+        return any("language_model" in each.split(".") for each in names)
+
+    if wraps_a_language_model(planned) and not wraps_a_language_model(present):
+        return "load the model with AutoModelForImageTextToText, or plan its text_config alone"
+    if adapter_half(name):
+        return "plan only the layers that have adapters, as in --lora R:q_proj,v_proj for rank R"
+    return _PLAN_WHAT_RUNS
 
 
 def match(graph: Graph, outputs: Sequence[str], values: Sequence[Value]) -> Match:

@@ -75,7 +75,10 @@ def with_adapters(graph: Graph, adapters: Adapters) -> Graph:
 def _chosen(graph: Graph, patterns: Sequence[str]) -> list[Linear]:
     """A pattern is a layer's name, its last part, the module that holds it, or a glob of those."""
     adaptable = [each for each in linears(graph) if _takes_one(graph, each)]
-    chosen = [each for each in adaptable if not (patterns or each.is_head)]
+    # The matrix that weighs residual streams is a bare parameter, which PEFT takes for no layer.
+    stream_logits = {node.inputs[1] for node in graph.nodes if node.info.type == "ReadStreams"}
+    layers = (each for each in adaptable if each.node.name not in stream_logits)
+    chosen = [each for each in layers if not (patterns or each.is_head)]
     if not (patterns or chosen):
         raise ShardplanError(f"{graph.name} has no linear layer to adapt; leave out --lora")
     for pattern in patterns:
