@@ -23,10 +23,10 @@ _SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
 def _router(local: Local, logits: Tensor) -> tuple[Tensor, Tensor]:
     info, exact, logits = local.info, local.call.exact, logits.to(wide(logits))
     scores = _SCORINGS[info.scoring](logits)
-    ranked = scores.detach()
+    ranked = logits.detach()  # in the scores' order, but with no ties where those saturate
     if "groups" in exact:
         bias, groups, kept, counted = exact["groups"]
-        ranked = (ranked + local.context.part(bias)).unflatten(-1, (groups, -1))
+        ranked = (scores.detach() + local.context.part(bias)).unflatten(-1, (groups, -1))
         best = ranked.topk(counted).values.sum(-1).topk(kept).indices
         hidden = torch.ones_like(ranked[..., 0], dtype=torch.bool).scatter_(-1, best, False)
         ranked = ranked.masked_fill(hidden[..., None], -math.inf).flatten(-2)
