@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 from shardplan.engines.sizes import at_sizes, input_names, naming_micro_batches
 from shardplan.engines.torch.calls.agreement import share_advice
 from shardplan.engines.torch.calls.binding import Binding, bind
+from shardplan.engines.torch.calls.sparse_limits import naming_sparse_limits
 from shardplan.engines.torch.calls.stand_in import StandIn, is_from_transformers, settings_of
 from shardplan.engines.torch.shards.ranks import unobserved
 from shardplan.engines.torch.shards.weights import torch_dtype
@@ -53,8 +54,9 @@ class Calls:
         tensors = [each for each in leaves if isinstance(each, Tensor)]
         if (binding := self.known.pop(key, None)) is None:
             graph = self._at_sizes(call, tensors)
-            traced = self._stand_in.traced(module, call.args, call.kwargs)
-            binding = bind(self.execution, graph, traced)
+            with naming_sparse_limits(graph, module, _by_name(call)):
+                traced = self._stand_in.traced(module, call.args, call.kwargs)
+                binding = bind(self.execution, graph, traced)
         self.known = dict([*self.known.items(), (key, binding)][-_KEPT:])
         return binding, tensors
 

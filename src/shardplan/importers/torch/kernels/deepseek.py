@@ -118,6 +118,8 @@ def _compressed_attention(
         or not _has_stock_parts(self)
     ):
         return None
+    if self.compressor and attention_mask["compression"].dim() != 2:
+        return None
     x, heads, (cos, sin) = hidden_states, self.num_heads, position_embeddings[self.rope_layer_type]
     latent_query, epsilon = self.q_a_norm(self.q_a_proj(x)), self.q_b_norm.variance_epsilon
     (query,) = stated("RMSNorm", [self.q_b_proj(latent_query)], heads=heads, epsilon=epsilon)
