@@ -29,6 +29,7 @@ class Buffers(NamedTuple):
     step: float = 0  # all step long
     forward: float = 0  # until the backward pass has begun
     head: float = 0  # while the output head runs backward
+    backward: float = 0  # from then until the update
     update: float = 0  # while the optimiser runs
 
 

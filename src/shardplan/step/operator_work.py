@@ -161,8 +161,9 @@ def workspace_bytes(
 ) -> Amount:
     """What it needs only while the kernels of one pass run, besides operands and results."""
     if isinstance(operator.info, CrossEntropy) and operator.in_reference and not backward:
-        # The reference makes its own copies, while the policy's log-softmax waits.
-        return min(1, profile.logit_copies) * STATISTIC_BYTES * shard.size("d", "classes")
+        # The reference makes its own logits and their copies, while the policy's wait.
+        waiting = shard.input_bytes[0] + STATISTIC_BYTES * shard.size("d", "classes")
+        return waiting if profile.logit_copies else 0.0
     if form := FORMS.get(operator.form):
         return form.workspace[backward] * form.elements(operator.info, shard)
     return _unpacked_bytes(operator, shard)

@@ -63,8 +63,8 @@ FORMS = {
     "widened adapter": Form(0, (4, 4), (12, 12)),
     # A window needs a mask. With one, keys and values are repeated for each head that shares them.
     "masked attention": Form(2, (1, 2), (4, 4), _mask_and_repeated_heads),
-    # torch's kernel has no sinks. The softmax is kept, and a copy of it without them.
-    "attention with sinks": Form(4, (4, 6), (28, 28), _scores),
+    # torch's kernel has no sinks. The softmax is kept, and two more tensors of scores pass by.
+    "attention with sinks": Form(2, (4, 4), (24, 24), _scores),
     # The experts' rows are kept both before and after they are put back in the tokens' order.
     "combine": Form(2, (2, 4), (8, 8)),
     # PEFT adds an adapter to all the experts' weights, and takes the gradient of that sum.

@@ -140,19 +140,21 @@ class FSDP2(UnderBackend):
         return asked if is_pure else _in_float32(asked)
 
     def buffers(self, graph: Graph, storages: Mapping[str, Storage], devices: int) -> Buffers:
-        """A layer is copied out of the buffer that it arrives in, and its gradients into one.
+        """Gradients are copied into one buffer to be sent, which lasts until the next layer's.
 
-        The embedding runs backward last, when it is there twice, and so is any gradient of it.
+        The head stays gathered until its backward pass, which a reference model never has. The
+        embedding runs backward last, when it is there twice, and so is any gradient of it.
         """
         sizes = _gathered_bytes(graph, storages)
         gradients = {name: size * bool(storages[name].gradients) for name, size in sizes.items()}
         layers = (graph.nodes[each.start : each.end] for each in blocks(graph, ()) if each.name)
         read = ({name for node in layer for name in node.inputs} & sizes.keys() for layer in layers)
-        table = _table(graph)
+        table, head = _table(graph), linears(graph)[-1].weight
         return Buffers(
-            step=max(sum(sizes[name] + gradients[name] for name in names) for names in read),
-            forward=sum(sizes.values()) if self.backend.keeps_gathered else 0,
-            head=gradients[linears(graph)[-1].weight],
+            step=sizes[head] if storages[head].reference_bytes else 0,
+            forward=sum(sizes.values()) if self.backend.keeps_gathered else sizes[head],
+            head=gradients[head],
+            backward=max(sum(map(gradients.__getitem__, names)) for names in read),
             update=sizes[table] + 2 * gradients[table],
         )
 
