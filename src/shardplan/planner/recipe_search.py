@@ -33,12 +33,15 @@ _NEAR_ENOUGH = 1.02
 
 
 class RecipeSearch:
-    """The request of `tables` has the engine as its target."""
+    """The request of `tables` has the engine as its target. A recipe must beat `rival_ns`."""
 
-    def __init__(self, engine: RecipeEngine, tables: Tables, deadline: float) -> None:
+    def __init__(
+        self, engine: RecipeEngine, tables: Tables, deadline: float, rival_ns: float = math.inf
+    ) -> None:
         self._engine, self._tables, self._request = engine, tables, tables.step.request
         self.runs, self._tuner = EngineRuns(engine, tables), Tuner(tables, deadline)
         engine.check_release(self.runs.workload)
+        self._rival_ns = rival_ns
         self._any_recipe = baselines_of(tables)[BEST_RECIPE]
         self._faults: dict[tuple[ExpertLayout, Recipe], list[str]] = {}
         self._too_large: dict[tuple[ExpertLayout, Recipe], Run] = {}
@@ -68,6 +71,12 @@ class RecipeSearch:
         return with_baselines(self.runs.plan_of(result), self._tables, baselines, self.runs.holds)
 
     def quickest(self, progress: Progress = lambda done, total: None) -> SearchResult:
+        """It raises the reason if no recipe fits."""
+        if (result := self.searched(progress)).best is None:
+            raise self.why_none()
+        return result
+
+    def searched(self, progress: Progress = lambda done, total: None) -> SearchResult:
         """Its bound covers every number of replicas, and every layout of the experts."""
         request, devices = self._request, self._tables.cluster.devices
         is_open = self.runs.workload.has_experts and request.constraints.ep == "auto"
@@ -80,14 +89,13 @@ class RecipeSearch:
                 self._results.append((dp, result))
                 known = result.best
         self._running = None
-        if not any(result.best for _, result in self._results):
-            raise self._why_none()
         return self._best_result()
 
     def _best_result(self) -> SearchResult:
         """Of the searches with as many replicas, the last is the best: it started from theirs."""
         every = [result for _, result in self._results]
-        first, *others = {dp: result for dp, result in self._results if result.best}.values()
+        found = {dp: result for dp, result in self._results if result.best}
+        first, *others = found.values() or every[:1]
         return replace(
             min(first, *others, key=self._seconds_per_token) if others else first,
             bound_ns=min(result.bound_ns for result in every),
@@ -146,7 +154,8 @@ class RecipeSearch:
             is_wanted = dp in (None, recipe.dp) and not is_too_large
             return is_wanted and self._can_express(recipe, family.experts)
 
-        return CandidateSearch(replace(self._tuner.scope(family, limit_bytes), allows=allows))
+        scope = self._tuner.scope(family, limit_bytes)
+        return CandidateSearch(replace(scope, allows=allows, rival_ns=self._rival_ns))
 
     def _can_express(self, recipe: Recipe, experts: ExpertLayout) -> bool:
         if experts and (recipe.ep if experts == "sliced" else recipe.tp * recipe.cp) == 1:
@@ -156,7 +165,8 @@ class RecipeSearch:
             self._faults[experts, recipe] = self._engine.faults(run) + self._engine.cautions(run)
         return not self._faults[experts, recipe]
 
-    def _why_none(self) -> NoPlanFitsError:
+    def why_none(self) -> NoPlanFitsError:
+        """After a search that found no recipe."""
         engine, request = self._engine, self._request
         for _, result in self._results:
             if result.too_large_for_host:

@@ -6,9 +6,10 @@ their bounds holds for all.
 """
 
 import math
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from shardplan.errors import NoPlanFitsError, ShardplanError
@@ -35,6 +36,16 @@ class Choice(NamedTuple):
     step_ns: float = math.inf
 
 
+# Finding why a variant has no plan takes long, and is needed only if none has one.
+_Reason = Callable[[], ShardplanError]
+
+
+class _Searched(NamedTuple):
+    tables: Tables
+    result: SearchResult | None  # None if the variant was refused
+    why_none: _Reason
+
+
 def variants(request: Request) -> list[Request]:
     """Offloading activations is tried only where layers may be recomputed in full."""
     may_recompute = request.constraints.recompute in ("auto", "full")
@@ -50,37 +61,44 @@ def best_variant(tables: Tables, deadline: float) -> Choice:
     """`tables` are any variant's. If none has a plan, this raises the nearest one's error."""
     if len(every := variants(tables.step.request)) == 1:
         return Choice(tables)
-    best, errors = Choice(tables), list[ShardplanError]()
+    best, reasons = Choice(tables), list[_Reason]()
     for request in every:
-        try:
-            own = _tables_of(request, tables)
-            result = _searched(own, deadline, best.step_ns)
-        except ShardplanError as error:
-            errors.append(error)
-            continue
-        best = best._replace(bound_ns=min(best.bound_ns, result.bound_ns))
-        if result.best and result.best.step_ns * (1 + _NEAR_TIE) < best.step_ns:
-            best = best._replace(tables=own, step_ns=result.best.step_ns)
+        tables, result, why_none = _searched(request, tables, deadline, best.step_ns)
+        reasons.append(why_none)
+        if result:
+            best = best._replace(bound_ns=min(best.bound_ns, result.bound_ns))
+            if result.best and result.best.step_ns * (1 + _NEAR_TIE) < best.step_ns:
+                best = best._replace(tables=tables, step_ns=result.best.step_ns)
     if best.step_ns == math.inf:
-        raise _nearest(errors)
+        raise _nearest([reason() for reason in reasons])
     return best
 
 
-def _tables_of(request: Request, tables: Tables) -> Tables:
-    if request == tables.step.request:
-        return tables
-    own = tables_for(tables.step.graph, tables.cluster, request)
-    own.borrow_paths(tables)
-    return own
+def _searched(request: Request, known: Tables, deadline: float, rival_ns: float) -> _Searched:
+    try:
+        tables = _tables_of(request, known)
+        if isinstance(request.target, RecipeEngine):
+            search = RecipeSearch(request.target, tables, deadline, rival_ns)
+            return _Searched(tables, search.searched(), search.why_none)
+        result = free_search(tables, deadline, rival_ns=rival_ns).run()
+        return _Searched(tables, result, partial(why_no_plan, result, tables))
+    except ShardplanError as error:
+        refusal = error
+    return _Searched(known, None, lambda: refusal)
 
 
-def _searched(tables: Tables, deadline: float, rival_ns: float) -> SearchResult:
-    if isinstance(target := tables.step.request.target, RecipeEngine):
-        return RecipeSearch(target, tables, deadline).quickest()
-    result = free_search(tables, deadline, rival_ns=rival_ns).run()
-    if result.best is None and rival_ns == math.inf:
-        raise why_no_plan(result, tables)
-    return result
+def _tables_of(request: Request, known: Tables) -> Tables:
+    """Another ZeRO stage of one backend changes only some prices."""
+    earlier = known.step.request
+    if request == earlier:
+        return known
+    if request.backend and earlier.backend:
+        restaged = replace(earlier.backend, stage=request.backend.stage)
+        if request == replace(earlier, backend=restaged):
+            return known.repriced(request)
+    tables = tables_for(known.step.graph, known.cluster, request)
+    tables.borrow_paths(known)
+    return tables
 
 
 def _nearest(errors: list[ShardplanError]) -> ShardplanError:
@@ -103,34 +121,26 @@ def with_offloading_advice(error: NoPlanFitsError, tables: Tables) -> NoPlanFits
     may_offload = request.optimizer and request.engine.offloads and error.least_memory_bytes
     if request.offload or request.searches_offload or not may_offload:
         return error
-    for sentence in _what_offloading_gives(tables):
-        return _with_sentence(error, sentence)
-    return error
+    offloaded = [each for each in variants(replace(request, searches_offload=True)) if each.offload]
+    by_host = []
+    for own, result in _first_recipes(offloaded, tables):
+        if result.best:
+            flag, time = own.step.request.offload, show_seconds(result.best.step_ns / NS_PER_SECOND)
+            return _with_sentence(error, f"It fits with --offload {flag}, at {time} a step or less")
+        if result.too_large_for_host:
+            by_host.append(HostLimitError.of(result.too_large_for_host, own))
+    return _with_sentence(error, f"Or else, {by_host[0]}") if by_host else error
 
 
-def _what_offloading_gives(tables: Tables) -> Iterator[str]:
-    """It takes the first recipe that fits, so its time is only a ceiling."""
-    request, host_errors = tables.step.request, []
-    for variant in variants(replace(request, searches_offload=True)):
-        if not variant.offload:
-            continue
-        try:
-            own = _tables_of(variant, tables)
-            if best := _first_recipe(own).best:
-                seconds = show_seconds(best.step_ns / NS_PER_SECOND)
-                yield f"It fits with --offload {variant.offload}, at {seconds} a step or less"
-        except HostLimitError as error:
-            host_errors.append(error)
-        except ShardplanError:
-            continue
-    yield from (f"Or else, {error}" for error in host_errors[:1])
-
-
-def _first_recipe(tables: Tables) -> SearchResult:
-    if isinstance(tables.step.request.target, RecipeEngine):
-        return _searched(tables, math.inf, math.inf)
-    scope = Tuner(tables, time.monotonic()).scope(BASELINES[BEST_RECIPE])
-    result = CandidateSearch(scope).run()
-    if result.too_large_for_host and not result.best:
-        raise HostLimitError.of(result.too_large_for_host, tables)
-    return result
+def _first_recipes(
+    requests: list[Request], tables: Tables
+) -> Iterator[tuple[Tables, SearchResult]]:
+    """A plan with free layouts is no slower than the first recipe that fits, so that will do."""
+    for request in requests:
+        with suppress(ShardplanError):
+            tables = _tables_of(request, tables)
+            if isinstance(request.target, RecipeEngine):
+                yield tables, RecipeSearch(request.target, tables, math.inf).searched()
+            else:
+                scope = Tuner(tables, deadline=0).scope(BASELINES[BEST_RECIPE])
+                yield tables, CandidateSearch(scope).run()

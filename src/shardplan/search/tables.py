@@ -47,6 +47,13 @@ class Tables:
         other.step = replace(self.step, request=request)
         return other
 
+    def repriced(self, request: Request) -> "Tables":
+        """New tables, for a request whose step has this one's structure."""
+        other = Tables(replace(self.step, request=request), self.cluster)
+        other.stages = self.stages
+        other.borrow_paths(self)
+        return other
+
     def for_many_searches(self) -> "Tables":
         """A copy that keeps more, and frees it when it goes."""
         other = copy.copy(self)

@@ -124,7 +124,11 @@ class PlaceFinder:
         readers = (at for kind, at in pairs if self._kinds.operators[kind].parameter_elements)
         head = self._clock.backward(max(readers, default=0))
         spans = {"step": (0, end), "forward": (0, self._clock.turn + 2)}
-        spans |= {"head": (head, head + 1), "backward": (head + 1, end - 1), "update": (end - 1, end)}
+        spans |= {
+            "head": (head, head + 1),
+            "backward": (head + 1, end - 1),
+            "update": (end - 1, end),
+        }
         for when, span in spans.items():
             self._uses[EngineBuffers(when)].append((self._nodes.block_of[node], *span, node))
 

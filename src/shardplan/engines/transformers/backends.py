@@ -91,6 +91,7 @@ class DDP(UnderBackend):
     So it has no master weights, and its moments have the weights' type. PEFT widens the adapters.
     """
 
+    title = f"{Trainer.title} with DDP"
     profile = replace(TRANSFORMERS, adapter_input_bytes=2)
     allocates_gradients_late = True
 
@@ -129,6 +130,7 @@ class DDP(UnderBackend):
 class FSDP2(UnderBackend):
     """accelerate widens what is trained to float32, and those shards are the master weights."""
 
+    title = f"{Trainer.title} with FSDP2"
     allocates_gradients_late = sends_narrow_gradients = True
     once_a_step = ()
 
@@ -182,6 +184,8 @@ class FSDP2(UnderBackend):
 
 class DeepSpeed(UnderBackend):
     """It narrows the whole model, adapters too, and keeps float32 masters in flat partitions."""
+
+    title = f"{Trainer.title} with DeepSpeed"
 
     def takes(self, offload: Offload) -> bool:
         least = 3 if offload.parameters else int(offload.optimizer)
