@@ -52,6 +52,8 @@ def measure(
     ]
     headers = ["", "Measured", "Predicted", "Against prediction"]
     typer.echo(f"{_what_ran(loaded, stage, device)}\n\n{text.table(headers, rows, headers[1:])}")
+    if device == "CPU" and loaded.host_memory_bytes:
+        typer.echo("\nA CPU's peak includes what is offloaded, which the prediction leaves out.")
     if output is not None:
         time = measured_plans.PlanTime(loaded, stage, np.array([seconds]))
         measured_plans.add_row(output, plan, time, device)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shardplan.cost.engine_masks import holdable_options, runnable_strategies
 from shardplan.graph.parts import Node
+from shardplan.graph.recomputation import FULL
 from shardplan.layout.layout import Layout
 from shardplan.layout.resharding import Move
 from shardplan.operators.work import Usage
@@ -66,6 +67,7 @@ class PlannedTensor:
     update: Moves
     dropped: bool  # it is made again, instead of kept for the backward pass
     reduce: Moves = ()  # once a step, from where a parameter's gradient accumulates
+    offloaded: bool = False  # it waits in main memory until its layer runs again
 
 
 class ExecutionPlan:
@@ -194,4 +196,5 @@ class ExecutionPlan:
             update,
             self._readout.is_in(kind.dropped, block),
             reduce,
+            kind.offloaded and self._readout.is_in(FULL, self._step.nodes.recomputed_with(placed)),
         )

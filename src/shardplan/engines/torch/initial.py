@@ -19,6 +19,7 @@ from shardplan.engines.torch.calls.stand_in import (
     tensors_of,
 )
 from shardplan.engines.torch.pretrained import Checkpoint
+from shardplan.engines.torch.shards.host import HOST, PIECE_ELEMENTS, to_host
 from shardplan.engines.torch.shards.ranks import (
     Ranks,
     lengths,
@@ -99,42 +100,49 @@ class Initializer:
                         initialise()
             self._blanks = tensors_of(self._blank)
 
-    def shard(self, name: str, old: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
-        """Return this device's part of a parameter or a buffer."""
+    def shard(
+        self, name: str, old: Tensor, layout: Layout, dtype: torch.dtype, on_host: bool = False
+    ) -> Tensor:
+        """Return this device's part of a parameter or a buffer, in main memory if `on_host`."""
+        if on_host:
+            return to_host(self._made(name, old, layout, dtype, HOST), dtype)
+        return self._made(name, old, layout, dtype, self._ranks.device)
+
+    def _made(
+        self, name: str, old: Tensor, layout: Layout, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
         ranks, share = self._ranks, self._ranks.share(tuple(old.shape), layout)
         if self._checkpoint and name in self._checkpoint:
-            return (
-                self._checkpoint.read(name, share).to(ranks.device, dtype, copy=True).contiguous()
-            )
+            return self._checkpoint.read(name, share).to(device, dtype, copy=True).contiguous()
         if old.is_meta:
             fills = self._recorder.fills[self._blanks[name].untyped_storage()]
             if fills and all(fills):
-                shard = torch.empty(lengths(share), dtype=dtype, device=ranks.device)
-                with seeded(ranks.device, number_for(self._seed, name, ranks.shard_number(layout))):
+                shard = torch.empty(lengths(share), dtype=dtype, device=device)
+                with seeded(device, number_for(self._seed, name, ranks.shard_number(layout))):
                     for fill in filter(None, fills):
                         fill(shard)
                 return shard
-            whole = self._whole(name, old)
+            whole = self._whole(name, old, device)
         else:
-            whole = self._first_ranks(old)
+            whole = self._first_ranks(old, device)
         return taken(whole, share).to(dtype, memory_format=torch.contiguous_format, copy=True)
 
     def pass_on(self, name: str, old: Tensor) -> None:
         """Take part in sending a tensor that only other stages keep."""
         if not (old.is_meta or (self._checkpoint and name in self._checkpoint)):
-            self._first_ranks(old)
+            self._first_ranks(old, old.device)
 
-    def _first_ranks(self, old: Tensor) -> Tensor:
-        whole = old.detach().to(
-            self._ranks.device, memory_format=torch.contiguous_format, copy=True
-        )
-        if not is_fake(whole):
-            dist.broadcast(whole, 0)
+    def _first_ranks(self, old: Tensor, device: torch.device) -> Tensor:
+        """It is sent in pieces, so one that stays in main memory is never whole on the device."""
+        whole = old.detach().to(device, memory_format=torch.contiguous_format, copy=True)
+        for piece in () if is_fake(whole) else whole.view(-1).split(PIECE_ELEMENTS):
+            dist.broadcast(sent := piece.to(self._ranks.device), 0)
+            piece.copy_(sent)
         return whole
 
-    def _whole(self, name: str, old: Tensor) -> Tensor:
+    def _whole(self, name: str, old: Tensor, device: torch.device) -> Tensor:
         path, _, attribute = name.rpartition(".")
-        holder, device = self._blank.get_submodule(path), self._ranks.device
+        holder = self._blank.get_submodule(path)
         parts = path.split(".") if path else []
         above = [self._blank.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1)]
         setattr(holder, attribute, like(old, torch.zeros_like(old, device=device), False))

@@ -95,16 +95,15 @@ def _placed(
         if not is_here(name, old):
             initial.pass_on(name, old)
             return None
+        new: Tensor
         if weight := weights.get(name):
-            layout, dtype = weight.layout, weight.master_dtype
+            shard = initial.shard(name, old, weight.layout, weight.master_dtype, weight.is_on_host)
+            new = weight.parameter(shard)
         elif name in inputs and name not in pairs:
             layout = tiled(shape, execution.tensors[name].copies["source"], ranks.sizes)
-        shard = initial.shard(name, old, layout, dtype)
-        new = (
-            ranks.dtensor(shard, shape, layout)
-            if weight or (name in inputs and name not in pairs)
-            else shard
-        )
+            new = ranks.dtensor(initial.shard(name, old, layout, dtype), shape, layout)
+        else:
+            new = initial.shard(name, old, layout, dtype)
         return like(old, new, old.requires_grad and bool(weight and weight.has_gradient))
 
     own_ids = {id(x) for name, x in module.named_parameters() if name in weights}
@@ -160,6 +159,16 @@ def _refuse_to_generate(*_: Any, **__: Any) -> NoReturn:
 _REFUSED_METHODS = {"generate": _refuse_to_generate, "resize_token_embeddings": _refuse_to_resize}
 
 
+def _check_optimizer(execution: ExecutionPlan) -> None:
+    factored = (n for n, x in execution.tensors.items() if x.storage and x.storage.is_factored)
+    layouts = {name: execution.pipeline.home(name).layout for name in factored}
+    if split := [name for name, layout in layouts.items() if any(dim >= 0 for dim, _ in layout)]:
+        raise ShardplanError(
+            f"torch's Adafactor can't update a parameter that is split, as the plan has {split[0]};"
+            " plan with another optimizer, or with --zero 0 --tp 1"
+        )
+
+
 def _check_module(execution: ExecutionPlan, module: nn.Module) -> None:
     parameters = dict(module.named_parameters())
     if done := [name for name, each in parameters.items() if isinstance(each, DTensor)]:
@@ -170,6 +179,7 @@ def _check_module(execution: ExecutionPlan, module: nn.Module) -> None:
                 f"{name} has a gradient hook; register it on the sharded module instead"
             )
     check_parameters(execution.graph, {name: tuple(x.shape) for name, x in parameters.items()})
+    _check_optimizer(execution)
     empty = [
         name
         for name, each in execution.operators.items()

@@ -153,7 +153,7 @@ def gathered(runtime: Runtime, like: Mapping[str, Tensor]) -> Iterator[tuple[str
     dist.all_gather_object(names_by_rank, set(held))
     for name, model in like.items():
         if name in held:
-            x = held[name].to(model.dtype)
+            x = held[name].to(ranks.device, model.dtype)
             whole = (x.full_tensor() if isinstance(x, DTensor) else x).contiguous()
         else:
             whole = torch.empty(model.shape, dtype=model.dtype, device=ranks.device)

@@ -70,6 +70,20 @@ def compare(name, plan):
     train_alike(sp.to_torch(plan, module), plain, [batch() for _ in range(3)])
 
 
+def compare_optimizer(plan, name, tolerance):
+    """The tolerance is a share of how far three steps move each matrix."""
+    module, plain = built("llama")
+    sharded, kind = sp.to_torch(plan, module), getattr(torch.optim, name.capitalize())
+    matrices = [[x for x in m.parameters() if x.dim() == 2] for m in (sharded, plain, module)]
+    optimizers = [kind(each, lr=1e-2) for each in matrices[:2]]
+    for inputs in [batch() for _ in range(3)]:
+        sp.forward_backward(sharded, **inputs), plain(**inputs).loss.backward()
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+    for ours, theirs, first in zip(*matrices, strict=True):
+        assert (whole(ours) - theirs).norm() < tolerance * (theirs - first).norm()
+
+
 def odd_batches(packed_length):
     """Short sequences, a short last batch, padding on either side, and packed sequences."""
     short, padded, packed = batch(5, 11), batch(), batch(BATCH, packed_length)

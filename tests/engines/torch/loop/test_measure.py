@@ -11,7 +11,14 @@ pytestmark = pytest.mark.engine
 
 
 @pytest.mark.parametrize(
-    "asked", [{"pp": 2, "micro_batch": 1}, {"lora": 2, "tp": 2}, {"inference": True}], ids=str
+    "asked",
+    [
+        {"pp": 2, "micro_batch": 1},
+        {"lora": 2, "tp": 2},
+        {"inference": True},
+        {"offload": "optimizer,parameters,activations"},
+    ],
+    ids=str,
 )
 @pytest.mark.sample(0, 1)
 def test_one_rank_alone_gives_a_row_for_calibrate(command, engine, tmp_path, asked):

@@ -16,6 +16,7 @@ from shardplan.engines.torch.lowering.parameters import Parameters
 from shardplan.engines.torch.lowering.recording import Key, Recording, Spec
 from shardplan.engines.torch.lowering.tensors import Tensors
 from shardplan.engines.torch.lowering.unplanned import Shard, Unplanned, redistributed
+from shardplan.engines.torch.shards.host import to_device
 from shardplan.engines.torch.shards.moves import moved, unpriced
 from shardplan.engines.torch.shards.ranks import Ranks, lengths, taken
 from shardplan.engines.torch.shards.weights import Weight, torch_dtype, typed
@@ -173,7 +174,10 @@ class Edges:
                 self.tensors.add_at_source(names[origin], gradient)
             else:
                 direct.append(("gradient", (origin, "unplanned")))
-                recording.result(direct[-1], gradient.clone(memory_format=torch.contiguous_format))
+                gradient = gradient.clone(memory_format=torch.contiguous_format)
+                if origin.parameter:
+                    gradient = self._weights[str(origin.name)].landed(gradient)
+                recording.result(direct[-1], gradient)
         recording.recorded.landings.append(direct)
 
     def _carried(self, into: int) -> list[str]:
@@ -193,7 +197,9 @@ class Edges:
         """What `Unplanned` need not compute. A tensor that the call changes is read from a copy."""
         name = value.name or ""
         if value not in self._sources and value.parameter:
-            leaf = self._parameters.master(name).detach().requires_grad_(name in self._job.learners)
+            x = self._parameters.master(name)
+            x = to_device(x, self._ranks.device) if self._weights[name].is_on_host else x
+            leaf = x.detach().requires_grad_(name in self._job.learners)
             self._sources[value] = Shard(leaf, self._weights[name].layout)
         elif value not in self._sources and (argument := self._job.arguments.get(value)):
             x = self._recording.input(("argument", value), argument.spec)

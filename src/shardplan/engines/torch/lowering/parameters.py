@@ -17,7 +17,7 @@ from torch import Tensor
 from shardplan.engines.torch.lowering.markers import again
 from shardplan.engines.torch.lowering.recording import Phase, Recording, Spec
 from shardplan.engines.torch.shards.flights import InFlight, Transfer
-from shardplan.engines.torch.shards.moves import collectives_in, transfer
+from shardplan.engines.torch.shards.moves import collectives_in
 from shardplan.engines.torch.shards.ranks import Ranks
 from shardplan.engines.torch.shards.weights import Weight
 from shardplan.result.execution_plan import ExecutionPlan, Read, Redistributions
@@ -64,7 +64,7 @@ class Parameters:
     def master(self, name: str) -> Tensor:
         """Return this device's shard of a parameter itself."""
         weight = self._weights[name]
-        spec = Spec(weight.shard_shape, weight.master_dtype, self._ranks.device)
+        spec = Spec(weight.shard_shape, weight.master_dtype, weight.device)
         return self._recording.input(("master", name), spec)
 
     def advance_to(self, moment: float) -> None:
@@ -154,7 +154,8 @@ class Parameters:
     def _fetch_again(self, bucket: list[str]) -> _Transfers:
         working = {name: self._working[name] for name in bucket}
         if collectives_in(self._moves(bucket[0]).forward):
-            working = {name: again(x) for name, x in working.items()}
+            on_device = (name for name in bucket if not self._weights[name].works_from_host)
+            working |= {name: again(working[name]) for name in on_device}
         fetches = {name: self._fetched(name, x) for name, x in working.items()}
         self.again.update((yield from self._travel(Phase.BACKWARD, fetches)))
 
@@ -168,9 +169,9 @@ class Parameters:
         arrived = yield from self._travel(Phase.WEIGHTS, sent)
         with recording.phase(Phase.WEIGHTS):
             for name in (name for name in arrived if self._accumulates or weights[name].is_tied):
-                arrived[name] = self._accumulator(name, arrived[name]).add_(arrived[name])
+                arrived[name] = self._accumulated(name, arrived[name])
         reduced = {
-            name: transfer(self._ranks, weights[name].shape, weights[name].reduce, x)
+            name: weights[name].reduced(x, is_sum=self._accumulates)
             for name, x in arrived.items()
             if not weights[name].is_tied
         }
@@ -181,7 +182,9 @@ class Parameters:
                 recording.result(("gradient", name), gradient, origins[name])
         recording.recorded.landings.append([("gradient", name) for name in arrived])
 
-    def _accumulator(self, name: str, gradient: Tensor) -> Tensor:
-        is_wide = self._execution.engine.updates_one_tensor
-        dtype = self._weights[name].master_dtype if is_wide else gradient.dtype
-        return self._recording.input(("accumulator", name), Spec.of(gradient)._replace(dtype=dtype))
+    def _accumulated(self, name: str, gradient: Tensor) -> Tensor:
+        weight, is_wide = self._weights[name], self._execution.engine.updates_one_tensor
+        if weight.sums_on_host:
+            gradient = weight.landed(gradient)
+        spec = Spec.of(gradient)._replace(dtype=weight.master_dtype if is_wide else gradient.dtype)
+        return self._recording.input(("accumulator", name), spec).add_(gradient)

@@ -1,7 +1,8 @@
 """Each tensor's copies in one chunk, as `step/kinds.py` has them: source, held, shared and read.
 
 Nothing is kept or freed here. A copy lasts as long as the recorded graph reads it, so the backward
-pass is simply given one that is made again, wherever the plan says so.
+pass is simply given one that is made again, wherever the plan says so. In the same way, it reads a
+copy that has come back from main memory in place of a tensor that the plan offloads.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from shardplan.engines.torch.lowering.markers import again
 from shardplan.engines.torch.lowering.parameters import Parameters
 from shardplan.engines.torch.lowering.recording import Recording
 from shardplan.engines.torch.shards.flights import awaited
+from shardplan.engines.torch.shards.host import to_device, to_host
 from shardplan.engines.torch.shards.moves import collectives_in, moved
 from shardplan.engines.torch.shards.ranks import Ranks
 from shardplan.engines.torch.shards.rows import Mixture
@@ -39,6 +41,7 @@ class Tensors:
         self._ranks, self._parameters, self._source_of = ranks, parameters, source_of
         self.mixtures: dict[str, Mixture] = {}  # of the tensors that are experts' rows
         self._held: dict[str, Tensor] = {}
+        self._on_host: dict[str, Tensor] = {}
         self._shared: dict[tuple[str, Purpose], Tensor] = {}
         self._remade: set[str] = set()
         self._from_readers: dict[str, Tensor] = {}
@@ -55,7 +58,9 @@ class Tensors:
         """Take a tensor as it is made, or made again, to the layout that it waits in."""
         if name in self._held:
             self._remade.add(name)
-        self._held[name] = self.moved(name, self._planned[name].to_held, x)
+        self._held[name] = held = self.moved(name, self._planned[name].to_held, x)
+        if self._planned[name].offloaded:
+            self._on_host[name] = to_host(held, held.dtype)
 
     def read(self, read: Read, purpose: Purpose) -> Tensor:
         """Return an operand."""
@@ -71,6 +76,9 @@ class Tensors:
     def _shared_copy(self, name: str, purpose: Purpose) -> Tensor:
         if name not in self._held:
             self.hold(name, self._source_of(name))
+        if purpose != "forward" and name in self._on_host:
+            self._held[name] = to_device(self._on_host.pop(name), self._ranks.device)
+            self._remade.add(name)
         if (name, purpose) not in self._shared:
             x, moves = self._held[name], self._planned[name].to_shared.forward
             repeats = purpose == "rerun" or (purpose == "backward" and collectives_in(moves))

@@ -152,10 +152,12 @@ def run_call(
         with torch.no_grad():
             return passes.forward()
     token = torch.empty(0, device=runtime.ranks.device)
+    on_host = {id(x) for name, x in parameters.items() if runtime.weights[name].is_on_host}
     for number, keys in reversed([*enumerate(program.recorded.landings)]):
         owners = [owner_of(key, parameters, call) for key in keys]
         if runtime.execution.engine.updates_one_tensor:  # the plan counts them from the start
-            new = (x._local_tensor for x in owners if isinstance(x, DTensor) and x.grad is None)
+            on_device = (x for x in owners if isinstance(x, DTensor) and id(x) not in on_host)
+            new = (x._local_tensor for x in on_device if x.grad is None)
             passes.reserved[number] = token.new_empty(sum(x.nbytes for x in new), dtype=torch.uint8)
         token = _Landing.apply(passes, number, token, *owners)
     return list(_Forward.apply(passes, token))

@@ -22,13 +22,15 @@ def clip(runtime: Runtime, max_norm: float, norm_type: float) -> Tensor:
             counted += [shard] if is_first and runtime.weights[name].is_first_holder else []
     is_wide = any(each.dtype == "float64" for each in runtime.execution.graph.tensors.values())
     dtype = torch.float64 if is_wide else torch.float32
-    norms = [torch.zeros((), dtype=dtype, device=ranks.device)]
+    place = shards[0].device if shards else ranks.device  # main memory, if they are offloaded
+    norms = [torch.zeros((), dtype=dtype, device=place)]
     norms += torch._foreach_norm(counted, norm_type, dtype) if counted else ()
+    own = torch.stack(norms).to(ranks.device)
     if math.isinf(norm_type):
-        dist.all_reduce(norm := torch.stack(norms).max(), dist.ReduceOp.MAX)
+        dist.all_reduce(norm := own.max(), dist.ReduceOp.MAX)
     else:
-        dist.all_reduce(total := torch.stack(norms).pow(norm_type).sum())
+        dist.all_reduce(total := own.pow(norm_type).sum())
         norm = total.pow(1 / norm_type)
     if shards and not math.isinf(max_norm):
-        torch._foreach_mul_(shards, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        torch._foreach_mul_(shards, (max_norm / (norm + 1e-6)).clamp(max=1.0).to(place))
     return norm

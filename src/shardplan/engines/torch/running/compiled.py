@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardplan.engines.torch.lowering.pieces import in_phases
 from shardplan.engines.torch.lowering.recording import SEED, Key, Phase
@@ -38,6 +39,20 @@ class Whole:
         self.backward = in_phases(program.recorded, Phase.BACKWARD, Phase.WIDEN, marks_repeats=True)
         self.number = next(_NUMBERS)
         _KNOWN[self.number] = self
+
+
+class _Shard(torch.autograd.Function):
+    """As `to_local`, which would move the gradient of a parameter in main memory to the device."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor) -> Tensor:
+        ctx.spec = parameter._spec
+        ctx.set_materialize_grads(False)
+        return parameter._local_tensor.view_as(parameter._local_tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> DTensor | None:
+        return None if gradient is None else DTensor(gradient, ctx.spec, requires_grad=False)
 
 
 class _Passes(torch.autograd.Function):
@@ -88,7 +103,7 @@ def run_whole(
     runtime, module = whole.runtime, whole.runtime.module
     names = (name for name, _ in module.named_parameters())
     given: dict[Key, Tensor] = {
-        ("master", name): x.to_local()
+        ("master", name): _Shard.apply(x)
         for name, x in zip(names, parameters, strict=True)
         if name in runtime.weights
     }

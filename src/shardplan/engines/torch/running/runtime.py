@@ -75,6 +75,11 @@ class Runtime:
                     f"{name} no longer has the plan's placements {self.weights[name].placements};"
                     " copy values into it, as load_state_dict does without assign"
                 )
+            if self.weights[name].is_on_host and x.device != self.weights[name].device:
+                raise ShardplanError(
+                    f"{name} is on {x.device}, but the plan keeps it in main memory; don't move the"
+                    " module that to_torch returns"
+                )
         return held
 
     def learners(self, parameters: Mapping[str, Tensor]) -> frozenset[str]:

@@ -22,6 +22,7 @@ from shardplan.engines.torch.running.micro_batches import ChunkPasses, add_gradi
 from shardplan.engines.torch.running.pipeline import Schedule, forward_only
 from shardplan.engines.torch.running.program import Compiler
 from shardplan.engines.torch.running.runtime import Runtime
+from shardplan.engines.torch.shards.host import to_device
 from shardplan.engines.torch.shards.moves import moved
 from shardplan.errors import ShardplanError
 from shardplan.importers.tracing.values import Value
@@ -105,11 +106,15 @@ def _finish_tied(runtime: Runtime, tied: dict[str, Tensor]) -> None:
     """Each stage that holds one reduces its own terms, and then they add theirs together."""
     ranks, parameters = runtime.ranks, runtime.parameters()
     for name in sorted(tied):
-        weight = runtime.weights[name]
-        gradient = moved(ranks, weight.shape, weight.reduce, tied.pop(name)).contiguous()
+        weight, gradient = runtime.weights[name], tied.pop(name)
+        if weight.sums_on_host:
+            gradient = to_device(gradient, ranks.device)
+        gradient = moved(ranks, weight.shape, weight.reduce, gradient).contiguous()
+        if weight.is_on_host:  # another stage's sum may be in that type already
+            gradient = gradient.to(weight.master_dtype)
         if len(weight.stages) > 1:
             dist.all_reduce(gradient, group=ranks.across(tuple(weight.stages)))
-        add_gradient(parameters[name], gradient.to(weight.master_dtype))
+        add_gradient(parameters[name], weight.landed(gradient).to(weight.master_dtype))
 
 
 def _shared_loss(runtime: Runtime, terms: Sequence[Tensor]) -> Tensor:

@@ -1,0 +1,30 @@
+"""The optimisers whose update isn't element by element."""
+
+import pytest
+
+import shardplan as sp
+from tests.engines.torch.loop.test_saving import planned
+
+pytestmark = [pytest.mark.engine, pytest.mark.xdist_group("test_steps")]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "tolerance"),
+    [
+        ({"optimizer": "muon", "tp": 2, "zero": 1}, 0.05),  # its matmuls are in bfloat16
+        ({"optimizer": "adafactor", "zero": 0}, 1e-4),
+    ],
+    ids=str,
+)
+@pytest.mark.sample()
+def test_they_give_one_devices_weights(job, tmp_path, recipe, tolerance):
+    job.run("steps.compare_optimizer", planned(tmp_path, recipe), recipe["optimizer"], tolerance)
+
+
+def test_adafactor_is_refused_for_split_parameters(fake_ranks, tmp_path):
+    from tests.engines.torch.jobs.steps import built
+
+    plan = planned(tmp_path, {"optimizer": "adafactor", "zero": 1})
+    fake_ranks(4)
+    with pytest.raises(sp.ShardplanError, match="Adafactor can't update a parameter that is split"):
+        sp.to_torch(plan, built("llama")[0])
