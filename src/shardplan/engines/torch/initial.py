@@ -104,9 +104,8 @@ class Initializer:
         self, name: str, old: Tensor, layout: Layout, dtype: torch.dtype, on_host: bool = False
     ) -> Tensor:
         """Return this device's part of a parameter or a buffer, in main memory if `on_host`."""
-        if on_host:
-            return to_host(self._made(name, old, layout, dtype, HOST), dtype)
-        return self._made(name, old, layout, dtype, self._ranks.device)
+        shard = self._made(name, old, layout, dtype, HOST if on_host else self._ranks.device)
+        return to_host(shard, dtype) if on_host else shard  # which pins it
 
     def _made(
         self, name: str, old: Tensor, layout: Layout, dtype: torch.dtype, device: torch.device

@@ -1,6 +1,7 @@
 """`clip_grad_norm_`, over the shards of every stage."""
 
 import math
+from functools import reduce
 
 import torch
 import torch.distributed as dist
@@ -24,8 +25,9 @@ def clip(runtime: Runtime, max_norm: float, norm_type: float) -> Tensor:
     dtype = torch.float64 if is_wide else torch.float32
     place = shards[0].device if shards else ranks.device  # main memory, if they are offloaded
     norms = [torch.zeros((), dtype=dtype, device=place)]
-    norms += torch._foreach_norm(counted, norm_type, dtype) if counted else ()
-    own = torch.stack(norms).to(ranks.device)
+    widest = reduce(torch.promote_types, {each.dtype for each in counted}, dtype)
+    norms += torch._foreach_norm(counted, norm_type, widest) if counted else ()
+    own = torch.stack(norms).to(ranks.device, dtype)
     if math.isinf(norm_type):
         dist.all_reduce(norm := own.max(), dist.ReduceOp.MAX)
     else:
