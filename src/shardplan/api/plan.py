@@ -3,13 +3,14 @@
 Reports and sweeps are imported when they are asked for, since most runs need few of them.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from shardplan import files
-from shardplan.api.exporting import exported
+from shardplan.api.exporting import checked_format, exported, save
 from shardplan.engines.registry import find_engine
 from shardplan.graph.parts import Tensor
 from shardplan.hardware.cluster import Cluster
@@ -123,11 +124,18 @@ class Plan(PlanRecord, frozen=True):
         ranges = Ranges(memory, device, devices, batch, scale_batch)
         return sweep(self, self._warm_start, ranges, Budget(self, tokens, price), latency, progress)
 
-    def export(self, to: str, path: files.PathLike | None = None) -> str:
-        """The text that `shardplan export --to` writes. With a `path`, it is saved there too."""
-        text = exported(self, to).text
+    def export(
+        self, to: str, path: files.PathLike | None = None, *, overwrite: bool = False
+    ) -> str:
+        """The text that `shardplan export --to` writes. With a `path`, it is saved there too.
+
+        DeepSpeed's JSON can have no comments, so its verdict goes to standard error.
+        """
+        text, verdict = exported(self, to)
         if path is not None:
-            files.write(path, text.encode())
+            save(path, text, to, overwrite)
+        if checked_format(to) == "deepspeed":
+            print(verdict, file=sys.stderr)
         return text
 
     def to_json(self) -> str:

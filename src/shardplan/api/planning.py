@@ -3,13 +3,15 @@
 import inspect
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Unpack, get_type_hints
 
 from shardplan.api.plan import Plan
 from shardplan.engines.registry import find_engine
 from shardplan.errors import NoPlanFitsError, suggest
 from shardplan.graph.chain import Model, as_graph
-from shardplan.hardware.cluster import Cluster
+from shardplan.graph.graph import Graph
+from shardplan.hardware.cluster import Cluster, check_cluster
 from shardplan.planner.estimate import estimated
 from shardplan.planner.preparation import tables_for
 from shardplan.planner.solving import solved
@@ -18,6 +20,7 @@ from shardplan.request.checking import estimate_request, plan_request
 from shardplan.request.engine import Engine
 from shardplan.request.options import EstimateOptions, PlanOptions, StepOptions
 from shardplan.request.request import checked_progress
+from shardplan.result.record import PlanRecord
 
 
 def plan(
@@ -51,13 +54,25 @@ def estimate(graph: Model, cluster: Cluster, **options: Unpack[EstimateOptions])
 
     The arguments are those of `shardplan estimate`. `dp` takes the devices that are left.
     `micro_batch` is by default a replica's whole share of the batch, or 1 in a pipeline.
-    A decoding pipeline has one micro-batch for each stage.
+    A decoding pipeline has one micro-batch for each stage. `settings` are the files of accelerate,
+    DeepSpeed or axolotl, which the other arguments override, and so do the graph's sizes.
     """
     _check_keywords("estimate", options, EstimateOptions)
     graph = as_graph(graph)
+    if (paths := options.pop("settings", None)) is None:
+        return Plan._of(_estimated(graph, cluster, options))
+    from shardplan.engines.transformers.settings.estimating import with_settings
+    from shardplan.engines.transformers.settings.reading import read_settings
+
+    check_cluster(cluster)
+    priced = partial(_estimated, graph, cluster)
+    return Plan._of(with_settings(read_settings(paths), options, graph, cluster, priced))
+
+
+def _estimated(graph: Graph, cluster: Cluster, options: EstimateOptions) -> PlanRecord:
     request = estimate_request(graph, cluster, _target(options), options)
     sequence_parallel = options.get("sequence_parallel") in (None, True)
-    return Plan._of(estimated(tables_for(graph, cluster, request), sequence_parallel))
+    return estimated(tables_for(graph, cluster, request), sequence_parallel)
 
 
 def _target(options: StepOptions) -> Engine | None:

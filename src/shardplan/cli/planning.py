@@ -22,7 +22,7 @@ from shardplan.request.recipe import spelled
 
 _MODEL = (
     "A built-in name, like llama3-8b; a Hugging Face id, config.json or its folder; a graph file;"
-    " or an .onnx, .pt2 or .mindir file."
+    " or an .onnx, .pt2 or .mindir file. With --settings, the default is axolotl's base_model."
 )
 _IMAGES = "Of each sequence's tokens, those that come from an image."
 _DIM = "A traced file's dynamic dimension: batch=64, or 'batch=[MIN,MAX,MULTIPLE]'. Repeatable."
@@ -53,7 +53,8 @@ def _command(call: Callable[..., Plan], record: type, explanation: str) -> Calla
     """One that loads a model, calls the library with the record's options, and prints the plan."""
 
     def command(
-        model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL)],
+        *,
+        model: Annotated[str | None, typer.Argument(metavar="MODEL", help=_MODEL)] = None,
         cluster: arguments.ClusterOption,
         per_node: arguments.PerNodeOption = None,
         network: arguments.NetworkOption = None,
@@ -69,9 +70,18 @@ def _command(call: Callable[..., Plan], record: type, explanation: str) -> Calla
         hardware = arguments.parse_cluster(cluster, per_node, network)
         options = {keyword: value for keyword, value in typed.items() if value is not None}
         options |= {key: parse(options[key]) for key, parse in _PARSERS.items() if key in options}
+        inputs = [cluster, *([pins] if isinstance(pins := options.get("pins"), str) else [])]
+        if paths := options.get("settings"):
+            from shardplan.cli.settings import Sizes, from_files
+
+            options["settings"], (model, batch, seq) = from_files(
+                paths, Sizes(model, batch, seq), options.get("micro_batch"), hardware.devices
+            )
+            inputs += options["settings"].kinds
+        if model is None:
+            raise ShardplanError("MODEL is missing; give one, such as llama3-8b")
         if output is not None:
-            pin_files = [Path(pins)] if isinstance(pins := options.get("pins"), str) else []
-            arguments.check_output(output, [model_file(model), Path(cluster), *pin_files])
+            arguments.check_output(output, [model_file(model), *map(Path, inputs)])
         if options.get("decode") and seq is not None:
             raise ShardplanError(
                 "--decode takes one token of each sequence; give --context, not --seq"
@@ -84,8 +94,10 @@ def _command(call: Callable[..., Plan], record: type, explanation: str) -> Calla
             result.save(output)
         typer.echo(result.to_json().encode() if json else f"{result}\n", nl=False)
 
-    *named, _ = inspect.signature(command).parameters.values()
-    vars(command)["__signature__"] = inspect.Signature([*named, *_flags(record)])
+    first, *named, _ = inspect.signature(command).parameters.values()
+    if "settings" not in record.__annotations__:  # only a settings file can name the model
+        first = first.replace(default=first.empty)
+    vars(command)["__signature__"] = inspect.Signature([first, *named, *_flags(record)])
     command.__doc__ = explanation
     return command
 

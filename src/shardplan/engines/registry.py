@@ -12,6 +12,8 @@ from shardplan.errors import unknown
 from shardplan.request.engine import Engine
 
 NAMES = ("torch", "jax", "mindspore", "megatron", "torchtitan", "transformers", "vllm", "sglang")
+# What a plan for transformers is exported as: its launchers' files, or its own arguments.
+TRAINER_FORMATS = ("accelerate", "deepspeed", "axolotl", "transformers")
 
 
 def usual_spelling(name: object) -> str:

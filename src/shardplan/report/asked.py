@@ -12,6 +12,7 @@ from shardplan.hardware.mesh import MAX_SEARCHED_AXES
 from shardplan.planner.replan import graph_of
 from shardplan.render.tables import Page
 from shardplan.render.text import counted, listed
+from shardplan.report.advice import what_was_read
 from shardplan.report.plan_tables import is_matmul
 from shardplan.request.pins import show_pins
 from shardplan.request.recipe import Recipe
@@ -31,6 +32,8 @@ def asked(plan: PlanRecord) -> Page:
         facts.append(("Framework", [f"priced as {request.profile.title} runs it"]))
     if plan.recipe:
         facts.append(("Recipe", [request.flags_of(Recipe(**plan.recipe))]))
+    if plan.settings:
+        facts.append(("Settings", [*what_was_read(plan.settings)]))
     if not plan._is_estimate:
         facts.append(("Searched", [_searched(plan)]))
     return Page(facts, {})

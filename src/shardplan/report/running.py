@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from shardplan.engines.launch.export import compared_seconds, for_engine
-from shardplan.engines.registry import NAMES, find_engine
+from shardplan.engines.registry import NAMES, TRAINER_FORMATS, find_engine
 from shardplan.engines.support import check_features, execution_plan, recipe_engines
 from shardplan.errors import ShardplanError, either
 from shardplan.graph.graph import Graph
@@ -51,7 +51,8 @@ def _earlier_release(plan: PlanRecord, engine: RecipeEngine) -> str | None:
 
 
 def _export_command(engine: Engine) -> str:
-    return f"shardplan export PLAN --to {engine.name}, for a PLAN saved with --output"
+    formats = either(TRAINER_FORMATS) if engine.name in TRAINER_FORMATS else engine.name
+    return f"shardplan export PLAN --to {formats}, for a PLAN saved with --output"
 
 
 def _engines_with_calls_for(plan: PlanRecord) -> list[Engine]:

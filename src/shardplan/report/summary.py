@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from shardplan.render.html import stacked
 from shardplan.render.tables import Page, Table
 from shardplan.render.text import counted, listed
+from shardplan.report.advice import advice
 from shardplan.report.asked import asked, is_chosen_with_prompts
 from shardplan.report.plan_tables import baselines, matmuls
 from shardplan.report.running import how_to_run
@@ -54,6 +55,8 @@ def answer(plan: PlanRecord) -> Page:
     if gain := _against_best_recipe(plan):
         facts.append(("Gain", [gain]))
     facts.append(("Run", [how_to_run(plan)]))
+    if plan.settings:
+        facts.append(("Advice", [*advice(plan, plan.settings)]))
     if plan.fallbacks:
         facts.append(("Unsplit", [describe_fallbacks(plan)]))
     return Page(facts, {})

@@ -80,6 +80,10 @@ _PIN = (
 )
 _GAP = f"Stop once proven this close to the best. Default: {DEFAULT_GAP}."
 _TIME_LIMIT = "Like 30s or 2m. Then return the best plan so far, or else the first that fits."
+_SETTINGS = (
+    "Price an accelerate, DeepSpeed or axolotl file, under --target transformers, and say what to"
+    " change. Flags override it. Repeatable."
+)
 _SEQUENCE = "Whether --tp also splits the sequence, between attention and the MLP. Default: yes."
 
 
@@ -144,6 +148,7 @@ class PlanOptions(StepOptions, total=False):
 class EstimateOptions(StepOptions, total=False):
     """The keywords of `estimate`."""
 
+    settings: Annotated[PathLike | Sequence[PathLike] | None, Flag("FILE", _SETTINGS, list[str])]
     sequence_parallel: Annotated[
         bool, Flag("", _SEQUENCE, bool, "--sequence-parallel/--no-sequence-parallel")
     ]

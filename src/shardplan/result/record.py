@@ -116,6 +116,35 @@ def time_per_token(serving: ServingRecord) -> float:
     return serving["shared_token_seconds"] or serving["token_seconds"]
 
 
+class ChangeRecord(TypedDict):
+    """The figures are those after it and the changes before it. `memory_bytes` counts loading."""
+
+    settings: dict[str, dict[str, Any]]  # by file, the keys to set; None for one to remove
+    flags: str
+    alters: str | None  # how it changes the training's maths, if it does
+    step_seconds: float
+    memory_bytes: int
+    host_memory_bytes: int
+    fits: bool
+
+
+class AdviceRecord(TypedDict):
+    """One way to make a run fit, or make it quicker. `flags` make all its changes."""
+
+    flags: str
+    changes: list[ChangeRecord]
+
+
+class SettingsRecord(TypedDict):
+    """What an estimate read from settings files. `tool` is the format to export it to."""
+
+    files: list[str]
+    tool: str
+    assumed: list[str]
+    unmodelled: list[str]
+    advice: list[AdviceRecord]
+
+
 class OperatorLayouts(TypedDict):
     """Layouts as `Layout` prints them."""
 
@@ -195,6 +224,7 @@ class PlanRecord(
     loss_chunks: int = 1
     recipe: RecipeRecord | None = None
     serving: ServingRecord | None = None
+    settings: SettingsRecord | None = None
     baselines: dict[str, BaselineRecord]
     fallbacks: list[str]
     operators: dict[str, OperatorRecord]

@@ -17,6 +17,7 @@ from shardplan.planner.variants import best_variant
 from shardplan.render import text
 from shardplan.request.recipe import Method, Recipe
 from shardplan.request.recipe_engine import RecipeEngine, Run
+from shardplan.request.request import Request
 from shardplan.result.record import PlanRecord, time_per_token
 from shardplan.result.restore import restored
 from shardplan.units import show_bytes, show_seconds
@@ -29,25 +30,36 @@ def written(engine: RecipeEngine, plan: PlanRecord) -> tuple[str, str]:
     with naming("the plan's graph"):
         graph = graph_of(plan)
     launched = for_engine(engine, graph, plan)
-    run = _run_of(engine, graph, launched)
+    run = run_of(engine, graph, launched)
     method, substitution = _method(engine, run, launched)
     cautions = [f"{engine.title} {caution}." for caution in engine.cautions(run)]
     verdict = [f"Recipe: {run.workload.request.flags_of(run.recipe)}{_EXPERTS[run.experts]}"]
     remarks = [*substitution, *cautions, *engine.remarks(run)]
-    for paragraph in (_compared(launched, plan), _memory(engine, run), *remarks):
-        verdict += textwrap.wrap(paragraph, text.WIDTH - len("# "), break_on_hyphens=False)
+    verdict += wrapped(_compared(launched, plan), memory(engine, run), *remarks)
+    comments = heading(engine.title, run, plan, verdict)
+    return comments + engine.settings(run, method), "\n".join(verdict)
+
+
+def wrapped(*paragraphs: str) -> list[str]:
+    """As lines that fit in a comment."""
+    width = text.WIDTH - len("# ")
+    each_wrapped = (textwrap.wrap(each, width, break_on_hyphens=False) for each in paragraphs)
+    return [text.printable(line) for lines in each_wrapped for line in lines]
+
+
+def heading(title: str, run: Run, plan: PlanRecord, verdict: list[str]) -> str:
+    """The comments at the top of a file, and the empty line below them."""
     cluster, workload = plan._context.cluster, run.workload
     length = plan.serving["context"] if plan.serving else workload.sequence
     # Python reads an encoding's name from a comment in the first two lines, so users' names follow.
     comments = [
-        f"Settings for {engine.title}, written by shardplan.",
+        f"Settings for {title}, written by shardplan.",
         "",
         f"Model: {quoted(workload.graph.name)}, on {workload.batch} x {length} tokens",
         f"Devices: {cluster.devices} of {quoted(cluster.device.name)}",
         *verdict,
     ]
-    heading = "".join(f"# {line}".rstrip() + "\n" for line in comments)
-    return f"{heading}\n{engine.settings(run, method)}", "\n".join(verdict)
+    return "".join(f"# {line}".rstrip() + "\n" for line in comments) + "\n"
 
 
 def for_engine(engine: RecipeEngine, graph: Graph, plan: PlanRecord) -> PlanRecord:
@@ -63,6 +75,11 @@ def for_engine(engine: RecipeEngine, graph: Graph, plan: PlanRecord) -> PlanReco
     request = replace(
         request, allow_uneven=False, searches_backend=engine.has_backends and not request.backend
     )
+    return searched(engine, graph, plan, request)
+
+
+def searched(engine: RecipeEngine, graph: Graph, plan: PlanRecord, request: Request) -> PlanRecord:
+    """The quickest recipe for a request that is like the plan's own."""
     tables, deadline = (
         tables_for(graph, plan._context.cluster, request),
         request.deadline(time.monotonic()),
@@ -90,7 +107,8 @@ def _check_recipe(plan: PlanRecord, recipe: Recipe) -> None:
         )
 
 
-def _run_of(engine: RecipeEngine, graph: Graph, plan: PlanRecord) -> Run:
+def run_of(engine: RecipeEngine, graph: Graph, plan: PlanRecord) -> Run:
+    """A plan for this engine, as its rules see it."""
     assert plan.recipe
     context, (solution, stages) = plan._context, restored(plan)
     workload = engine.workload(graph, context.request, context.cluster, context.storages)
@@ -124,7 +142,8 @@ def _compared(launched: PlanRecord, plan: PlanRecord) -> str:
     return words
 
 
-def _memory(engine: RecipeEngine, run: Run) -> str:
+def memory(engine: RecipeEngine, run: Run) -> str:
+    """The verdict's sentences on what a run needs, by the engine's own budget."""
     fit = engine.fit(run)
     needed, room = map(show_bytes, fit[:2])
     verdict = f", so it doesn't fit {engine.title}" if fit.spare_bytes < 0 else ""

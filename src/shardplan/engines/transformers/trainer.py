@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from shardplan.engines.support import recipe_engines
+from shardplan.engines.transformers.settings.script import SCRIPT
+from shardplan.engines.transformers.settings.setup import Setup
 from shardplan.request.profiles import TRANSFORMERS
 from shardplan.request.recipe import Method
 from shardplan.request.recipe_engine import RecipeEngine, Run, broken
@@ -80,4 +82,4 @@ class Trainer(RecipeEngine):
         )
 
     def settings(self, run: Run, method: Method | None) -> str:
-        raise NotImplementedError
+        return SCRIPT.text(Setup.of(run))

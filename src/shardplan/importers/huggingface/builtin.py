@@ -205,6 +205,15 @@ def published_config(model_id: str) -> dict[str, Any] | None:
     return None
 
 
+def published_id(name: str) -> str | None:
+    """Return the plainest of a built-in model's own ids, if it has any."""
+    for ids, built_in, _ in _PUBLISHED:
+        if built_in == name:
+            required = re.sub(r"\([^()]*\)\?|\\", "", ids)
+            return re.sub(r"\((\w+)[^()]*\)|\[(\w)\w*\]", r"\1\2", required)
+    return None
+
+
 def built_in_name(name: str) -> str | None:
     """`Llama-3.1-8B` is `llama3-8b`: case, separators and Llama's minor version don't matter."""
 

@@ -1,0 +1,165 @@
+"""The changes that advice can suggest for a setup, as flags, and their keys in the user's files."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from shardplan.engines.transformers.settings.accelerate import ACCELERATE
+from shardplan.engines.transformers.settings.axolotl import AXOLOTL
+from shardplan.engines.transformers.settings.deepspeed import DEEPSPEED
+from shardplan.engines.transformers.settings.reading import Settings
+from shardplan.engines.transformers.settings.script import SCRIPT
+from shardplan.engines.transformers.settings.setup import Setup
+from shardplan.engines.transformers.settings.tool import Keys, Tool
+from shardplan.request.offload import Offload
+
+_USUAL_RANK = 16
+_TOOLS: dict[str, Tool] = {tool.name: tool for tool in (ACCELERATE, AXOLOTL, DEEPSPEED)}
+_BACKEND_GROUPS = ("zero", "offload", "dp_overlap")
+_GROUPS_OF = {"backend": ("zero",), "offload": ("offload", "activations")}
+
+
+class Change(NamedTuple):
+    """Some keywords of `estimate`. `alters` says how they change the training's maths, if so."""
+
+    flags: dict[str, Any]
+    alters: str | None = None
+
+
+def fewer_activations(setup: Setup) -> Iterator[Change]:
+    """With the least cost in time first."""
+    if not setup.fused_loss:
+        yield Change({"fused_loss": True})
+    if setup.micro_batch != 1:
+        yield Change({"micro_batch": 1})
+    if not setup.recomputes:
+        yield Change({"recompute": "full"})
+    elif not setup.offload.activations:
+        yield Change({"offload": str(replace(setup.offload, activations=True))})
+
+
+def less_state(setup: Setup) -> Iterator[Change]:
+    """Ways to shard or offload the weights, the gradients and the optimiser."""
+    name, offload = setup.backend.name, setup.offload
+    deepspeed = {} if name == "deepspeed" else {"backend": "deepspeed"}
+    if setup.devices > 1 and setup.stage < 3:
+        yield Change(deepspeed | {"zero": 3})
+    if not (offload.optimizer or setup.adapters or name == "fsdp2"):
+        stage = {"zero": 2} if setup.stage < 2 else {}
+        yield Change(deepspeed | stage | {"offload": str(replace(offload, optimizer=True))})
+    if not offload.parameters and (offload.optimizer or setup.adapters or name == "fsdp2"):
+        whole = Offload(offload.optimizer or name == "fsdp2", True, offload.activations)
+        sharded = deepspeed | {"zero": 3} if setup.stage < 3 else {}
+        yield Change(sharded | {"offload": str(whole)})
+
+
+def other_sharding(setup: Setup) -> Iterator[Change]:
+    """Those that may do alone, and be quicker than ZeRO-3."""
+    if setup.devices > 1 and setup.backend.name == "ddp":
+        yield Change({"backend": "fsdp2"})
+    elif setup.devices > 1 and setup.stage < 2 and not setup.adapters:
+        yield Change({"zero": 2})
+
+
+def narrower_optimizer(setup: Setup) -> Iterator[Change]:
+    """It saves little where only adapters are trained."""
+    if setup.optimizer == "adamw" and not (setup.adapters or setup.offload.optimizer):
+        yield Change({"optimizer": "adamw_8bit"}, "the optimiser's moments are rounded to 8 bits")
+
+
+def less_training(setup: Setup) -> Iterator[Change]:
+    """Adapters, and then quantised weights beneath them."""
+    if not setup.adapters:
+        yield Change({"lora": _USUAL_RANK}, "only adapters are trained")
+    elif setup.quantized != "nf4":
+        yield Change({"weights": "nf4"}, "the frozen weights are rounded to 4 bits")
+
+
+def less_offloading(setup: Setup) -> Iterator[Change]:
+    """None, or one thing fewer."""
+    offload = setup.offload
+    fewer = [Offload(), replace(offload, activations=False)]
+    if setup.backend.name == "deepspeed":
+        fewer.append(replace(offload, parameters=False))
+    for each in dict.fromkeys(fewer):
+        if each != offload:
+            yield Change({"offload": str(each)})
+
+
+def quicker(setup: Setup) -> Iterator[Change]:
+    """Ways to spend memory on speed."""
+    yield from less_offloading(setup)
+    if setup.recomputes and not setup.offload.activations:
+        yield Change({"recompute": "none"})
+    if setup.stage == 3 and not setup.offload.parameters:
+        yield Change({"zero": 2} if setup.backend.name == "deepspeed" else {"backend": "ddp"})
+    if setup.stage == 2 and setup.accumulation_steps > 1:
+        yield Change({"zero": 1})
+    if not setup.dp_overlap and setup.devices > 1:
+        yield Change({"dp_overlap": True})
+    steps = setup.accumulation_steps
+    if factor := next((n for n in range(2, min(steps, 8) + 1) if steps % n == 0), None):
+        yield Change({"micro_batch": factor * (setup.micro_batch or 1)})
+    if not setup.fused_loss:
+        yield Change({"fused_loss": True})
+    if setup.quantized:
+        yield Change({"weights": setup.dtype}, "the frozen weights are no longer rounded")
+
+
+def backend_tool(settings: Settings) -> Tool:
+    """The one whose file chooses the backend, or would."""
+    if settings.file_of("deepspeed"):
+        return DEEPSPEED
+    if "backend" in settings.values:
+        return _TOOLS[settings.kinds[settings.values["backend"].file]]
+    return AXOLOTL if settings.file_of("axolotl") else ACCELERATE
+
+
+def edits(settings: Settings, change: Change, before: Setup, after: Setup) -> dict[str, Keys]:
+    """The keys to set, by the name of their file. None is for a key to remove."""
+    found: dict[str, Keys] = {}
+    for keyword in change.flags:
+        for group in _GROUPS_OF.get(keyword, (keyword,)):
+            for tool in _holders(settings, group):
+                old, new = (tool.keys(setup).get(group, {}) for setup in (before, after))
+                keys = {
+                    key: new.get(key)
+                    for key in new | old
+                    if new.get(key) != old.get(key)
+                    and (key in old or new[key] not in (False, "none"))
+                }
+                if group == "recompute" and not after.recomputes:  # it may be FSDP's own key
+                    keys = _turned_off(settings) or keys
+                if keys:
+                    place = settings.file_of(tool.name) or "the training script"
+                    found[place] = found.get(place, {}) | keys
+    return found
+
+
+def _turned_off(settings: Settings) -> Keys:
+    stated = settings.values.get("recomputes")
+    return {stated.key: False} if stated and stated.key else {}
+
+
+def _holders(settings: Settings, group: str) -> list[Tool]:
+    """The tools whose files must change with a group of keys."""
+    trainer = AXOLOTL if settings.file_of("axolotl") else SCRIPT
+    if group in _BACKEND_GROUPS:
+        return [backend_tool(settings)]
+    names = {"micro_batch": ("micro_batch", "accumulation_steps"), "recompute": ("recomputes",)}
+    stated = [settings.values[name] for name in names.get(group, ()) if name in settings.values]
+    others = [_TOOLS[settings.kinds[each.file]] for each in stated if each.key]
+    return others if others and group == "recompute" else [*dict.fromkeys([*others, trainer])]
+
+
+def in_words(found: dict[str, Keys]) -> str:
+    """`x: 1, y: true in a.json`."""
+    places = []
+    for place, keys in found.items():
+        parts = (
+            f"no {key}" if value is None else f"{key}: {json.dumps(value).replace(chr(34), '')}"
+            for key, value in keys.items()
+        )
+        places.append(f"{', '.join(parts)} in {place}")
+    return "; ".join(places)
