@@ -1,0 +1,87 @@
+"""Advice is held to its word: its flags, and its keys, each give the figures that it states."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+from shardplan.api import planning
+from shardplan.engines.transformers.settings.advice import Adviser
+
+AXOLOTL = {"base_model": "x/y", "sequence_len": 1024, "micro_batch_size": 4}
+ZERO_3 = {"stage": 3, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto"}
+
+
+def save(content, edits=None):
+    for key, value in (edits or {}).items():
+        *parents, last = key.split(".")
+        inner = content
+        for parent in parents:
+            inner = inner.setdefault(parent, {})
+        inner[last] = value
+    Path("own.yml").write_text(yaml.safe_dump(content))
+
+
+@pytest.fixture
+def followed(estimate, monkeypatch):
+    """Gives the estimate for a file, after checking each way that it advises."""
+
+    def run(content, *words):
+        save(content)
+        calls, estimated = [], planning._estimated
+        monkeypatch.setattr(planning, "_estimated", lambda *a: calls.append(a) or estimated(*a))
+        plan, _ = estimate("--settings=own.yml", *words)
+        assert len(calls) <= 17
+        monkeypatch.setattr(Adviser, "advice", lambda self: [])
+        for way in plan["settings"]["advice"]:
+            save(edited := yaml.safe_load(yaml.safe_dump(content)))
+            by_flags, _ = estimate("--settings=own.yml", *words, *shlex.split(way["flags"]))
+            for change in way["changes"]:
+                save(edited, change["settings"]["own.yml"])
+            by_keys, _ = estimate("--settings=own.yml", *words)
+            for each in (by_flags, by_keys):
+                assert each["step_seconds"] == change["step_seconds"]
+                assert each["peak_memory_bytes"] <= change["memory_bytes"]
+        return plan
+
+    return run
+
+
+def test_one_change_is_enough_where_it_is(followed):
+    ways = followed(AXOLOTL, "--memory=100MiB")["settings"]["advice"]
+    assert {"--micro-batch 1", "--fused-loss"} <= {way["flags"] for way in ways}
+    assert all(len(way["changes"]) == 1 and way["changes"][0]["fits"] for way in ways)
+
+
+def test_changes_are_combined_where_none_is_enough(followed):
+    (way, *_) = followed(AXOLOTL, "--memory=18MiB")["settings"]["advice"]
+    fits = [change["fits"] for change in way["changes"]]
+    sizes = [change["memory_bytes"] for change in way["changes"]]
+    assert len(fits) > 1 and fits[-1] and not any(fits[:-1]) and sizes == sorted(sizes)[::-1]
+
+
+def test_a_slow_run_is_told_what_to_turn_off(followed):
+    slow = {"gradient_checkpointing": True, "deepspeed": {"zero_optimization": ZERO_3}}
+    plan = followed(AXOLOTL | slow)
+    best = plan["settings"]["advice"][0]
+    assert "--recompute none" in best["flags"]
+    assert best["changes"][-1]["step_seconds"] < 0.95 * plan["step_seconds"]
+
+
+@pytest.mark.sample()
+def test_it_says_so_when_nothing_fits(command, model):
+    save(AXOLOTL)
+    _, output, _ = command(
+        "estimate", model, "--cluster=h100:2", "--memory=1MiB", "--settings=own.yml"
+    )
+    assert "No change that was tried makes it fit" in output
+
+
+def test_the_summary_names_keys_flags_and_changed_maths(command, model):
+    Path("launch.yml").write_text("distributed_type: 'NO'\nmixed_precision: bf16\n")
+    limits = "--cluster=h100:1", "--memory=4MiB", "--host-memory=1MiB", "--seq=8"
+    _, output, _ = command("estimate", model, *limits, "--settings=launch.yml")
+    advice = " ".join(output.split())
+    assert "--lora 16" in advice and "LoraConfig.r: 16" in advice
+    assert "changes the maths: only adapters are trained" in advice
