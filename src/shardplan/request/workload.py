@@ -93,7 +93,7 @@ class Workload:
             has_sinks=any(each.attributes.get("sinks") for each in mixers),
             has_images=has_images,
             has_latent_attention="ExpandKV" in types,
-            compute=mixers[0].output_dtypes[0],
+            compute=request.precision.compute or mixers[0].output_dtypes[0],
             optimizers=frozenset([request.optimizer, *request.optimizer_for.values()]),
             storages=_without_idle(storages, graph, request),
         )
