@@ -210,6 +210,7 @@ def test_what_is_absent_names_its_flag(estimate):
         ([ZERO % '"reduce_bucket_size": -1'], "", "reduce_bucket_size is -1"),
         ([ZERO % '"offload_optimizer": "cpu"'], "", "offload_optimizer is cpu; give keys"),
         ([AXOLOTL + "adapter: lora"], "", "give --lora"),
+        ([AXOLOTL + "load_in_4bit: true"], "", "add adapter"),
         ([AXOLOTL + "deepspeed: absent.json"], "", "with another --settings, or its stage"),
         ([AXOLOTL + "gradient_accumulation_steps: 1.5"], "", "is 1.5; use a whole number"),
         ([AXOLOTL + "gradient_checkpointing: maybe"], "", "gradient_checkpointing is maybe"),

@@ -28,6 +28,7 @@ _MOST_WAYS, _MOST_ESTIMATES = 3, 16
 LEAST_TIME_SAVED, _LEAST_MEMORY_SAVED = 0.05, 0.01
 # The activations never shrink to nothing, so the model's state must leave them this share.
 _ROOM_FOR_ACTIVATIONS = 0.15
+_NO_MASTERS = "the weights are updated in 16 bits, with no float32 masters"
 _BATCHES = ("batch", "micro_batch")
 _STATE = ("weights", "gradients", "optimizer")
 
@@ -112,6 +113,8 @@ class Adviser:
             ways.append(self._combined([changes.less_state]))
         if not any(_is_plain(way) for way in ways):
             ways.append(self._combined([changes.less_training, changes.less_state]))
+            if start.state_bytes - start.plan.memory_bytes_by_kind["optimizer"] < room:
+                ways.append(self._combined([changes.narrower_optimizer]))
         return ways
 
     def _combined(self, against_state: list[Changes]) -> Way:
@@ -169,10 +172,11 @@ class Adviser:
         longer = Way(flags, way.steps, *found)
         if not (edits := changes.edits(self._settings, change, way.setup, longer.setup)):
             return None
+        loses_masters = _has_masters(way.plan) and not _has_masters(longer.plan)
         step: ChangeRecord = {
             "settings": edits,
             "flags": self._typed(change.flags),
-            "alters": change.alters,
+            "alters": change.alters or (_NO_MASTERS if loses_masters else None),
             "step_seconds": longer.plan.step_seconds,
             "memory_bytes": longer.needed_bytes,
             "host_memory_bytes": longer.plan.host_memory_bytes,
@@ -200,6 +204,10 @@ class Adviser:
 
 def _seconds(way: Way) -> float:
     return way.plan.step_seconds
+
+
+def _has_masters(plan: PlanRecord) -> bool:
+    return all(own.master_weights == "float32" for own in plan._context.storages if own.gradients)
 
 
 def _is_plain(way: Way) -> bool:

@@ -91,6 +91,8 @@ def _precision(file: Section) -> None:
 
 def _adapters(file: Section) -> None:
     if (adapter := file.word("adapter")) in (None, "no", "none"):
+        if key := next(filter(file.switch, ("load_in_4bit", "load_in_8bit")), None):
+            raise file.error(key, "axolotl trains only adapters on that, so add adapter and lora_r")
         return
     if adapter not in ("lora", "qlora"):
         file.name_unmodelled("adapter", "priced as lora")

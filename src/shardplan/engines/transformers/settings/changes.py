@@ -123,18 +123,25 @@ def edits(settings: Settings, change: Change, before: Setup, after: Setup) -> di
         for group in _GROUPS_OF.get(keyword, (keyword,)):
             for tool in _holders(settings, group):
                 old, new = (tool.keys(setup).get(group, {}) for setup in (before, after))
-                keys = {
-                    key: new.get(key)
-                    for key in new | old
-                    if new.get(key) != old.get(key)
-                    and (key in old or new[key] not in (False, "none"))
-                }
+                keys = _differences(old, new)
                 if group == "recompute" and not after.recomputes:  # it may be FSDP's own key
                     keys = _turned_off(settings) or keys
                 if keys:
                     place = settings.file_of(tool.name) or "the training script"
                     found[place] = found.get(place, {}) | keys
     return found
+
+
+def _differences(old: Keys, new: Keys) -> Keys:
+    """A key that is absent is off, so there is no need to add it as that."""
+    changed = {}
+    for key in new | old:
+        before, after = old.get(key), new.get(key)
+        if after is None and (before is True or before == "cpu"):
+            after = "none" if before == "cpu" else False
+        if after != before and (before is not None or after not in (False, "none")):
+            changed[key] = after
+    return changed
 
 
 def _turned_off(settings: Settings) -> Keys:
@@ -158,7 +165,7 @@ def in_words(found: dict[str, Keys]) -> str:
     places = []
     for place, keys in found.items():
         parts = (
-            f"no {key}" if value is None else f"{key}: {json.dumps(value).replace(chr(34), '')}"
+            f"remove {key}" if value is None else f"{key}: {json.dumps(value).replace(chr(34), '')}"
             for key, value in keys.items()
         )
         places.append(f"{', '.join(parts)} in {place}")
