@@ -185,7 +185,8 @@ def test_a_models_name_stays_text(model, name):
 
 def test_a_glob_stays_one_word_in_the_shell(estimate, export):
     estimate("--target=transformers", "--freeze", "model.layers.[0]*", "--output=plan.json")
-    assert "--freeze 'model.layers.[0]*'" in (verdict := export("accelerate"))
+    verdict = export("accelerate")
+    assert "--freeze 'model.layers.[0]*'" in verdict
     read_back(estimate, verdict)
 
 

@@ -91,15 +91,22 @@ def _read(path: files.PathLike, kind: str | None = None) -> tuple[str, Section]:
 
 
 def _parse(text: str) -> object:
+    return _parse_json(text) if _STARTS_AS_JSON.match(text) else _parse_yaml(text)
+
+
+def _parse_json(text: str) -> object:
     """DeepSpeed reads its JSON as Hjson, which allows comments and commas at the end."""
     import hjson
+
+    try:
+        return hjson.loads(text)
+    except IndexError:  # as it fails on a comment that never ends
+        raise ValueError("it ends too soon") from None
+
+
+def _parse_yaml(text: str) -> object:
     import yaml
 
-    if _STARTS_AS_JSON.match(text):
-        try:
-            return hjson.loads(text)
-        except IndexError:  # as it fails on a comment that never ends
-            raise ValueError("it ends too soon") from None
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError as error:
