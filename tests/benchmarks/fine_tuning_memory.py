@@ -49,6 +49,9 @@ RUNS = {
     "gpt2": [Setting(1024, 8), Setting(1024, 8, lora=8, **FULL)],
     "gemma-4-26b-a4b": [Setting(8192)],
     "gpt-oss-120b": [Setting(4096, devices=8), Setting(8192, devices=8, **FULL)],
+    "llama-3.1-405b": [Setting(4096, devices=16, **FULL), Setting(2048, devices=8, lora=32)],
+    "deepseek-v2": [Setting(4096, devices=8), Setting(8192, devices=16, **FULL)],
+    "minimax-m2.5": [Setting(4096, devices=8), Setting(16384, devices=16, **FULL)],
 }
 
 
@@ -58,6 +61,8 @@ def main(word=""):
         config = json.loads((configs / model / "config.json").read_text())
         config = config.get("text_config", config) | NO_DROPOUT
         config.pop("quantization_config", None)
+        if "v_head_dim" in config:  # a CPU also holds the scores if values are narrower than keys
+            config["v_head_dim"] = config["qk_nope_head_dim"] + config["qk_rope_head_dim"]
         config |= {"layer_types": config["layer_types"][:LAYERS]} if "layer_types" in config else {}
         depth = "n_layer" if "n_layer" in config else "num_hidden_layers"
         with tempfile.TemporaryDirectory() as folder:

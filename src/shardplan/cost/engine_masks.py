@@ -32,6 +32,10 @@ def holdable_options(
     shape, is_trained = tensor.kind.shape, tensor.kind.gradient
     if copy == "source" and tensor.stored:
         holds = [engine.holds_parameter(shape, s, is_trained, mesh_sizes) for s in tensor.stored]
+        storage = tensor.kind.storage
+        if storage and storage.is_factored and not engine.splits_factored_state:
+            whole = Layout.replicated(len(mesh_sizes))
+            holds = [x and way.state == whole for x, way in zip(holds, tensor.stored, strict=True)]
     else:
         can_hold = engine.holds_input if copy == "source" else engine.holds_between_operators
         holds = [can_hold(shape, layout, mesh_sizes) for layout in tensor.copies[copy].values]

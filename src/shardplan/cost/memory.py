@@ -5,6 +5,7 @@ table over both copies' options, and is empty where they can share a buffer.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardplan.cost.options import Options
 from shardplan.cost.tensor_options import TensorOptions
@@ -26,7 +27,7 @@ def held_bytes(options: Options, tensor: TensorOptions, holding: Holding) -> Tab
     if content == "staged":
         return _staged_bytes(tensor, copy)
     if storage and storage.state_on_host and copy == "source" and content in _OFFLOADED:
-        return _offloaded_bytes(tensor, content, storage)
+        return _offloaded_bytes(options, tensor, content, storage)
     if storage and content != "value" and options.step.engine.updates_one_tensor:
         return _one_tensor_optimizer_bytes(tensor, holding, storage)
     if storage and copy == "source":
@@ -61,7 +62,9 @@ def _is_made_apart(step: Step, parameter: TensorKind) -> bool:
     return is_offloaded or (step.engine.allocates_gradients_late and is_added)
 
 
-def _offloaded_bytes(parameter: TensorOptions, content: Content, storage: Storage) -> Table:
+def _offloaded_bytes(
+    options: Options, parameter: TensorOptions, content: Content, storage: Storage
+) -> Table:
     """With the optimiser in main memory, only a gradient that is still to be reduced stays."""
     elements = parameter.elements("source", gradient=True)
     master_bytes = element_bytes(storage.master_weights)
@@ -70,9 +73,14 @@ def _offloaded_bytes(parameter: TensorOptions, content: Content, storage: Storag
     if content == "state":  # with no master copy, the optimiser still needs the weights there
         has_weights = storage.master or storage.weights_on_host
         return np.ceil(elements * (storage.state_bytes + (0 if has_weights else master_bytes)))
-    buffers = parameter.gradient_buffers("source")
-    is_unreduced = buffers != parameter.numbers("source", gradient=True)
-    return np.asarray(parameter.gradients.shard_bytes[buffers] * is_unreduced)
+    size = parameter.gradients.shard_bytes[parameter.gradient_buffers("source")]
+    return np.asarray(size * waits_unreduced(options, parameter))
+
+
+def waits_unreduced(options: Options, parameter: TensorOptions) -> NDArray[np.bool_]:
+    """Under each way to store it, whether its micro-batches' gradients are reduced as one sum."""
+    differs = parameter.gradient_buffers("source") != parameter.numbers("source", gradient=True)
+    return np.asarray(differs & (not options.step.engine.updates_one_tensor))
 
 
 def _staged_bytes(tensor: TensorOptions, copy: Copy) -> Table:

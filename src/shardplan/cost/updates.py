@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from shardplan.cost.memory import looked_up_elements, summed_gradient_bytes
+from shardplan.cost.memory import looked_up_elements, summed_gradient_bytes, waits_unreduced
 from shardplan.cost.operator_prices import Exchange, kernel_ns
 from shardplan.cost.options import Options
 from shardplan.cost.tensor_options import TensorOptions
@@ -98,8 +98,11 @@ def host_traffic_ns(options: Options, tensor: TensorOptions) -> tuple[Table, Amo
     if storage.state_on_host:
         elements = tensor.elements("source", gradient=True)
         gradient_bytes = elements * element_bytes(storage.master_weights)
-        is_reduced = tensor.gradient_buffers("source") == tensor.numbers("source", gradient=True)
-        repeated += gradient_bytes * is_reduced
-        once += gradient_bytes * ~is_reduced
-        once += 0 if storage.weights_on_host else elements * storage.weight_bytes
+        waits = waits_unreduced(options, tensor)
+        repeated += gradient_bytes * ~waits
+        once += gradient_bytes * waits
+        if storage.weights_on_host:  # new weights that need gathering go to the device and back
+            is_gathered = tensor.numbers("source") != tensor.numbers("source", gradient=True)
+            elements = (elements + tensor.elements("source")) * is_gathered
+        once += elements * storage.weight_bytes
     return _ns(transfer_seconds(cluster, repeated)), _ns(transfer_seconds(cluster, once))

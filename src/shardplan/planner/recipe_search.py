@@ -9,6 +9,8 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+from msgspec import structs
+
 from shardplan.cost.masks import Mask
 from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.hardware.mesh import divisors
@@ -69,6 +71,13 @@ class RecipeSearch:
         result = replace(self._best_result(), finished=not is_cut_short)
         baselines |= {BEST_RECIPE: result.best} if result.best else {}
         return with_baselines(self.runs.plan_of(result), self._tables, baselines, self.runs.holds)
+
+    def with_its_baselines(self, plan: PlanRecord) -> PlanRecord:
+        """Another variant's plan, with the baselines that only this one can express."""
+        solutions: dict[str, Solution] = {}
+        self._tune(solutions)
+        own = with_baselines(plan, self._tables, solutions, self.runs.holds).baselines
+        return structs.replace(plan, baselines=plan.baselines | {n: own[n] for n in solutions})
 
     def quickest(self, progress: Progress = lambda done, total: None) -> SearchResult:
         """It raises the reason if no recipe fits."""

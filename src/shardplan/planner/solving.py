@@ -39,20 +39,32 @@ def solved(
 ) -> Solved:
     """`earlier` is from a plan of the same graph on the same cluster."""
     deadline = tables.step.request.deadline(started)
-    tables, bound_ns, _ = best_variant(tables, deadline)
-    request = tables.step.request
+    variant = best_variant(tables, deadline)
+    tables, request = variant.tables, variant.tables.step.request
     proven = earlier.holding_for(tables) if earlier else {}
     if isinstance(request.target, RecipeEngine):
         plan = RecipeSearch(request.target, tables, deadline).plan(progress)
+        for other in variant.at_other_stages():
+            plan = _with_baselines_of(other, plan, deadline)
     else:
         plan = _free_plan(tables, deadline, progress, proven)
-    plan = with_bound(plan, bound_ns)
+    plan = with_bound(plan, variant.bound_ns)
     if plan.fallbacks:
         warn(describe_fallbacks(plan))
     if request.target and not (plan.stopped_early or request.backend):
         seconds = _seconds_without_target(tables, deadline)
         plan = structs.replace(plan, unrestricted_step_seconds=seconds)
     return Solved(plan, WarmStart(tables, proven))
+
+
+def _with_baselines_of(variant: Tables, plan: PlanRecord, deadline: float) -> PlanRecord:
+    """A backend has tables for each ZeRO stage, so the plan's own give only its stage's."""
+    engine = variant.step.request.target
+    assert isinstance(engine, RecipeEngine)
+    with suppress(KeyboardInterrupt):
+        if not plan.stopped_early:
+            return RecipeSearch(engine, variant, deadline).with_its_baselines(plan)
+    return structs.replace(plan, stopped_early=True)
 
 
 def _free_plan(

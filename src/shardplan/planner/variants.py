@@ -34,6 +34,18 @@ class Choice(NamedTuple):
     tables: Tables
     bound_ns: float = math.inf
     step_ns: float = math.inf
+    searched: tuple[Tables, ...] = ()  # those of every variant that wasn't refused
+
+    def at_other_stages(self) -> list[Tables]:
+        """A variant for each other ZeRO stage that offloads as much, by one backend if possible."""
+        best, by_stage = self.tables.step.request, dict[int | None, Tables]()
+        for tables in self.searched:
+            backend, offload = tables.step.request.backend, tables.step.request.offload
+            if best.backend and backend and offload == best.offload:
+                is_wanted = backend.stage not in by_stage or backend.name == best.backend.name
+                if is_wanted and backend.stage != best.backend.stage:
+                    by_stage[backend.stage] = tables
+        return list(by_stage.values())
 
 
 # Finding why a variant has no plan takes long, and is needed only if none has one.
@@ -66,7 +78,8 @@ def best_variant(tables: Tables, deadline: float) -> Choice:
         tables, result, why_none = _searched(request, tables, deadline, best.step_ns)
         reasons.append(why_none)
         if result:
-            best = best._replace(bound_ns=min(best.bound_ns, result.bound_ns))
+            bound_ns = min(best.bound_ns, result.bound_ns)
+            best = best._replace(bound_ns=bound_ns, searched=(*best.searched, tables))
             if result.best and result.best.step_ns * (1 + _NEAR_TIE) < best.step_ns:
                 best = best._replace(tables=tables, step_ns=result.best.step_ns)
     if best.step_ns == math.inf:

@@ -27,6 +27,7 @@ class Buffers(NamedTuple):
     """The bytes that an engine holds for itself, besides any tensor's."""
 
     step: float = 0  # all step long
+    layers: float = 0  # until the output head has run forward
     forward: float = 0  # until the backward pass has begun
     head: float = 0  # while the output head runs backward
     backward: float = 0  # from then until the update
@@ -55,6 +56,7 @@ class Engine:
     has_backends = False  # a choice of libraries that shard its models
     fixed_flags: Mapping[str, int] = {}  # a recipe's counts that it has no setting for
     has_sparse_gradients = True
+    splits_factored_state = True  # Adafactor's, with its parameter
     uneven_shards: Literal["any", "not empty", "none"] = "any"  # under `--allow-uneven`
     returns_whole_outputs = False  # those that need no gradient
     # Its backward pass is the transpose of each forward collective, and has no paths of its own.

@@ -122,9 +122,11 @@ class PlaceFinder:
         node, end = self._nodes.of_operator[-1], self._clock.moments
         pairs = zip(self._kinds.of_operator, self._timeline.moments, strict=True)
         readers = (at for kind, at in pairs if self._kinds.operators[kind].parameter_elements)
-        head = self._clock.backward(max(readers, default=0))
-        spans = {"step": (0, end), "forward": (0, self._clock.turn + 2)}
-        spans |= {
+        head = self._clock.backward(head_forward := max(readers, default=0))
+        spans = {
+            "step": (0, end),
+            "layers": (0, head_forward + 1),
+            "forward": (0, self._clock.turn + 2),
             "head": (head, head + 1),
             "backward": (head + 1, end - 1),
             "update": (end - 1, end),

@@ -38,6 +38,14 @@ def test_a_plan_is_the_quickest_of_every_backend_and_stage(tmp_path):
         assert plan.lower_bound_seconds <= quickest == pytest.approx(plan.step_seconds, rel=0.003)
 
 
+def test_the_baselines_have_every_stage_whichever_wins(tmp_path):
+    graph = llama(tmp_path, batch=2, seq=64, num_hidden_layers=4)
+    plan = sp.plan(graph, h100(2), target="transformers", backend="deepspeed")
+    for zero, name in enumerate(["data parallel", "ZeRO-1", "ZeRO-2", "ZeRO-3"]):
+        alone = estimated(graph, h100(2), backend="deepspeed", zero=zero)
+        assert plan.baselines[name]["step_seconds"] == pytest.approx(alone.step_seconds)
+
+
 def test_a_fused_loss_spares_the_float32_logits(tmp_path):
     graph = llama(tmp_path, batch=1, seq=2048, vocab_size=32768)
     whole, fused = (estimated(graph, h100(1), fused_loss=each) for each in (False, True))
@@ -69,6 +77,7 @@ def test_a_quantised_model_is_loaded_whole_on_every_device(tmp_path):
         ({"zero": 2, "optimizer": "adafactor"}, "whole matrices"),
         ({"offload": "optimizer", "optimizer": "adamw_8bit"}, "float32 moments"),
         ({"lora": 8, "weights": "int4"}, "nf4 or int8"),
+        ({"lora": 8, "weights": "int8", "zero": 3}, "give --weights nf4, or --zero 2"),
         ({"backend": "deepsped"}, "did you mean deepspeed"),
     ],
 )

@@ -22,6 +22,7 @@ class Torch(Engine):
     decodes = quantizes = has_reference_model = False
     searches_stages = chunks_loss = False  # either would change the caller's loop
     has_sparse_gradients = False  # a DTensor's gradient can't be sparse
+    splits_factored_state = False  # torch's Adafactor fails on a DTensor that is split
     uneven_shards = "not empty"  # many kernels refuse an empty tensor
     profile, compiles, switches = replace(COMPILED, title="PyTorch"), False, ("compile",)
     updates_one_tensor = True

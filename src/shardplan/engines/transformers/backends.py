@@ -63,8 +63,17 @@ class UnderBackend(Trainer):
     def lacks(self, workload: Workload) -> list[str]:
         """Why it can't run this step."""
         on_host = [own for own in workload.storages if own.state_on_host]
-        reason = "updates in main memory only with float32 moments; give --optimizer adamw"
-        return broken({reason: any(own.compact_bytes for own in on_host)})
+        quantized = workload.request.quantization
+        return broken(
+            {
+                "updates in main memory only with float32 moments; give --optimizer adamw": any(
+                    own.compact_bytes for own in on_host
+                ),
+                "shards no weights that are packed as integers; give --weights nf4, or --zero 2": (
+                    self.backend.stage == 3 and quantized and quantized.dtype in ("int8", "int4")
+                ),
+            }
+        )
 
     def loading_bytes(self, workload: Workload) -> int:
         """bitsandbytes quantises on the device, so each has all of such a model at first."""
@@ -114,7 +123,7 @@ class DDP(UnderBackend):
                 casts += elements * read_bytes
             if own.is_factored:
                 update = max(update, _ADAFACTOR_COPIES * _FLOAT32_BYTES * elements)
-        return Buffers(buckets, casts, update=update)
+        return Buffers(step=buckets, forward=casts, update=update)
 
     def lacks(self, workload: Workload) -> list[str]:
         return broken(
@@ -142,7 +151,7 @@ class FSDP2(UnderBackend):
         return asked if is_pure else _in_float32(asked)
 
     def buffers(self, graph: Graph, storages: Mapping[str, Storage], devices: int) -> Buffers:
-        """Gradients are copied into one buffer to be sent, which lasts until the next layer's.
+        """Weights arrive in one buffer, and gradients leave in one. Each lasts a layer longer.
 
         The head stays gathered until its backward pass, which a reference model never has. The
         embedding runs backward last, when it is there twice, and so is any gradient of it.
@@ -150,10 +159,12 @@ class FSDP2(UnderBackend):
         sizes = _gathered_bytes(graph, storages)
         gradients = {name: size * bool(storages[name].gradients) for name, size in sizes.items()}
         layers = (graph.nodes[each.start : each.end] for each in blocks(graph, ()) if each.name)
-        read = ({name for node in layer for name in node.inputs} & sizes.keys() for layer in layers)
+        read = [{name for node in layer for name in node.inputs} & sizes.keys() for layer in layers]
         table, head = _table(graph), linears(graph)[-1].weight
+        largest_layer = max(sum(map(sizes.__getitem__, names)) for names in read)
         return Buffers(
             step=sizes[head] if storages[head].reference_bytes else 0,
+            layers=max(0, largest_layer - sizes[head]),  # besides the room that the head has
             forward=sum(sizes.values()) if self.backend.keeps_gathered else sizes[head],
             head=gradients[head],
             backward=max(sum(map(gradients.__getitem__, names)) for names in read),

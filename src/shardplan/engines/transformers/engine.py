@@ -32,11 +32,11 @@ class Transformers(Trainer):
         return _under(backend)
 
     def variants(self, request: Request) -> list[Request]:
-        """Each backend has buffers of its own for each ZeRO stage, so a variant has one stage."""
+        """One for each backend and ZeRO stage, whose buffers differ. Lower stages are simpler."""
         settings = request.backend or Backend(_usual_backend(request))
         names = BACKENDS if request.searches_backend else [settings.name]
         asked = range(4) if request.zero is None else [request.zero]
-        every = [replace(settings, name=name, stage=stage) for name in names for stage in asked]
+        every = [replace(settings, name=name, stage=stage) for stage in asked for name in names]
         possible = [each for each in every if _under(each).takes(request.offload)]
         return [replace(request, backend=each) for each in possible or every[-1:]]
 

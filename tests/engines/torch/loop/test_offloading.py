@@ -90,6 +90,8 @@ def test_trainer_gives_one_devices_model(job, tmp_path):
         ({"offload": "parameters,activations", "lora": 8, "target": "torch"}, False),
         (STAGES, False),
         (SHARDS | {"micro_batch": 2}, True),
+        ({"offload": "optimizer", "zero": 1, "micro_batch": 1, "target": "torch"}, True),
+        ({"offload": "optimizer,parameters", "zero": 1, "micro_batch": 1}, False),
     ],
     ids=str,
 )

@@ -123,8 +123,6 @@ def _remarks(run: Run, setup: Setup, priced: PlanRecord) -> list[str]:
         remarks.append(f"Set requires_grad to False on {listed(request.freeze)}.")
     if setup.adapters and run.workload.has_experts:
         remarks.append("The experts have adapters too, which PEFT may need in target_parameters.")
-    if setup.quantized == "int8" and setup.stage == 3:
-        remarks.append("bitsandbytes has no setting that lets int8 be sharded; nf4 has one.")
     if script.optimizer_name(setup) == "adamw_torch_8bit":
         remarks.append("Under FSDP2 the 8-bit optimiser is torchao's, so install that.")
     return remarks
