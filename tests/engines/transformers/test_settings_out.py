@@ -197,3 +197,13 @@ def test_a_built_in_name_becomes_an_id_of_the_same_model():
         assert (
             not model_id or published_config(model_id)["model_type"] == BUILT_IN[name]["model_type"]
         )
+
+
+@pytest.mark.parametrize(
+    ("verb", "target", "tool"),
+    [("estimate", "transformers", "axolotl"), ("plan", "megatron", "megatron")],
+)
+def test_a_micro_batch_may_be_a_devices_whole_share(command, model, export, verb, target, tool):
+    sizes = "--batch=1", "--micro-batch=1", "--seq=64", "--output=plan.json"
+    assert command(verb, model, "--cluster=h100:1", "--target", target, *sizes)[0] == 0
+    export(tool)

@@ -100,6 +100,8 @@ def _check_recipe(plan: PlanRecord, recipe: Recipe) -> None:
     schedule = recipe.pp, recipe.virtual_stages, recipe.dp * recipe.tp * recipe.cp * recipe.pp
     if asked.expert_slices == recipe.expert_slices:  # a recipe states it only if it must
         asked = replace(asked, expert_tp=recipe.expert_tp)
+    if recipe.micro_batch is None and plan.micro_batches == 1:  # it is a replica's whole share
+        asked = replace(asked, micro_batch=None)
     is_as_asked = recipe == asked and request.zero in (None, recipe.zero)
     if not is_as_asked or schedule != (plan.stages, plan.virtual_stages, devices):
         raise ShardplanError(
