@@ -74,6 +74,7 @@ class Engine:
     compiles = True  # by default. That fuses chains of elementwise operators, norms and losses.
     has_fused_kernels = False  # which do the same without a compiler
     sends_narrow_gradients = False  # in the operators' type, whatever they are stored in
+    can_overlap_gradients = True  # their reduction with the backward pass, under any setting
     shares_gathers = True  # one gather of a weight serves recomputation and the backward pass
     # Which of a parameter's redistributions happen once, however many micro-batches there are.
     once_a_step: tuple[str, ...] = ("reduce", "update")

@@ -100,6 +100,8 @@ class Request:
         if self.adapters and self.adapters.has_dropout:  # each keeps its own result, and a mask
             profile = replace(profile, adapter_input_bytes=3)
         overlaps = {key: is_on for key, is_on in self.switches.items() if key != "compile"}
+        if not self.engine.can_overlap_gradients:
+            overlaps["dp_overlap"] = False
         return replace(profile, **overlaps)  # type: ignore[arg-type]
 
     @property

@@ -3,6 +3,7 @@
 import pytest
 
 import shardplan as sp
+from shardplan.request.backend import Backend
 from tests.models import LLAMA, h100, llama
 
 
@@ -44,6 +45,15 @@ def test_the_baselines_have_every_stage_whichever_wins(tmp_path):
     for zero, name in enumerate(["data parallel", "ZeRO-1", "ZeRO-2", "ZeRO-3"]):
         alone = estimated(graph, h100(2), backend="deepspeed", zero=zero)
         assert plan.baselines[name]["step_seconds"] == pytest.approx(alone.step_seconds)
+
+
+def test_deepspeeds_stage_0_has_no_overlap_and_no_buckets(tmp_path):
+    graph, buckets = llama(tmp_path, batch=2), Backend("deepspeed", reduce_bucket_size=10**9)
+    usual = estimated(graph, h100(2), backend="deepspeed", zero=0)
+    for overlaps in (True, False):
+        other = estimated(graph, h100(2), backend=buckets, zero=0, dp_overlap=overlaps)
+        assert other.step_seconds == usual.step_seconds
+        assert other.peak_memory_bytes == usual.peak_memory_bytes
 
 
 def test_a_fused_loss_spares_the_float32_logits(tmp_path):

@@ -198,6 +198,11 @@ class DeepSpeed(UnderBackend):
 
     title = f"{Trainer.title} with DeepSpeed"
 
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        # Stage 0 reduces them after the backward pass, in `buffered_allreduce_fallback`.
+        self.can_overlap_gradients = backend.stage != 0
+
     def takes(self, offload: Offload) -> bool:
         least = 3 if offload.parameters else int(offload.optimizer)
         return (self.backend.stage or 0) >= least
@@ -213,7 +218,12 @@ class DeepSpeed(UnderBackend):
 
         At stage 3, weights that will soon be needed again stay gathered. A gradient that is too
         large for the bucket is copied to be sent, and so is a sub-group's to be updated.
+
+        Stage 0 has no buckets. The flat copy that it sends is freed before the update makes its
+        float32 gradients, which are larger and are counted already.
         """
+        if self.backend.stage == 0:
+            return Buffers()
         backend, sizes = self.backend, _gathered_bytes(graph, storages)
         table, head = graph.tensors[_table(graph)], linears(graph)[-1].weight
         usual_bucket, narrow_bytes = table.shape[1] ** 2, element_bytes(table.dtype)

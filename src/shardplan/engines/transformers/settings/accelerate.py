@@ -114,7 +114,7 @@ class Accelerate(Tool):
             "this file leaves DeepSpeed's buckets and overlap at their defaults, which"
             " --to deepspeed would set"
         )
-        return nearest, [reason] if nearest != setup else []
+        return nearest, [reason] if setup.stage and nearest != setup else []
 
 
 def _deepspeed_keys(setup: Setup) -> Groups:

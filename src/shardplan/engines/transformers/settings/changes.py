@@ -96,7 +96,8 @@ def quicker(setup: Setup) -> Iterator[Change]:
         yield Change({"zero": 2} if setup.backend.name == "deepspeed" else {"backend": "ddp"})
     if setup.stage == 2 and setup.accumulation_steps > 1:
         yield Change({"zero": 1})
-    if not setup.dp_overlap and setup.devices > 1:
+    can_overlap = setup.stage > 0 or setup.backend.name != "deepspeed"
+    if not setup.dp_overlap and setup.devices > 1 and can_overlap:
         yield Change({"dp_overlap": True})
     steps = setup.accumulation_steps
     if factor := next((n for n in range(2, min(steps, 8) + 1) if steps % n == 0), None):

@@ -172,6 +172,8 @@ def under_deepspeed(setup: Setup) -> Setup:
 
 
 def _zero_keys(setup: Setup) -> Groups:
+    if setup.stage == 0:  # which reads none of the others
+        return {"zero": {"stage": 0}}
     offload = {}
     for key, is_on in (("optimizer", setup.offload.optimizer), ("param", setup.offload.parameters)):
         offload[f"offload_{key}.device"] = "cpu" if is_on else None
