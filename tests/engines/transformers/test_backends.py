@@ -94,3 +94,10 @@ def test_a_quantised_model_is_loaded_whole_on_every_device(tmp_path):
 def test_what_it_cannot_run_is_refused_with_a_remedy(tmp_path, asked, words):
     with pytest.raises(sp.ShardplanError, match=words):
         estimated(llama(tmp_path), h100(2), **asked)
+
+
+@pytest.mark.parametrize(("micro_batch", "working"), [(None, "2 or 4"), (3, "6")])
+def test_a_batch_that_does_not_divide_is_named(tmp_path, micro_batch, working):
+    asked = {"micro_batch": micro_batch} if micro_batch else {}
+    with pytest.raises(sp.ShardplanError, match=f"of 3 .* 2 devices.*; give --batch {working}$"):
+        sp.plan(llama(tmp_path, batch=3), h100(2), target="transformers", **asked)

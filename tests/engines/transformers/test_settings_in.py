@@ -20,6 +20,7 @@ CLUSTER = sp.Cluster.preset("a100-80gb", 2)
 AXOLOTL = "base_model: x/y\nsequence_len: 64\nmicro_batch_size: 2\n"
 LORA = AXOLOTL + "adapter: lora\nlora_r: 4\n"
 FSDP = "distributed_type: FSDP\nfsdp_config:\n  "
+BATCH = '{"train_batch_size": %d, "train_micro_batch_size_per_gpu": 4%s}'
 ZERO = '{"zero_optimization": {%s}}'
 
 
@@ -209,6 +210,8 @@ def test_what_is_absent_names_its_flag(estimate):
         ([ZERO % '"stage": "auto"'], "", "give --zero"),
         ([ZERO % '"reduce_bucket_size": -1'], "", "reduce_bucket_size is -1"),
         ([ZERO % '"offload_optimizer": "cpu"'], "", "offload_optimizer is cpu; give keys"),
+        ([BATCH % (64, ', "gradient_accumulation_steps": 2')], "", "set it to 16 or to auto"),
+        ([BATCH % (12, "")], "", "x 2 devices makes 8"),
         ([AXOLOTL + "adapter: lora"], "", "give --lora"),
         ([AXOLOTL + "load_in_4bit: true"], "", "add adapter"),
         ([AXOLOTL + "deepspeed: absent.json"], "", "with another --settings, or its stage"),

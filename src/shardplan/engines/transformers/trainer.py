@@ -6,6 +6,7 @@ from types import MappingProxyType
 from shardplan.engines.support import recipe_engines
 from shardplan.engines.transformers.settings.script import SCRIPT
 from shardplan.engines.transformers.settings.setup import Setup
+from shardplan.render.text import counted
 from shardplan.request.profiles import TRANSFORMERS
 from shardplan.request.recipe import Method
 from shardplan.request.recipe_engine import RecipeEngine, Run, broken
@@ -36,6 +37,8 @@ class Trainer(RecipeEngine):
             return [f"runs training steps, and this plan decodes; {instead}"]
         if None in workload.optimizers:
             return ["runs training steps; plan again without --inference"]
+        if fault := _batch_fault(workload):
+            return [fault]
         quantized = request.quantization
         return broken(
             {
@@ -83,3 +86,18 @@ class Trainer(RecipeEngine):
 
     def settings(self, run: Run, method: Method | None) -> str:
         return SCRIPT.text(Setup.of(run))
+
+
+def _batch_fault(workload: Workload) -> str | None:
+    """Every device takes the same number of whole micro-batches."""
+    batch, devices = workload.batch, workload.cluster.devices
+    micro_batch = workload.request.constraints.fixed.get("micro_batch", 1)
+    if batch % (least := devices * micro_batch) == 0:
+        return None
+    below = batch - batch % least
+    working = " or ".join(str(each) for each in (below, below + least) if each)
+    parts = f", in micro-batches of {micro_batch}" if micro_batch > 1 else ""
+    return (
+        f"splits only the batch, and a batch of {batch:,} doesn't divide among"
+        f" {counted(devices, 'device')}{parts}; give --batch {working}"
+    )

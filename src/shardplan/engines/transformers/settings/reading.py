@@ -1,5 +1,6 @@
 """One or more settings files, told apart by their content, as one set of values."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -11,10 +12,12 @@ from shardplan import files
 from shardplan.engines.transformers.settings import accelerate, axolotl, deepspeed
 from shardplan.engines.transformers.settings.section import Section, Stated
 from shardplan.errors import ShardplanError
+from shardplan.render.text import counted
 
 # Where two files disagree, the later of these kinds wins, as it does when they run.
 _KINDS = {"accelerate": accelerate, "axolotl": axolotl, "deepspeed": deepspeed}
 _NAMING_KEYS = {"accelerate": accelerate.DEEPSPEED_FILE, "axolotl": axolotl.DEEPSPEED_FILE}
+_BATCH_PARTS = ("micro_batch", "accumulation_steps")
 _STARTS_AS_JSON = re.compile(r"(?:\s|#[^\n]*\n)*+[{/]")
 
 
@@ -39,10 +42,28 @@ class Settings:
     def batch_on(self, devices: int, micro_batch: int | None = None) -> int:
         """In one step. Another `micro_batch` keeps the files' batch, if it divides that."""
         own, steps = self.get("micro_batch"), self.get("accumulation_steps", 1)
+        if not micro_batch:
+            self._check_batch(devices)
         batch: int = self.get("batch") or (own or micro_batch or 1) * steps * devices
         if micro_batch and batch % (micro_batch * devices):
             return int(micro_batch * steps * devices)
         return batch
+
+    def _check_batch(self, devices: int) -> None:
+        """DeepSpeed refuses a batch that is not the product of its parts and the devices."""
+        batch = self.values.get("batch")
+        parts = [self.values[name] for name in _BATCH_PARTS if name in self.values]
+        if not (batch and batch.key and parts):
+            return
+        product = devices * math.prod(part.value for part in parts)
+        is_fixed = len(parts) == len(_BATCH_PARTS)  # or else DeepSpeed works out the other
+        if batch.value % product or (is_fixed and batch.value != product):
+            factors = " x ".join(f"{part.key or part.file} {part.value}" for part in parts)
+            raise ShardplanError(
+                f"{batch} is {batch.value}, but {factors} x {counted(devices, 'device')} makes"
+                f" {product}, so DeepSpeed would refuse it; set it to {product} or to auto, or"
+                " give --micro-batch"
+            )
 
     def overridden(self, **values: object) -> "Settings":
         """With the values that flags give, other than None, in place of the files'."""
