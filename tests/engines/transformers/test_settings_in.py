@@ -105,8 +105,11 @@ def test_a_file_from_windows_reads_the_same_under_any_name(tmp_path, sample):
         ),
         (
             AXOLOTL + "chunked_cross_entropy: true\nrl: dpo",
-            {"fused_loss": True, "objective": "dpo"},
+            {"fused_loss": None, "objective": "dpo"},
         ),
+        (AXOLOTL + "plugins: [a.CutCrossEntropyPlugin]\nrl: dpo", {"fused_loss": None}),
+        (AXOLOTL + "dpo_use_liger_kernel: true\nrl: dpo", {"fused_loss": True}),
+        (AXOLOTL + "dpo_use_liger_kernel: true", {"fused_loss": None}),
         (AXOLOTL + "plugins: [a.CutCrossEntropyPlugin]", {"fused_loss": True}),
         (AXOLOTL + "plugins: [a.LigerPlugin]\nliger_cross_entropy: yes", {"fused_loss": True}),
         (AXOLOTL + "liger_fused_linear_cross_entropy: true", {"fused_loss": None}),
@@ -140,6 +143,11 @@ def test_old_and_other_spellings(chosen, text, options):
         (AXOLOTL + "tensor_parallel_size: 2\ncontext_parallel_size: 1", "tensor_parallel_size"),
         (AXOLOTL + "optimizer: lion_8bit", "lion_8bit"),
         (AXOLOTL + "rl: grpo", "rl"),
+        (AXOLOTL + "rl: dpo\nchunked_cross_entropy: true", "does nothing under rl: dpo"),
+        (AXOLOTL + "chunked_cross_entropy: true", "holds the 16-bit logits"),
+        (AXOLOTL + "plugins: [a.LigerPlugin]\nliger_cross_entropy: yes", "holds the 16-bit logits"),
+        (LORA + "rl: dpo\nrl_adapter_ref_model: true", "a second whole model"),
+        (LORA + "lora_exclude_modules: [v_proj]", "lora_exclude_modules"),
     ],
 )
 def test_a_key_that_is_not_modelled_is_named(chosen, text, key):

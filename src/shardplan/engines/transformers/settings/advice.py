@@ -185,6 +185,8 @@ class Adviser:
         return longer._replace(steps=[*way.steps, step])
 
     def _estimated(self, flags: dict[str, Any]) -> tuple[PlanRecord, Setup] | None:
+        if "fused_loss" in flags and self._settings.get("has_no_fused_loss"):
+            return None
         try:
             setup = self._setup_of(plan := self._priced(flags))
             if self._settings.file_of("axolotl") and (

@@ -23,7 +23,15 @@ from shardplan.request.backend import Backend
 DEEPSPEED_FILE = "deepspeed"
 _USUAL_SEQUENCE = 512
 _LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
-_LIGER_LOSSES = ("liger_fused_linear_cross_entropy", "liger_cross_entropy")
+_LIGER_LOSS = "liger_fused_linear_cross_entropy"
+# Each kernel for cross entropy, and the plugin that it needs, if any.
+_LOSS_PLUGINS = {
+    "cut_cross_entropy": "CutCrossEntropyPlugin",
+    _LIGER_LOSS: "LigerPlugin",
+    "liger_cross_entropy": "LigerPlugin",
+    "chunked_cross_entropy": "",
+}
+_LOSSES_WITH_LOGITS = {"liger_cross_entropy", "chunked_cross_entropy"}
 _PLUGINS_OF_NO_ACCOUNT = ("LigerPlugin", "CutCrossEntropyPlugin", "LMEvalPlugin", "SwanLabPlugin")
 _OPTIMIZERS = {
     **dict.fromkeys(("adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf"), "adamw"),
@@ -39,9 +47,9 @@ _UNMODELLED = """
     torch_compile unfrozen_parameters use_onebitllms
 """.split()
 _UNMODELLED_WITH_ADAPTERS = """
-    lora_mlp_kernel lora_modules_to_save lora_o_kernel lora_on_cpu lora_qkv_kernel lora_rank_pattern
-    lora_target_parameters peft_layer_replication peft_layers_to_transform
-    peft_trainable_token_indices peft_use_dora relora relora_steps
+    lora_exclude_modules lora_mlp_kernel lora_modules_to_save lora_o_kernel lora_on_cpu
+    lora_qkv_kernel lora_rank_pattern lora_target_parameters peft_layer_replication
+    peft_layers_to_transform peft_trainable_token_indices peft_use_dora relora relora_steps
 """.split()
 _DEGREES = """
     context_parallel_size dp_replicate_size expert_parallel_size sequence_parallel_degree
@@ -107,6 +115,8 @@ def _adapters(file: Section) -> None:
     elif file.switch("load_in_8bit"):
         file.state("quantized", "int8", "load_in_8bit")
     file.name_if_on(*_UNMODELLED_WITH_ADAPTERS)
+    if file.switch(key := "rl_adapter_ref_model") and file.word("rl") not in (None, "no"):
+        file.name_unmodelled(key, "it loads a second whole model, which is not counted")
     if file.switch(key := "bnb_config_kwargs.bnb_4bit_use_double_quant") is False:
         file.name_unmodelled(key, "priced as true")
 
@@ -137,19 +147,35 @@ def _checkpointing(file: Section) -> None:
 
 
 def _loss(file: Section) -> None:
-    """A plugin's keys do nothing unless the plugin is listed."""
-    plugins = " ".join(file.names("plugins"))
-    is_cut = "CutCrossEntropyPlugin" in plugins and file.switch("cut_cross_entropy") is not False
-    is_liger = "LigerPlugin" in plugins and any(map(file.switch, _LIGER_LOSSES))
-    is_own = file.switch("chunked_cross_entropy") or file.switch("dpo_use_liger_kernel")
-    file.state("fused_loss", is_fused := bool(is_cut or is_liger or is_own))
-    for key in ("cut_cross_entropy", *_LIGER_LOSSES):
-        if file.switch(key) and not is_fused:
-            file.name_unmodelled(key, "it does nothing without its plugin under plugins")
+    """The kernels for cross entropy act only on a model that is given labels, and `rl` gives none."""
     method = file.word("rl")
     file.state("objective", "dpo" if method in ("dpo", "ipo") else "sft", "rl")
-    if method not in (None, "no", "dpo", "ipo"):
+    if method in (None, "no"):
+        _cross_entropy(file)
+        return
+    for key in filter(file.switch, _LOSS_PLUGINS):
+        file.name_unmodelled(key, f"it does nothing under rl: {method}")
+    if method == "dpo":
+        file.state("fused_loss", bool(file.switch("dpo_use_liger_kernel")))
+        return
+    file.state("has_no_fused_loss", True)
+    if method != "ipo":
         file.name_unmodelled("rl", "priced as supervised fine-tuning")
+
+
+def _cross_entropy(file: Section) -> None:
+    """A plugin's keys do nothing unless the plugin is listed. Cut Cross Entropy is then on."""
+    plugins = " ".join(file.names("plugins"))
+    asked = [key for key in _LOSS_PLUGINS if file.switch(key)]
+    acting = [key for key in asked if _LOSS_PLUGINS[key] in plugins]
+    if _LOSS_PLUGINS["cut_cross_entropy"] in plugins and file.get("cut_cross_entropy") is None:
+        acting.append("cut_cross_entropy")
+    file.state("fused_loss", bool(acting))
+    if not acting:
+        for key in asked:
+            file.name_unmodelled(key, "it does nothing without its plugin under plugins")
+    elif set(acting) <= _LOSSES_WITH_LOGITS:
+        file.name_unmodelled(acting[0], "priced as --fused-loss, but it holds the 16-bit logits")
 
 
 def _backend(file: Section) -> None:
@@ -264,7 +290,7 @@ def _loss_keys(setup: Setup) -> Groups:
         return {}
     if setup.objective == "dpo":
         return {"fused_loss": {"dpo_use_liger_kernel": True}}
-    return {"fused_loss": {"plugins": [_LIGER_PLUGIN], _LIGER_LOSSES[0]: True}}
+    return {"fused_loss": {"plugins": [_LIGER_PLUGIN], _LIGER_LOSS: True}}
 
 
 def _backend_keys(setup: Setup) -> Groups:
