@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from shardplan.errors import either
 from shardplan.graph.dimensions import show_range
@@ -15,6 +15,7 @@ from shardplan.render.text import counted, listed
 from shardplan.report.advice import what_was_read
 from shardplan.report.plan_tables import is_matmul
 from shardplan.request.pins import show_pins
+from shardplan.request.precision import Storage
 from shardplan.request.recipe import Recipe
 from shardplan.result.record import OPTIMAL_GAP, PlanRecord
 from shardplan.sizes import Range
@@ -88,10 +89,12 @@ def _model(plan: PlanRecord) -> Iterator[str]:
 def _precision(plan: PlanRecord) -> str:
     """Each element type, with what it is used for."""
     uses: dict[str, dict[str, None]] = defaultdict(dict)
-    storages = plan._context.storages
+    storages, request = plan._context.storages, plan._context.request
+    frozen_types = {storage.weights for storage in storages if not storage.gradients}
     for storage in storages:
         if not storage.groups:
-            uses[storage.weights]["weights"] = None
+            is_adapters_type = request.adapters and storage.weights not in frozen_types
+            uses[storage.weights]["adapters" if is_adapters_type else "weights"] = None
     for name in plan.operators:
         if plan.tensors[name]["shape"] and is_float(dtype := plan.tensors[name]["dtype"]):
             uses[dtype]["compute"] = None
@@ -105,11 +108,24 @@ def _precision(plan: PlanRecord) -> str:
             if storage.master:
                 uses[storage.optimizer_state]["master weights"] = None
             if storage.compact_bytes:
-                is_narrow = not storage.is_factored and storage.compact_bytes < 4
-                uses["8-bit" if is_narrow else "float32"]["optimiser state"] = None
+                dtype, use = _compact_state(storage, storages)
+                uses[dtype][use] = None
             elif storage.states > storage.master:
                 uses[storage.optimizer_state]["optimiser state"] = None
     return "; ".join(f"{dtype} {listed(uses[dtype])}" for dtype in uses) or "the graph's own"
+
+
+def _compact_state(storage: Storage, storages: Sequence[Storage]) -> tuple[str, str]:
+    """Its type and its use. An 8-bit optimiser leaves embeddings and small tensors in float32."""
+
+    def is_narrow(own: Storage) -> bool:
+        return not own.is_factored and 0 < own.compact_bytes < 4
+
+    if is_narrow(storage):
+        return "8-bit", "optimiser state"
+    if storage.is_factored or not any(map(is_narrow, storages)):
+        return "float32", "optimiser state"
+    return "float32", "moments of any embeddings or small tensors"
 
 
 def _quantization(plan: PlanRecord) -> Iterator[str]:

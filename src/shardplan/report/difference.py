@@ -18,6 +18,7 @@ from shardplan.result.saved_strategies import operator_layouts
 from shardplan.units import show_bytes, show_seconds
 
 _MAX_LAYOUT_ROWS = 20
+_SWITCHES = {"tp_overlap": "tp overlap", "dp_overlap": "dp overlap", "compile": "compilation"}
 _Show = Callable[[float], str]
 
 
@@ -69,7 +70,7 @@ def _change(before: float, after: float, show: _Show) -> str:
 
 def _changes(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[str]:
     for what in dict.fromkeys([*before, *after]):
-        if before.get(what) != after.get(what):
+        if (before.get(what) or None) != (after.get(what) or None):
             yield f"{what}: {before.get(what) or 'none'} -> {after.get(what) or 'none'}"
 
 
@@ -98,7 +99,11 @@ def _asked(plan: PlanRecord) -> dict[str, object]:
         "ZeRO stage": "any" if request.zero is None else str(request.zero),
         "recompute": request.constraints.recompute,
         "target": plan.target,
-        "overlap": request.switch_flags,
+        "backend": "any" if request.searches_backend else request.backend and request.backend.name,
+        "offload": "auto" if request.searches_offload else request.offload and str(request.offload),
+        "fused loss": request.fused_loss and "asked for",
+        "objective": request.objective,
+        **{_SWITCHES[key]: "on" if is_on else "off" for key, is_on in request.switches.items()},
         "framework": request.framework and request.profile.title,
         "optimiser": request.optimizer,
         **{f"optimiser of {glob}": name for glob, name in request.optimizer_for.items()},
@@ -114,9 +119,11 @@ def _fields(record: Any) -> str:
 
 
 def _chosen(plan: PlanRecord) -> dict[str, object]:
-    modes = list(plan.recomputed.values())
+    modes, request = list(plan.recomputed.values()), plan._context.request
     return {
         "mesh": str(mesh_of(plan)),
+        "backend": request.backend and request.backend.name,
+        "offload": request.offload and str(request.offload),
         "stages": plan.stages,
         "virtual stages": plan.virtual_stages,
         "schedule": plan.schedule or "none",

@@ -101,3 +101,14 @@ def test_a_batch_that_does_not_divide_is_named(tmp_path, micro_batch, working):
     asked = {"micro_batch": micro_batch} if micro_batch else {}
     with pytest.raises(sp.ShardplanError, match=f"of 3 .* 2 devices.*; give --batch {working}$"):
         sp.plan(llama(tmp_path, batch=3), h100(2), target="transformers", **asked)
+
+
+def test_the_summary_and_the_difference_call_things_by_their_names(tmp_path):
+    graph = llama(tmp_path)
+    adapted = estimated(graph, h100(2), lora=4)
+    narrow = estimated(graph, h100(2), zero=2, optimizer="adamw_8bit", fused_loss=True)
+    assert "bfloat16 weights and compute; float32 adapters," in " ".join(str(adapted).split())
+    assert "float32 master weights and moments of any embeddings" in " ".join(str(narrow).split())
+    changed = str(adapted.diff(narrow))
+    assert "backend: ddp -> deepspeed" in changed and "fused loss: none -> asked for" in changed
+    assert "overlap" not in changed

@@ -207,3 +207,11 @@ def test_a_micro_batch_may_be_a_devices_whole_share(command, model, export, verb
     sizes = "--batch=1", "--micro-batch=1", "--seq=64", "--output=plan.json"
     assert command(verb, model, "--cluster=h100:1", "--target", target, *sizes)[0] == 0
     export(tool)
+
+
+def test_a_dpo_export_counts_pairs_and_names_what_fuses_its_loss(estimate, export):
+    estimate(
+        "--target=transformers", "--objective=dpo", "--fused-loss", *SIZES, "--output=plan.json"
+    )
+    assert "TRL 1.21" in " ".join(export("transformers").split())
+    assert "on 8 pairs of 2 x 128 tokens" in Path("out").read_text()

@@ -51,11 +51,14 @@ def heading(title: str, run: Run, plan: PlanRecord, verdict: list[str]) -> str:
     """The comments at the top of a file, and the empty line below them."""
     cluster, workload = plan._context.cluster, run.workload
     length = plan.serving["context"] if plan.serving else workload.sequence
+    batch = str(workload.batch)
+    if workload.request.objective == "dpo":
+        batch = f"{text.counted(workload.batch, 'pair')} of 2"
     # Python reads an encoding's name from a comment in the first two lines, so users' names follow.
     comments = [
         f"Settings for {title}, written by shardplan.",
         "",
-        f"Model: {quoted(workload.graph.name)}, on {workload.batch} x {length} tokens",
+        f"Model: {quoted(workload.graph.name)}, on {batch} x {length} tokens",
         f"Devices: {cluster.devices} of {quoted(cluster.device.name)}",
         *verdict,
     ]

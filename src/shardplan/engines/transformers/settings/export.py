@@ -151,6 +151,12 @@ def _script_remarks(tool: Tool, setup: Setup) -> list[str]:
     remarks = []
     if setup.objective == "dpo":
         remarks.append("For DPO, TRL's DPOConfig takes the place of TrainingArguments.")
+    if setup.objective == "dpo" and setup.fused_loss:
+        remarks.append(
+            "The memory assumes TRL 1.21, whose trainers always run the head in chunks, so no key"
+            " is set for --fused-loss. With a TRL that holds the whole logits, add"
+            " use_liger_kernel=True."
+        )
     if setup.optimizer == "muon" and (setup.backend.name != "deepspeed" or tool is ACCELERATE):
         remarks.append(
             "The Trainer has no name for Muon, so pass it optimizers=, with Muon for the layers'"
