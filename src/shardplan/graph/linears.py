@@ -36,6 +36,11 @@ class Linear(NamedTuple):
         return self.weight.removesuffix(".weight")
 
     @property
+    def layer(self) -> str:
+        """The same, even for a tied head, whose weight has the embedding's name."""
+        return self.node.name if self.is_head else self.module
+
+    @property
     def is_stack(self) -> bool:
         """Whether its weight holds several matrices, as that of a layer's experts does."""
         return len(self.node.info.inputs[self.position]) > 2

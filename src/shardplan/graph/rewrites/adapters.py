@@ -50,7 +50,7 @@ def with_adapters(graph: Graph, adapters: Adapters) -> Graph:
         raise ShardplanError(
             f"{graph.name} has adapters already, such as {existing[0]}; leave out --lora"
         )
-    chosen = {each.node.name: each for each in _chosen(graph, adapters.patterns)}
+    chosen = {each.node.name: each for each in adapted_layers(graph, adapters.patterns)}
     document = to_document(graph)
     for entry in document["tensors"].values():
         if entry.get("parameter"):
@@ -72,7 +72,7 @@ def with_adapters(graph: Graph, adapters: Adapters) -> Graph:
     return from_document(document | {"nodes": nodes, "outputs": outputs})
 
 
-def _chosen(graph: Graph, patterns: Sequence[str]) -> list[Linear]:
+def adapted_layers(graph: Graph, patterns: Sequence[str]) -> list[Linear]:
     """A pattern is a layer's name, its last part, the module that holds it, or a glob of those."""
     adaptable = [each for each in linears(graph) if _takes_one(graph, each)]
     # The matrix that weighs residual streams is a bare parameter, which PEFT takes for no layer.
@@ -86,20 +86,15 @@ def _chosen(graph: Graph, patterns: Sequence[str]) -> list[Linear]:
         matching = [
             each
             for each in adaptable
-            if any(fnmatchcase(n, g) for n in (each.node.name, _layer(each)) for g in globs)
+            if any(fnmatchcase(n, g) for n in (each.node.name, each.layer) for g in globs)
         ]
         if not matching:
-            last = (_layer(each).rpartition(".")[2] for each in adaptable)
+            last = (each.layer.rpartition(".")[2] for each in adaptable)
             raise ShardplanError(
                 f"--lora's {pattern!r} matches no linear layer; {suggest(pattern, last)}"
             )
         chosen += matching
     return chosen
-
-
-def _layer(linear: Linear) -> str:
-    """A tied head's weight has the embedding's name."""
-    return linear.node.name if linear.is_head else linear.module
 
 
 def _takes_one(graph: Graph, linear: Linear) -> bool:
@@ -127,7 +122,7 @@ def _matmuls(graph: Graph, linear: Linear, x: str, rank: int, document: Entry) -
     rank *= len(info.outputs)
     entries: list[Entry] = []
     for half, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
-        name = f"{_layer(linear)}.lora_{half}.weight"
+        name = f"{linear.layer}.lora_{half}.weight"
         tensor = {"shape": [*experts, *shape], "dtype": weight.dtype, "parameter": True}
         document["tensors"][name] = tensor
         form: Entry = {"op": "MatMul", "transpose_b": True}

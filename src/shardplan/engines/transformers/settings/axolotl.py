@@ -48,8 +48,8 @@ _UNMODELLED = """
 """.split()
 _UNMODELLED_WITH_ADAPTERS = """
     lora_exclude_modules lora_mlp_kernel lora_modules_to_save lora_o_kernel lora_on_cpu
-    lora_qkv_kernel lora_rank_pattern lora_target_parameters peft_layer_replication
-    peft_layers_to_transform peft_trainable_token_indices peft_use_dora relora relora_steps
+    lora_qkv_kernel peft_layer_replication peft_layers_to_transform peft_trainable_token_indices
+    peft_use_dora relora relora_steps
 """.split()
 _DEGREES = """
     context_parallel_size dp_replicate_size expert_parallel_size sequence_parallel_degree
@@ -110,6 +110,8 @@ def _adapters(file: Section) -> None:
     file.state("adapts_all", bool(file.switch("lora_target_linear")), "lora_target_linear")
     modules = file.get(key := "lora_target_modules")  # a list of names, or else one regex
     file.state("modules", modules if isinstance(modules, str) else file.names(key) or None, key)
+    file.state("parameters", file.names(key := "lora_target_parameters") or None, key)
+    file.state("rank_pattern", file.within(key := "lora_rank_pattern").content or None, key)
     if adapter == "qlora" or file.switch("load_in_4bit"):
         file.state("quantized", "nf4", "load_in_4bit", "adapter")
     elif file.switch("load_in_8bit"):
@@ -268,14 +270,18 @@ def _adapter_keys(setup: Setup) -> Groups:
     """It quantises to nf4 twice over, and in a form that can be sharded, without being asked."""
     if not (adapters := setup.adapters):
         return {}
+    targets = setup.targets
     return {
         "lora": {
             "adapter": "qlora" if setup.quantized == "nf4" else "lora",
             "lora_r": adapters.rank,
             "lora_alpha": 2 * adapters.rank,
             "lora_dropout": script.DROPOUT if adapters.has_dropout else None,
-            "lora_target_modules": list(adapters.patterns) or None,
-            "lora_target_linear": not adapters.patterns or None,
+            "lora_target_modules": list(targets.modules or ()) or None,
+            "lora_target_linear": targets.modules is None or None,
+            "lora_target_parameters": list(targets.parameters) or None,
+            "lora_rank_pattern": targets.doubled(adapters.rank),
+            "lora_alpha_pattern": targets.doubled(2 * adapters.rank),
         },
         "weights": {
             "adapter": "qlora" if setup.quantized == "nf4" else "lora",

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any
 
@@ -10,11 +11,11 @@ from shardplan.counts import read_count
 from shardplan.engines.registry import usual_spelling
 from shardplan.engines.transformers.settings import axolotl, deepspeed
 from shardplan.engines.transformers.settings.reading import Settings
-from shardplan.engines.transformers.settings.setup import Setup, as_flags, shortest_names
+from shardplan.engines.transformers.settings.setup import Setup, as_flags
+from shardplan.engines.transformers.settings.targets import ALL_LINEAR, Layers
 from shardplan.errors import ShardplanError
 from shardplan.graph.batch import first_input
 from shardplan.graph.graph import Graph
-from shardplan.graph.linears import linears
 from shardplan.graph.rewrites.adapters import Adapters
 from shardplan.hardware.cluster import Cluster
 from shardplan.render.text import counted, printable
@@ -157,37 +158,52 @@ class Choice:
                 f"{settings.values['has_adapters'].file} has an adapter and no lora_r; add that, or"
                 " give --lora with a rank"
             )
-        return replace(Adapters.parse(rank), patterns=self._modules(), has_dropout=has_dropout)
+        return replace(Adapters.parse(rank), patterns=self._patterns(rank), has_dropout=has_dropout)
 
-    def _modules(self) -> tuple[str, ...]:
-        """Those that get adapters. PEFT passes over a name that the model lacks."""
-        asked = self._settings.get("modules", _USUAL_MODULES)
-        layers = [each.node.name if each.is_head else each.module for each in linears(self._graph)]
-        if asked in ("all-linear", ["all-linear"]):
-            return ()
-        if isinstance(asked, str) and not any(_is_named(layer, asked) for layer in layers):
-            matched = shortest_names(self._matching(asked, layers), self._graph)
-        else:
-            names = [asked] if isinstance(asked, str) else asked
-            matched = tuple(n for n in names if any(_is_named(layer, n) for layer in layers))
-            if "modules" in self._settings.values and (others := set(names) - set(matched)):
-                self._name("modules", f"{', '.join(sorted(others))}: no such linear layer")
-        if self._settings.get("adapts_all"):
-            return ("*",) if layers and layers[-1] in matched else ()
-        if not matched:
-            file = self._settings.values["has_adapters"].file
+    def _patterns(self, rank: int) -> tuple[str, ...]:
+        """For the layers that get adapters. PEFT passes over a name that the model lacks."""
+        settings, layers = self._settings, Layers(self._graph)
+        modules, parameters = self._module_names(layers), settings.get("parameters", [])
+        chosen: set[str] = set()
+        for value, names, find in (
+            ("modules", modules, layers.of_module),
+            ("parameters", parameters, layers.of_parameter),
+        ):
+            found = {name: find(name) for name in names}
+            chosen.update(*found.values())
+            if value in settings.values and (absent := [n for n in found if not found[n]]):
+                self._name(value, f"{', '.join(sorted(absent))}: no such linear layer")
+        if not chosen:
+            file = settings.values["has_adapters"].file
             raise ShardplanError(
                 f"lora_target_modules in {file} names no linear layer of {self._graph.name};"
                 " correct it, or give --lora with a rank"
             )
-        return matched
+        ranks = settings.get("rank_pattern", {})
+        with self._as_regex("rank_pattern"):
+            if not all(layers.has_usual_rank(each, rank, modules, ranks) for each in chosen):
+                instead = f"priced at rank {rank}, and twice that where two matrices are fused"
+                self._name("rank_pattern" if ranks else "parameters", instead)
+        return layers.patterns(chosen)
 
-    def _matching(self, regex: str, layers: list[str]) -> list[str]:
+    def _module_names(self, layers: Layers) -> list[str]:
+        """PEFT's `target_modules`, as a list."""
+        settings = self._settings
+        every = layers.linear_names() if settings.get("adapts_all") else []
+        has_others = settings.get("adapts_all") or settings.get("parameters")
+        asked = settings.get("modules", [] if has_others else _USUAL_MODULES)
+        if asked == [ALL_LINEAR]:
+            asked = ALL_LINEAR
+        with self._as_regex("modules"):
+            return [*(layers.names_for(asked) if isinstance(asked, str) else asked), *every]
+
+    @contextmanager
+    def _as_regex(self, value: str) -> Iterator[None]:
         try:
-            return [layer for layer in layers if re.fullmatch(regex, layer)]
+            yield
         except re.error as error:
             raise ShardplanError(
-                f"{self._settings.values['modules']} is no regex ({error}); give a list of names"
+                f"{self._settings.values[value]} is no regex ({error}); give plain names"
             ) from None
 
     def _micro_batch(self) -> int | None:
@@ -248,8 +264,3 @@ class Choice:
 
     def _name(self, value: str, instead: str) -> None:
         self.unmodelled.append(printable(f"{self._settings.values[value]} ({instead})"))
-
-
-def _is_named(layer: str, name: str) -> bool:
-    """As PEFT matches a list's names."""
-    return layer == name or layer.endswith(f".{name}")

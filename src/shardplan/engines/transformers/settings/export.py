@@ -66,7 +66,7 @@ def _for_tool(
         )
     launched = launch.for_engine(engine, graph, plan)
     own = Setup.of(launch.run_of(engine, graph, launched))
-    setup, reasons = tool.nearest(own)
+    setup, reasons = _nearest(tool, own)
     priced = _priced(setup, engine, graph, launched)
     if not plan._is_estimate and (setup.backend.name != own.backend.name or not priced.fits):
         request = replace(
@@ -77,9 +77,19 @@ def _for_tool(
             searches_offload=plan._context.request.searches_offload,
         )
         found = launch.searched(engine, graph, plan, request)
-        setup, _ = tool.nearest(Setup.of(launch.run_of(engine, graph, found)))
+        setup, _ = _nearest(tool, Setup.of(launch.run_of(engine, graph, found)))
         priced = _priced(setup, engine, graph, launched)
     return priced, setup, reasons
+
+
+def _nearest(tool: Tool, setup: Setup) -> tuple[Setup, list[str]]:
+    """First without what no tool's file can state."""
+    reasons = []
+    if setup.adapters and setup.adapters.has_dropout and setup.targets.parameters:
+        setup = replace(setup, adapters=replace(setup.adapters, has_dropout=False))
+        reasons.append("PEFT takes no dropout with adapters on the experts or the routers")
+    setup, more = tool.nearest(setup)
+    return setup, reasons + more
 
 
 def _priced(setup: Setup, engine: RecipeEngine, graph: Graph, plan: PlanRecord) -> PlanRecord:
@@ -121,8 +131,6 @@ def _remarks(run: Run, setup: Setup, priced: PlanRecord) -> list[str]:
         remarks.append("It offloads {} of each node's main memory, of {}.".format(*sizes))
     if request.freeze:
         remarks.append(f"Set requires_grad to False on {listed(request.freeze)}.")
-    if setup.adapters and run.workload.has_experts:
-        remarks.append("The experts have adapters too, which PEFT may need in target_parameters.")
     if script.optimizer_name(setup) == "adamw_torch_8bit":
         remarks.append("Under FSDP2 the 8-bit optimiser is torchao's, so install that.")
     return remarks

@@ -7,6 +7,7 @@ from shardplan.engines.literals import quoted
 from shardplan.engines.transformers.settings import fsdp
 from shardplan.engines.transformers.settings.deepspeed import DEEPSPEED
 from shardplan.engines.transformers.settings.setup import Setup
+from shardplan.engines.transformers.settings.targets import ALL_LINEAR
 from shardplan.engines.transformers.settings.tool import (
     Groups,
     Keys,
@@ -21,7 +22,7 @@ from shardplan.render.text import WIDTH
 
 DROPOUT = 0.05  # any rate costs the same, and this one is usual
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "adamw_8bit": "adamw_bnb_8bit"}
-_LORA_SIZES = ("r", "target_modules")
+_LORA_SIZES = ("r", "target_modules", "target_parameters", "rank_pattern")
 _USAGE = """\
 # Make the TrainingArguments before the model, since they decide how that is loaded:
 #   args = TrainingArguments(output_dir="out", **TRAINING_ARGUMENTS)
@@ -74,11 +75,15 @@ def lora_arguments(setup: Setup) -> Keys:
     """A `LoraConfig`'s."""
     if not (adapters := setup.adapters):
         return {}
+    targets = setup.targets
     return {
         "r": adapters.rank,
         "lora_alpha": 2 * adapters.rank,
         "lora_dropout": DROPOUT if adapters.has_dropout else None,
-        "target_modules": list(adapters.patterns) or "all-linear",
+        "target_modules": ALL_LINEAR if targets.modules is None else list(targets.modules),
+        "target_parameters": list(targets.parameters) or None,
+        "rank_pattern": targets.doubled(adapters.rank),
+        "alpha_pattern": targets.doubled(2 * adapters.rank),
         "task_type": "CAUSAL_LM",
     }
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from shardplan.graph.graph import Graph
-from shardplan.graph.rewrites.adapters import Adapters, with_adapters
+from shardplan.engines.transformers.settings.targets import Layers, Targets
+from shardplan.graph.rewrites.adapters import Adapters
 from shardplan.request.backend import Backend
 from shardplan.request.offload import Offload
 from shardplan.request.recipe import spelled
@@ -28,7 +28,7 @@ class Setup:
     mixed_precision: MixedPrecision = "bf16"
     dtype: str = "bfloat16"  # that the model is loaded in
     quantized: str | None = None  # nf4 or int8, if bitsandbytes quantises the model as it loads
-    adapters: Adapters | None = None  # whose patterns are module names, as PEFT takes them
+    adapters: Adapters | None = None
     optimizer: str = "adamw"
     recomputes: bool = False
     fused_loss: bool = False
@@ -41,13 +41,14 @@ class Setup:
     devices: int = 1
     nodes: int = 1
     model: str = ""
+    targets: Targets = field(default_factory=Targets)  # of the adapters
 
     @classmethod
     def of(cls, run: Run) -> "Setup":
         """The nearest to a run under one of the `Trainer`'s backends."""
         workload, request = run.workload, run.workload.request
         assert request.backend
-        types, quantization = request.precision, request.quantization
+        types, quantization, adapters = request.precision, request.quantization, request.adapters
         is_pure = types.optimizer_state not in (None, "float32") and not request.adapters
         has_no_masters = is_pure and request.backend.name == "fsdp2"
         is_quantized = quantization and not quantization.method and request.adapters
@@ -58,7 +59,7 @@ class Setup:
             mixed_precision="no" if has_no_masters else _MIXED.get(types.compute, "no"),
             dtype=types.weights or types.compute or "bfloat16",
             quantized=quantization.dtype if quantization and is_quantized else None,
-            adapters=request.adapters and _by_module(request.adapters, workload.graph),
+            adapters=request.adapters,
             optimizer="adamw" if request.optimizer == "adam" else str(request.optimizer),
             recomputes=run.recipe.recompute == "full",
             fused_loss=request.fused_loss,
@@ -70,6 +71,7 @@ class Setup:
             devices=workload.cluster.devices,
             nodes=-(-workload.cluster.devices // workload.cluster.in_a_node),
             model=workload.graph.name,
+            targets=Layers(workload.graph).targets(adapters) if adapters else Targets(),
         )
 
     @property
@@ -114,25 +116,6 @@ class Setup:
             return {"precision": "bf16-autocast"} if mixed == "bf16" else _FLOAT32
         is_pure = name == "fsdp2" and mixed == "no" and not self.adapters
         return {"precision": "bf16-pure"} if is_pure else {}
-
-
-def _by_module(adapters: Adapters, graph: Graph) -> Adapters:
-    """PEFT takes no globs, so any but the last parts of names are spelled out."""
-    if not adapters.patterns:
-        return adapters
-    names = with_adapters(graph, adapters).tensors
-    modules = [n.removesuffix(".lora_A.weight") for n in names if n.endswith(".lora_A.weight")]
-    if set(adapters.patterns) == {module.rpartition(".")[2] for module in modules}:
-        return adapters
-    return Adapters(adapters.rank, shortest_names(modules, graph), adapters.has_dropout)
-
-
-def shortest_names(modules: list[str], graph: Graph) -> tuple[str, ...]:
-    """Some linear layers, with one name such as `q_proj` for all that end so."""
-    every = (name.removesuffix(".weight") for name in graph.tensors if name.endswith(".weight"))
-    left_out = {module.rpartition(".")[2] for module in set(every) - set(modules)}
-    endings = ((module, module.rpartition(".")[2]) for module in modules)
-    return tuple(dict.fromkeys(whole if end in left_out else end for whole, end in endings))
 
 
 def as_flags(options: dict[str, Any]) -> list[str]:
