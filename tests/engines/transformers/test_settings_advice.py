@@ -20,6 +20,8 @@ def save(content, edits=None):
         for parent in parents:
             inner = inner.setdefault(parent, {})
         inner[last] = value
+        if value is None:
+            del inner[last]
     Path("own.yml").write_text(yaml.safe_dump(content))
 
 
@@ -67,6 +69,23 @@ def test_a_slow_run_is_told_what_to_turn_off(followed):
     best = plan["settings"]["advice"][0]
     assert "--recompute none" in best["flags"]
     assert best["changes"][-1]["step_seconds"] < 0.95 * plan["step_seconds"]
+
+
+@pytest.mark.sample(0, 1)
+@pytest.mark.parametrize(
+    ("keys", "flag"),
+    [
+        ({"fsdp_version": 2, "fsdp_config": {"activation_checkpointing": True}}, "--backend ddp"),
+        ({"fsdp": ["offload"], "fsdp_config": {"fsdp_offload_params": True}}, "--offload none"),
+        ({"fsdp": ["full_shard"], "fsdp_config": {"fsdp_use_orig_params": True}}, "--backend ddp"),
+        ({"deepspeed": {"zero_optimization": {"stage": 2, "cpu_offload": True}}}, "--offload none"),
+        ({"gradient_checkpointing": "unsloth"}, "--offload none"),
+    ],
+)
+def test_advice_leaves_no_key_that_undoes_it(followed, keys, flag):
+    sizes = {"sequence_len": 256, "micro_batch_size": 1, "batch_size": 2}
+    ways = followed(AXOLOTL | sizes | keys, "--cluster=rtx4090:2")["settings"]["advice"]
+    assert any(flag in way["flags"] for way in ways)
 
 
 @pytest.mark.sample()

@@ -181,10 +181,16 @@ def _cross_entropy(file: Section) -> None:
 
 
 def _backend(file: Section) -> None:
-    """The older `fsdp` is a list of words."""
-    words = [] if isinstance(file.get("fsdp"), bool) else " ".join(file.names("fsdp")).split()
+    words = fsdp_words(file)
     if file.get("fsdp") or file.get("fsdp_config"):
-        fsdp.read(file, tuple(word.lower() for word in words))
+        fsdp.read(file, words)
+
+
+def fsdp_words(file: Section) -> tuple[str, ...]:
+    """The older key `fsdp` is a list of them."""
+    if isinstance(file.get("fsdp"), bool):
+        return ()
+    return tuple(" ".join(file.names("fsdp")).lower().split())
 
 
 def with_its_types(setup: Setup) -> Setup:

@@ -1,15 +1,16 @@
 """The changes that advice can suggest for a setup, as flags, and their keys in the user's files."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardplan.engines.transformers.settings.accelerate import ACCELERATE
-from shardplan.engines.transformers.settings.axolotl import AXOLOTL
+from shardplan.engines.transformers.settings.axolotl import AXOLOTL, fsdp_words
 from shardplan.engines.transformers.settings.deepspeed import DEEPSPEED
 from shardplan.engines.transformers.settings.reading import Settings
 from shardplan.engines.transformers.settings.script import SCRIPT
+from shardplan.engines.transformers.settings.section import Section, Stated
 from shardplan.engines.transformers.settings.setup import Setup
 from shardplan.engines.transformers.settings.tool import Keys, Tool
 from shardplan.request.offload import Offload
@@ -18,6 +19,11 @@ _USUAL_RANK = 16
 _TOOLS: dict[str, Tool] = {tool.name: tool for tool in (ACCELERATE, AXOLOTL, DEEPSPEED)}
 _BACKEND_GROUPS = ("zero", "offload", "dp_overlap")
 _GROUPS_OF = {"backend": ("zero",), "offload": ("offload", "activations")}
+_FSDP_KEYS = ("fsdp", "fsdp_config", "fsdp_version")
+_CHECKPOINTING = "gradient_checkpointing"
+
+# Some keys, and their file. With no file, they are the training script's.
+Edit = tuple[str | None, Keys]
 
 
 class Change(NamedTuple):
@@ -119,18 +125,73 @@ def backend_tool(settings: Settings) -> Tool:
 
 def edits(settings: Settings, change: Change, before: Setup, after: Setup) -> dict[str, Keys]:
     """The keys to set, by the name of their file. None is for a key to remove."""
-    found: dict[str, Keys] = {}
+    if before.backend.name == "fsdp2" and after.backend.name == "ddp":
+        return _by_file(_without_fsdp(settings, after))
+    found: list[Edit] = []
     for keyword in change.flags:
         for group in _GROUPS_OF.get(keyword, (keyword,)):
-            for tool in _holders(settings, group):
+            for tool in _holders(settings, group, before):
                 old, new = (tool.keys(setup).get(group, {}) for setup in (before, after))
                 keys = _differences(old, new)
                 if group == "recompute" and not after.recomputes:  # it may be FSDP's own key
-                    keys = _turned_off(settings) or keys
-                if keys:
-                    place = settings.file_of(tool.name) or "the training script"
-                    found[place] = found.get(place, {}) | keys
-    return found
+                    keys = _turned_off(settings, before) or keys
+                found.append((settings.file_of(tool.name), keys))
+    return _by_file([*_older_spellings(settings, before, after, found), *found])
+
+
+def _by_file(found: Iterable[Edit]) -> dict[str, Keys]:
+    places: dict[str, Keys] = {}
+    for file, keys in found:
+        if keys:
+            place = file or "the training script"
+            places[place] = places.get(place, {}) | keys
+    return places
+
+
+def _without_fsdp(settings: Settings, after: Setup) -> Iterator[Edit]:
+    """Any key that is left would turn FSDP1 on. Its checkpointing passes to the `Trainer`."""
+    for file, content in settings.contents.items():
+        if str(content.get("distributed_type")).upper() == "FSDP":
+            yield file, ACCELERATE.keys(after)["zero"]
+        yield file, {key: None for key in _FSDP_KEYS if key in content}
+    trainer = _trainer(settings)
+    for name, group in (("recomputes", "recompute"), ("offload_activations", "activations")):
+        if name in settings.values and not _stated(settings, name, after):
+            keys = trainer.keys(after)[group]
+            yield settings.file_of(trainer.name), {key: keys[key] for key in keys if keys[key]}
+
+
+def _older_spellings(
+    settings: Settings, before: Setup, after: Setup, edited: list[Edit]
+) -> Iterator[Edit]:
+    """A file's own key for a value that changes would win over the new key, or clash with it."""
+    is_changed = {
+        "offload_optimizer": before.offload.optimizer != after.offload.optimizer,
+        "offload_parameters": before.offload.parameters != after.offload.parameters,
+        "offload_activations": before.offload.activations != after.offload.activations,
+        "accumulation_steps": before.accumulation_steps != after.accumulation_steps,
+    }
+    for name in filter(is_changed.get, is_changed):
+        stated = _stated(settings, name, before)
+        if stated and stated.key and any(file == stated.file and keys for file, keys in edited):
+            yield stated.file, {stated.key: None}
+    if not (file := settings.file_of("axolotl")):
+        return
+    words = fsdp_words(Section(settings.contents[file], file))
+    if is_changed["offload_parameters"] and "offload" in words:
+        yield file, {"fsdp": [word for word in words if word != "offload"] or None}
+    recomputing = _stated(settings, "recomputes", before)
+    is_implied = settings.contents[file].get(_CHECKPOINTING) is not True
+    is_fsdps = recomputing and recomputing.key not in (None, _CHECKPOINTING)
+    if before.offload.activations and not after.offload.activations and is_implied and not is_fsdps:
+        yield file, {_CHECKPOINTING: True}
+
+
+def _stated(settings: Settings, name: str, setup: Setup) -> Stated | None:
+    """A value of the files', unless it is under an `fsdp_config` that this setup has removed."""
+    stated = settings.values.get(name)
+    is_fsdps = stated and str(stated.key).startswith("fsdp_config.")
+    return None if is_fsdps and setup.backend.name != "fsdp2" else stated
 
 
 def _differences(old: Keys, new: Keys) -> Keys:
@@ -145,19 +206,23 @@ def _differences(old: Keys, new: Keys) -> Keys:
     return changed
 
 
-def _turned_off(settings: Settings) -> Keys:
-    stated = settings.values.get("recomputes")
+def _turned_off(settings: Settings, before: Setup) -> Keys:
+    stated = _stated(settings, "recomputes", before)
     return {stated.key: False} if stated and stated.key else {}
 
 
-def _holders(settings: Settings, group: str) -> list[Tool]:
+def _trainer(settings: Settings) -> Tool:
+    return AXOLOTL if settings.file_of("axolotl") else SCRIPT
+
+
+def _holders(settings: Settings, group: str, before: Setup) -> list[Tool]:
     """The tools whose files must change with a group of keys."""
-    trainer = AXOLOTL if settings.file_of("axolotl") else SCRIPT
+    trainer = _trainer(settings)
     if group in _BACKEND_GROUPS:
         return [backend_tool(settings)]
     names = {"micro_batch": ("micro_batch", "accumulation_steps"), "recompute": ("recomputes",)}
-    stated = [settings.values[name] for name in names.get(group, ()) if name in settings.values]
-    others = [_TOOLS[settings.kinds[each.file]] for each in stated if each.key]
+    stated = [_stated(settings, name, before) for name in names.get(group, ())]
+    others = [_TOOLS[settings.kinds[each.file]] for each in stated if each and each.key]
     return others if others and group == "recompute" else [*dict.fromkeys([*others, trainer])]
 
 

@@ -29,6 +29,7 @@ class Settings:
     values: dict[str, Stated]
     unmodelled: tuple[str, ...]
     disagreements: tuple[str, ...]
+    contents: dict[str, Mapping[Any, Any]]  # of each file, as it is written
     not_found: str | None = None  # a sentence on a DeepSpeed file that is named and absent
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -89,7 +90,9 @@ def read_settings(paths: "Settings | files.PathLike | Iterable[files.PathLike]")
     values, disagreements = _merged(found)
     unmodelled = [text for _, file in found for text in file.findings.unmodelled]
     kinds = {file.file: kind for kind, file in found}
-    return Settings(kinds, values, (*dict.fromkeys(unmodelled),), disagreements, not_found)
+    contents = {file.file: file.content for _, file in found}
+    named_once = tuple(dict.fromkeys(unmodelled))
+    return Settings(kinds, values, named_once, disagreements, contents, not_found)
 
 
 def _read(path: files.PathLike, kind: str | None = None) -> tuple[str, Section]:
