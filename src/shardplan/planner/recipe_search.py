@@ -193,7 +193,8 @@ class RecipeSearch:
                 f"no recipe that {engine.title} can express suits the model on these devices under"
                 " this plan's pins and flags; plan again with fewer of those, or on other devices"
             )
-        ways = [*(f"with {flag}" for flag in engine.remedies(nearest)), "on more devices"]
+        ways = [f"with {flag}" for flag in engine.remedies(nearest)]
+        ways.append(f"on {engine.other_devices(nearest)}")
         if request.pins or request.constraints.flags or request.mesh or request.zero is not None:
             ways[-1] += " with fewer pins or flags"
         if request.memory_limit_bytes < self._tables.cluster.device.usable_bytes:

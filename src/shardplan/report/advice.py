@@ -25,12 +25,25 @@ def advice(plan: PlanRecord, settings: SettingsRecord) -> Iterator[str]:
         yield f"No change that was tried saves {LEAST_TIME_SAVED:.0%} of the step, and fits."
         return
     if not (ways and ways[0]["changes"][-1]["fits"]):
-        yield "No change that was tried makes it fit; try a shorter --seq, or more devices."
+        yield f"No change that was tried makes it fit; {_what_is_left(plan, ways)}."
     for number, way in enumerate(ways, start=1):
-        yield f"{number}. {_outcome(plan, way)}: {way['flags']}"
+        yield f"{number}. {_outcome(plan, way)}" + (f": {way['flags']}" if way["flags"] else ".")
         yield from _changes(plan, way)
-    if ways:
-        yield f"For a whole file, add those flags and --output, and export --to {settings['tool']}."
+    if any(way["flags"] for way in ways):
+        has_flags = all(change["flags"] for way in ways for change in way["changes"])
+        first = "" if has_flags else "make any change that has no flag, "
+        yield (
+            f"For a whole file, {first}add those flags and --output, and export --to"
+            f" {settings['tool']}."
+        )
+
+
+def _what_is_left(plan: PlanRecord, ways: list[AdviceRecord]) -> str:
+    """To try, after the nearest way if there is one."""
+    fit = plan._context.fit
+    if ways[0]["changes"][-1]["at_start_up"] if ways else fit and fit.is_at_start_up:
+        return "each device loads all the weights, so try devices with more memory"
+    return "try a shorter --seq, or more devices"
 
 
 def _outcome(plan: PlanRecord, way: AdviceRecord) -> str:

@@ -19,6 +19,9 @@ class Backend:
     name: BackendName
     stage: int | None = None  # of ZeRO. It follows the request's, and `plan` may search it
     shards_on_load: bool = True  # under DeepSpeed's stage 3, no device ever has all the weights
+    quantizes_in_turn: bool = (
+        False  # under FSDP, each weight leaves the device once it is quantised
+    )
     keeps_gathered: bool = False  # FSDP2 doesn't free a layer's weights between the two passes
     # DeepSpeed's. A bucket of None is transformers' "auto", which follows the hidden size.
     reduce_bucket_size: int | None = None

@@ -201,6 +201,10 @@ class RecipeEngine(Engine, ABC):
         """Flags, any of which would make a priced run fit."""
         return []
 
+    def other_devices(self, run: Run) -> str:
+        """Those on which a priced run might fit."""
+        return "more devices"
+
     def faults(self, run: Run) -> list[str]:
         """Why it can't express this recipe."""
         reason = "would cut between layers that share keys or inputs, which can't be priced"

@@ -120,16 +120,17 @@ class ChangeRecord(TypedDict):
     """The figures are those after it and the changes before it. `memory_bytes` counts loading."""
 
     settings: dict[str, dict[str, Any]]  # by file, the keys to set; None for one to remove
-    flags: str
+    flags: str  # empty if only a file can state it
     alters: str | None  # how it changes the training's maths, if it does
     step_seconds: float
     memory_bytes: int
+    at_start_up: bool  # whether those bytes are taken while loading, and not in a step
     host_memory_bytes: int
     fits: bool
 
 
 class AdviceRecord(TypedDict):
-    """One way to make a run fit, or make it quicker. `flags` make all its changes."""
+    """One way to make a run fit, or make it quicker. `flags` are those of all its changes."""
 
     flags: str
     changes: list[ChangeRecord]

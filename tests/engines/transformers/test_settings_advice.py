@@ -1,5 +1,6 @@
 """Advice is held to its word: its flags, and its keys, each give the figures that it states."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -86,6 +87,52 @@ def test_advice_leaves_no_key_that_undoes_it(followed, keys, flag):
     sizes = {"sequence_len": 256, "micro_batch_size": 1, "batch_size": 2}
     ways = followed(AXOLOTL | sizes | keys, "--cluster=rtx4090:2")["settings"]["advice"]
     assert any(flag in way["flags"] for way in ways)
+
+
+QLORA = AXOLOTL | {"adapter": "qlora", "lora_r": 1, "micro_batch_size": 1, "sequence_len": 8}
+LAZY = {"zero_stage": 3, "zero3_init_flag": False}
+SMALL_BUFFERS = {"stage": 3, "reduce_bucket_size": "auto", "stage3_max_live_parameters": 0}
+
+
+@pytest.fixture
+def deep(model):
+    """The model, with enough layers that loading it whole takes more than a step."""
+    config = json.loads(Path(model).read_text()) | {"num_hidden_layers": 12, "vocab_size": 64}
+    Path(model).write_text(json.dumps(config))
+
+
+@pytest.mark.usefixtures("deep")
+def test_a_run_that_cannot_load_is_given_the_key_that_shards_it(followed):
+    content = QLORA | {"fsdp_config": {"cpu_ram_efficient_loading": True}}
+    plan = followed(content, "--cluster=h100:16", "--memory=700KiB", "--recompute=full")
+    (change,) = plan["settings"]["advice"][0]["changes"]
+    assert change["fits"] and change["settings"] == {
+        "own.yml": {"qlora_sharded_model_loading": True}
+    }
+
+
+@pytest.mark.usefixtures("deep")
+def test_zero_3_is_told_to_shard_as_it_loads(followed):
+    Path("zero.json").write_text(json.dumps({"zero_optimization": SMALL_BUFFERS}))
+    content = {"distributed_type": "DEEPSPEED", "deepspeed_config": LAZY}
+    sizes = "--cluster=h100:16", "--memory=2MiB", "--seq=8", "--micro-batch=1", "--lora=1"
+    plan = followed(content, "--settings=zero.json", *sizes)
+    (change,) = plan["settings"]["advice"][0]["changes"]
+    assert change["fits"] and change["settings"]["own.yml"] == {
+        "deepspeed_config.zero3_init_flag": True
+    }
+
+
+@pytest.mark.usefixtures("deep")
+def test_more_devices_are_no_remedy_for_loading(command, model):
+    limits = model, "--cluster=h100:16", "--memory=500KiB"
+    save(QLORA | {"fsdp_version": 2, "fsdp_config": {"activation_checkpointing": True}})
+    _, output, _ = command("estimate", *limits, "--host-memory=1KiB", "--settings=own.yml")
+    flags = "--target=transformers --backend=fsdp2 --lora=1 --weights=nf4 --batch=16 --seq=8"
+    _, _, errors = command("plan", *limits, *flags.split())
+    for text in (" ".join(output.split()), " ".join(errors.split())):
+        assert "devices with more memory" in text
+        assert "more devices" not in text and "shorter --seq" not in text
 
 
 @pytest.mark.sample()

@@ -87,7 +87,18 @@ class UnderBackend(Trainer):
         unpacked = (
             _elements(workload.graph, n) * element_bytes(tensors[n].dtype) for n in quantized
         )
-        return math.ceil(sum(sizes.values()) + max(unpacked, default=0))
+        is_in_turn = quantized and self.backend.name == "fsdp2" and self.backend.quantizes_in_turn
+        loaded = 0 if is_in_turn else sum(sizes.values())
+        return math.ceil(loaded + max(unpacked, default=0))
+
+    def ways_to_load(self, workload: Workload) -> list[str]:
+        """Flags that take less while loading."""
+        request, sharded = workload.request, "--backend fsdp2 --zero 3"
+        if not (quantization := request.quantization):
+            return [sharded, "--weights nf4" if request.adapters else "--lora 16 --weights nf4"]
+        unquantized = "an unquantised checkpoint" if quantization.method else "no --weights"
+        narrower = ["--weights nf4"] if quantization.dtype == "int8" else []
+        return [*narrower, f"{unquantized} and {sharded}, which shards the weights as they load"]
 
     @property
     def _shards_on_load(self) -> bool:

@@ -48,6 +48,20 @@ class Transformers(Trainer):
         room = run.workload.request.memory_limit_bytes
         return Fit(max(loading, run.peak_bytes), room, loading > run.peak_bytes)
 
+    def remedies(self, run: Run) -> list[str]:
+        if _can_load(run.workload):
+            return super().remedies(run)
+        return _under(run.workload.request.backend).ways_to_load(run.workload)
+
+    def other_devices(self, run: Run) -> str:
+        return super().other_devices(run) if _can_load(run.workload) else "devices with more memory"
+
+
+def _can_load(workload: Workload) -> bool:
+    """If not, neither a smaller step nor more devices help."""
+    request = workload.request
+    return _under(request.backend).loading_bytes(workload) <= request.memory_limit_bytes
+
 
 def _usual_backend(request: Request) -> BackendName:
     is_sharded = request.zero or request.offload.optimizer or request.offload.parameters

@@ -50,10 +50,16 @@ class Way(NamedTuple):
         return max(self.plan.peak_memory_bytes, fit.needed_bytes if fit else 0)
 
     @property
+    def is_at_start_up(self) -> bool:
+        """Whether loading takes more than a step."""
+        fit = self.plan._context.fit
+        return bool(fit and fit.is_at_start_up)
+
+    @property
     def state_bytes(self) -> int:
         """What stays however few the activations are."""
-        if (fit := self.plan._context.fit) and fit.is_at_start_up:
-            return fit.needed_bytes
+        if self.is_at_start_up:
+            return self.needed_bytes
         return sum(self.plan.memory_bytes_by_kind[kind] for kind in _STATE)
 
     @property
@@ -99,11 +105,14 @@ class Adviser:
         """Where no file gives the batch, it follows the micro-batch unless it is typed too."""
         if "micro_batch" in flags and self._settings.values.keys().isdisjoint(_BATCHES):
             flags = flags | {"batch": self._start.setup.batch}
-        return shlex.join(as_flags(flags))
+        typed = {name: flags[name] for name in flags if name not in changes.WITHOUT_FLAGS}
+        return shlex.join(as_flags(typed))
 
     def _ways_to_fit(self) -> list[Way]:
         start, room = self._start, self._start.plan.memory_limit_bytes
         kinds: list[Changes] = [changes.less_offloading] if start.host_excess_bytes else []
+        if start.is_at_start_up:
+            kinds.append(self._less_loading)
         if start.state_bytes < room:
             kinds.append(changes.fewer_activations)
         if start.needed_bytes - start.state_bytes < room:
@@ -117,6 +126,9 @@ class Adviser:
                 ways.append(self._combined([changes.narrower_optimizer]))
         return ways
 
+    def _less_loading(self, setup: Setup) -> Iterable[Change]:
+        return changes.less_loading(self._settings, setup)
+
     def _combined(self, against_state: list[Changes]) -> Way:
         """Add changes until the run fits, or none is left that helps."""
         way, tried = self._start, []
@@ -125,7 +137,11 @@ class Adviser:
             kinds = [changes.fewer_activations, *against_state]
             if way.state_bytes > most_state or way.host_excess_bytes:
                 kinds = [*against_state, changes.fewer_activations]
+            if way.is_at_start_up:
+                kinds.insert(0, self._less_loading)
             offered = [change for kind in kinds for change in kind(way.setup)]
+            if "weights" in way.flags:  # a second change of their type would undo the first
+                offered = [change for change in offered if "weights" not in change.flags]
             offered.sort(key=lambda change: "activations" in change.flags.get("offload", ""))
             if not (change := next((each for each in offered if each not in tried), None)):
                 break
@@ -179,6 +195,7 @@ class Adviser:
             "alters": change.alters or (_NO_MASTERS if loses_masters else None),
             "step_seconds": longer.plan.step_seconds,
             "memory_bytes": longer.needed_bytes,
+            "at_start_up": longer.is_at_start_up,
             "host_memory_bytes": longer.plan.host_memory_bytes,
             "fits": longer.plan.fits,
         }

@@ -21,6 +21,7 @@ from shardplan.importers.huggingface.builtin import published_id
 from shardplan.request.backend import Backend
 
 DEEPSPEED_FILE = "deepspeed"
+SHARDED_LOADING = "qlora_sharded_model_loading"
 _USUAL_SEQUENCE = 512
 _LIGER_PLUGIN = "axolotl.integrations.liger.LigerPlugin"
 _LIGER_LOSS = "liger_fused_linear_cross_entropy"
@@ -184,6 +185,11 @@ def _backend(file: Section) -> None:
     words = fsdp_words(file)
     if file.get("fsdp") or file.get("fsdp_config"):
         fsdp.read(file, words)
+    if file.word("adapter") == "qlora" and fsdp.loads_on_one_rank_under_fsdp1(file):
+        file.state("quantizes_in_turn", bool(file.switch(SHARDED_LOADING)), SHARDED_LOADING)
+    elif file.switch(SHARDED_LOADING):
+        needs = "it does nothing without qlora, FSDP1 and cpu_ram_efficient_loading"
+        file.name_unmodelled(SHARDED_LOADING, needs)
 
 
 def fsdp_words(file: Section) -> tuple[str, ...]:

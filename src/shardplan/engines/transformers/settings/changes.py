@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardplan.engines.transformers.settings.accelerate import ACCELERATE
-from shardplan.engines.transformers.settings.axolotl import AXOLOTL, fsdp_words
+from shardplan.engines.transformers.settings.axolotl import AXOLOTL, SHARDED_LOADING, fsdp_words
 from shardplan.engines.transformers.settings.deepspeed import DEEPSPEED
 from shardplan.engines.transformers.settings.reading import Settings
 from shardplan.engines.transformers.settings.script import SCRIPT
@@ -21,13 +21,18 @@ _BACKEND_GROUPS = ("zero", "offload", "dp_overlap")
 _GROUPS_OF = {"backend": ("zero",), "offload": ("offload", "activations")}
 _FSDP_KEYS = ("fsdp", "fsdp_config", "fsdp_version")
 _CHECKPOINTING = "gradient_checkpointing"
+# The values that a file states and no flag does, and their keys.
+WITHOUT_FLAGS = {
+    "shards_on_load": "deepspeed_config.zero3_init_flag",
+    "quantizes_in_turn": SHARDED_LOADING,
+}
 
 # Some keys, and their file. With no file, they are the training script's.
 Edit = tuple[str | None, Keys]
 
 
 class Change(NamedTuple):
-    """Some keywords of `estimate`. `alters` says how they change the training's maths, if so."""
+    """Some keywords of `estimate`, or of `WITHOUT_FLAGS`. `alters` is how they change the maths."""
 
     flags: dict[str, Any]
     alters: str | None = None
@@ -58,6 +63,22 @@ def less_state(setup: Setup) -> Iterator[Change]:
         whole = Offload(offload.optimizer or name == "fsdp2", True, offload.activations)
         sharded = deepspeed | {"zero": 3} if setup.stage < 3 else {}
         yield Change(sharded | {"offload": str(whole)})
+
+
+def less_loading(settings: Settings, setup: Setup) -> Iterator[Change]:
+    """Ways to spare each device the whole model at first, where the step shards it."""
+    if setup.stage < 3:
+        return
+    if not setup.quantized and not setup.backend.shards_on_load:
+        yield Change({"shards_on_load": True})
+    if setup.quantized and settings.get("quantizes_in_turn") is False:
+        yield Change({"quantizes_in_turn": True})
+    if setup.quantized:
+        yield _unquantized(setup)
+
+
+def _unquantized(setup: Setup) -> Change:
+    return Change({"weights": setup.dtype}, "the frozen weights are no longer rounded")
 
 
 def other_sharding(setup: Setup) -> Iterator[Change]:
@@ -111,7 +132,7 @@ def quicker(setup: Setup) -> Iterator[Change]:
     if not setup.fused_loss:
         yield Change({"fused_loss": True})
     if setup.quantized:
-        yield Change({"weights": setup.dtype}, "the frozen weights are no longer rounded")
+        yield _unquantized(setup)
 
 
 def backend_tool(settings: Settings) -> Tool:
@@ -128,7 +149,9 @@ def edits(settings: Settings, change: Change, before: Setup, after: Setup) -> di
     if before.backend.name == "fsdp2" and after.backend.name == "ddp":
         return _by_file(_without_fsdp(settings, after))
     found: list[Edit] = []
-    for keyword in change.flags:
+    for keyword, value in change.flags.items():
+        if keyword in WITHOUT_FLAGS and keyword in settings.values:
+            found.append((settings.values[keyword].file, {WITHOUT_FLAGS[keyword]: value}))
         for group in _GROUPS_OF.get(keyword, (keyword,)):
             for tool in _holders(settings, group, before):
                 old, new = (tool.keys(setup).get(group, {}) for setup in (before, after))

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from shardplan.engines.transformers.settings.advice import Adviser
-from shardplan.engines.transformers.settings.changes import backend_tool
+from shardplan.engines.transformers.settings.changes import WITHOUT_FLAGS, backend_tool
 from shardplan.engines.transformers.settings.choosing import Choice
 from shardplan.engines.transformers.settings.reading import Settings
 from shardplan.errors import warn
@@ -31,7 +31,9 @@ def with_settings(
     plan = estimate(choice.options)
 
     def priced(more: Mapping[str, Any]) -> PlanRecord:
-        return estimate(Choice(settings, {**flags, **more}, graph, cluster).options)
+        edited = settings.overridden(**{name: more.get(name) for name in WITHOUT_FLAGS})
+        typed = {keyword: more[keyword] for keyword in more if keyword not in WITHOUT_FLAGS}
+        return estimate(Choice(edited, {**flags, **typed}, graph, cluster).options)
 
     record: SettingsRecord = {
         "files": list(settings.kinds),

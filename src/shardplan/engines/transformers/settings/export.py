@@ -12,7 +12,7 @@ from shardplan.engines.launch import export as launch
 from shardplan.engines.registry import find_engine
 from shardplan.engines.transformers.settings import script
 from shardplan.engines.transformers.settings.accelerate import ACCELERATE
-from shardplan.engines.transformers.settings.axolotl import AXOLOTL
+from shardplan.engines.transformers.settings.axolotl import AXOLOTL, SHARDED_LOADING
 from shardplan.engines.transformers.settings.deepspeed import DEEPSPEED
 from shardplan.engines.transformers.settings.setup import Setup, as_flags, without_usual
 from shardplan.engines.transformers.settings.tool import Tool
@@ -88,6 +88,9 @@ def _nearest(tool: Tool, setup: Setup) -> tuple[Setup, list[str]]:
     if setup.adapters and setup.adapters.has_dropout and setup.targets.parameters:
         setup = replace(setup, adapters=replace(setup.adapters, has_dropout=False))
         reasons.append("PEFT takes no dropout with adapters on the experts or the routers")
+    if setup.backend.quantizes_in_turn:
+        setup = replace(setup, backend=replace(setup.backend, quantizes_in_turn=False))
+        reasons.append(f"{SHARDED_LOADING} needs FSDP1, and exports are for FSDP2")
     setup, more = tool.nearest(setup)
     return setup, reasons + more
 

@@ -38,10 +38,19 @@ def read(file: Section, words: tuple[str, ...] = ()) -> None:
     _name_unmodelled(file)
 
 
+def _version_keys() -> list[str]:
+    return ["fsdp_version", *_spellings("version")]
+
+
+def loads_on_one_rank_under_fsdp1(file: Section) -> bool:
+    """Whether only rank 0 keeps the weights that it reads, as FSDP2 can't if they are quantised."""
+    is_efficient = file.switch(*_spellings("cpu_ram_efficient_loading"))
+    return bool(is_efficient) and file.count(*_version_keys()) != 2
+
+
 def _name_unmodelled(file: Section) -> None:
-    versions = ["fsdp_version", *_spellings("version")]
-    if file.count(*versions) != 2:
-        version = file.key(*versions) or file.key("fsdp_config") or "fsdp"
+    if file.count(*_version_keys()) != 2:
+        version = file.key(*_version_keys()) or file.key("fsdp_config") or "fsdp"
         file.name_unmodelled(version, "FSDP1, priced as FSDP2")
     policy = file.key(*_spellings("auto_wrap_policy"))
     if policy and file.word(policy) != "transformer_based_wrap":
