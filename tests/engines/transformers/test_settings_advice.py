@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from shardplan.api import planning
+from shardplan.engines.transformers.settings import advice
 from shardplan.engines.transformers.settings.advice import Adviser
 
 AXOLOTL = {"base_model": "x/y", "sequence_len": 1024, "micro_batch_size": 4}
@@ -35,7 +36,7 @@ def followed(estimate, monkeypatch):
         calls, estimated = [], planning._estimated
         monkeypatch.setattr(planning, "_estimated", lambda *a: calls.append(a) or estimated(*a))
         plan, _ = estimate("--settings=own.yml", *words)
-        assert len(calls) <= 17
+        assert len(calls) <= 25
         monkeypatch.setattr(Adviser, "advice", lambda self: [])
         for way in plan["settings"]["advice"]:
             save(edited := yaml.safe_load(yaml.safe_dump(content)))
@@ -64,6 +65,17 @@ def test_changes_are_combined_where_none_is_enough(followed):
     assert len(fits) > 1 and fits[-1] and not any(fits[:-1]) and sizes == sorted(sizes)[::-1]
 
 
+def test_a_way_has_no_change_that_it_fits_without(followed, estimate):
+    words = "--memory=6MiB", "--seq=64", "--cluster=h100:1"
+    for way in followed(AXOLOTL, *words)["settings"]["advice"]:
+        save(AXOLOTL)
+        flags = [change["flags"] for change in way["changes"]]
+        for left_out in flags[:-1]:
+            others = " ".join(each for each in flags if each != left_out)
+            plan, _ = estimate("--settings=own.yml", *words, *shlex.split(others))
+            assert plan["peak_memory_bytes"] > plan["memory_limit_bytes"]
+
+
 def test_a_slow_run_is_told_what_to_turn_off(followed):
     slow = {"gradient_checkpointing": True, "deepspeed": {"zero_optimization": ZERO_3}}
     plan = followed(AXOLOTL | slow)
@@ -72,7 +84,7 @@ def test_a_slow_run_is_told_what_to_turn_off(followed):
     assert best["changes"][-1]["step_seconds"] < 0.95 * plan["step_seconds"]
 
 
-@pytest.mark.sample(0, 1)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize(
     ("keys", "flag"),
     [
@@ -81,11 +93,14 @@ def test_a_slow_run_is_told_what_to_turn_off(followed):
         ({"fsdp": ["full_shard"], "fsdp_config": {"fsdp_use_orig_params": True}}, "--backend ddp"),
         ({"deepspeed": {"zero_optimization": {"stage": 2, "cpu_offload": True}}}, "--offload none"),
         ({"gradient_checkpointing": "unsloth"}, "--offload none"),
+        ({"batch_size": 2}, "--micro-batch 2"),
     ],
 )
-def test_advice_leaves_no_key_that_undoes_it(followed, keys, flag):
-    sizes = {"sequence_len": 256, "micro_batch_size": 1, "batch_size": 2}
-    ways = followed(AXOLOTL | sizes | keys, "--cluster=rtx4090:2")["settings"]["advice"]
+def test_advice_leaves_no_key_that_undoes_it(followed, monkeypatch, keys, flag):
+    monkeypatch.setattr(advice, "LEAST_TIME_SAVED", -1)  # so that each change is followed
+    monkeypatch.setattr(advice, "_MOST_WAYS", 9)
+    sizes = {"sequence_len": 64, "micro_batch_size": 1}
+    ways = followed(AXOLOTL | sizes | keys)["settings"]["advice"]
     assert any(flag in way["flags"] for way in ways)
 
 
@@ -97,14 +112,15 @@ SMALL_BUFFERS = {"stage": 3, "reduce_bucket_size": "auto", "stage3_max_live_para
 @pytest.fixture
 def deep(model):
     """The model, with enough layers that loading it whole takes more than a step."""
-    config = json.loads(Path(model).read_text()) | {"num_hidden_layers": 12, "vocab_size": 64}
+    config = json.loads(Path(model).read_text()) | {"num_hidden_layers": 6, "vocab_size": 64}
     Path(model).write_text(json.dumps(config))
 
 
+@pytest.mark.sample()
 @pytest.mark.usefixtures("deep")
 def test_a_run_that_cannot_load_is_given_the_key_that_shards_it(followed):
     content = QLORA | {"fsdp_config": {"cpu_ram_efficient_loading": True}}
-    plan = followed(content, "--cluster=h100:16", "--memory=700KiB", "--recompute=full")
+    plan = followed(content, "--cluster=h100:16", "--memory=400KiB", "--recompute=full")
     (change,) = plan["settings"]["advice"][0]["changes"]
     assert change["fits"] and change["settings"] == {
         "own.yml": {"qlora_sharded_model_loading": True}
@@ -112,10 +128,11 @@ def test_a_run_that_cannot_load_is_given_the_key_that_shards_it(followed):
 
 
 @pytest.mark.usefixtures("deep")
-def test_zero_3_is_told_to_shard_as_it_loads(followed):
+def test_zero_3_is_told_to_shard_as_it_loads(followed, monkeypatch):
+    monkeypatch.setattr(advice, "_MOST_ESTIMATES", 1)
     Path("zero.json").write_text(json.dumps({"zero_optimization": SMALL_BUFFERS}))
     content = {"distributed_type": "DEEPSPEED", "deepspeed_config": LAZY}
-    sizes = "--cluster=h100:16", "--memory=2MiB", "--seq=8", "--micro-batch=1", "--lora=1"
+    sizes = "--cluster=h100:16", "--memory=1MiB", "--seq=8", "--micro-batch=1", "--lora=1"
     plan = followed(content, "--settings=zero.json", *sizes)
     (change,) = plan["settings"]["advice"][0]["changes"]
     assert change["fits"] and change["settings"]["own.yml"] == {
@@ -124,11 +141,13 @@ def test_zero_3_is_told_to_shard_as_it_loads(followed):
 
 
 @pytest.mark.usefixtures("deep")
-def test_more_devices_are_no_remedy_for_loading(command, model):
-    limits = model, "--cluster=h100:16", "--memory=500KiB"
+def test_more_devices_are_no_remedy_for_loading(command, model, monkeypatch):
+    limits = model, "--cluster=h100:16", "--memory=400KiB"
     save(QLORA | {"fsdp_version": 2, "fsdp_config": {"activation_checkpointing": True}})
+    monkeypatch.setattr(advice, "_MOST_ESTIMATES", 1)
     _, output, _ = command("estimate", *limits, "--host-memory=1KiB", "--settings=own.yml")
     flags = "--target=transformers --backend=fsdp2 --lora=1 --weights=nf4 --batch=16 --seq=8"
+    flags += " --recompute=full --offload=optimizer,parameters"
     _, _, errors = command("plan", *limits, *flags.split())
     for text in (" ".join(output.split()), " ".join(errors.split())):
         assert "devices with more memory" in text

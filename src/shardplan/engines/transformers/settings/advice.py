@@ -2,8 +2,9 @@
 
 Every figure is a real estimate's. Single changes are tried first. If none is enough, changes are
 added one at a time, each against whichever of the activations and the model's state is in the way,
-and one that doesn't help is passed over. That takes about a dozen estimates, so it is a short list
-of good ways and not a search; `plan` searches.
+and one that doesn't help is passed over. Once the run fits, those that it no longer needs are taken
+out. That takes about a dozen estimates, so it is a short list of good ways and not a search; `plan`
+searches.
 """
 
 import itertools
@@ -24,6 +25,7 @@ from shardplan.request.recipe_engine import RecipeEngine
 from shardplan.result.record import AdviceRecord, ChangeRecord, PlanRecord
 
 _MOST_WAYS, _MOST_ESTIMATES = 3, 16
+_MOST_TO_PRUNE = 8  # further estimates, for taking changes out of a way
 # A change must save this share of the step, or of the device's memory, to be worth making.
 LEAST_TIME_SAVED, _LEAST_MEMORY_SAVED = 0.05, 0.01
 # The activations never shrink to nothing, so the model's state must leave them this share.
@@ -42,6 +44,7 @@ class Way(NamedTuple):
     steps: list[ChangeRecord]
     plan: PlanRecord
     setup: Setup
+    changes: tuple[Change, ...] = ()
 
     @property
     def needed_bytes(self) -> int:
@@ -86,6 +89,7 @@ class Adviser:
         self._settings, self._graph, self._priced = settings, graph, priced
         self._start = Way({}, [], plan, self._setup_of(plan))
         self._known: dict[frozenset[tuple[str, Any]], tuple[PlanRecord, Setup] | None] = {}
+        self._most_estimates = _MOST_ESTIMATES
 
     def advice(self) -> list[AdviceRecord]:
         """The best few ways. Those that keep the maths come first, and the quickest of them."""
@@ -148,6 +152,27 @@ class Adviser:
             tried.append(change)
             if (longer := self._extended(way, change)) and _saves_memory(longer, way):
                 way = longer
+        return self._pruned(way) if way.plan.fits else way
+
+    def _pruned(self, way: Way) -> Way:
+        """Without each change that later ones have made needless. The last made it fit."""
+        estimates_left = self._most_estimates - len(self._known)
+        self._most_estimates = _MOST_ESTIMATES + _MOST_TO_PRUNE
+        for change in reversed(way.changes[:-1]):
+            others = [each for each in way.changes if each != change]
+            found = self._found({name: each.flags[name] for each in others for name in each.flags})
+            # Another change may imply it, as offloading activations does recomputing them.
+            if found and found[0].fits and found[1] != way.setup:
+                way = self._made(others) or way
+        self._most_estimates = min(self._most_estimates, len(self._known) + estimates_left)
+        return way
+
+    def _made(self, wanted: list[Change]) -> Way | None:
+        """The changes in turn, until the run fits."""
+        way: Way | None = self._start
+        for change in wanted:
+            if way and not way.plan.fits:
+                way = self._extended(way, change)
         return way
 
     def _ways_to_speed_up(self) -> list[Way]:
@@ -180,10 +205,7 @@ class Adviser:
     def _extended(self, way: Way, change: Change) -> Way | None:
         """None if the change can't be priced, or the user's tools have no key for it."""
         flags = way.flags | change.flags
-        if (known := frozenset(flags.items())) not in self._known:
-            is_spent = len(self._known) >= _MOST_ESTIMATES
-            self._known[known] = None if is_spent else self._estimated(flags)
-        if not (found := self._known[known]):
+        if not (found := self._found(flags)):
             return None
         longer = Way(flags, way.steps, *found)
         if not (edits := changes.edits(self._settings, change, way.setup, longer.setup)):
@@ -199,7 +221,14 @@ class Adviser:
             "host_memory_bytes": longer.plan.host_memory_bytes,
             "fits": longer.plan.fits,
         }
-        return longer._replace(steps=[*way.steps, step])
+        return longer._replace(steps=[*way.steps, step], changes=(*way.changes, change))
+
+    def _found(self, flags: dict[str, Any]) -> tuple[PlanRecord, Setup] | None:
+        """Each set of flags is estimated once, and none after the most that may be."""
+        known = frozenset(flags.items())
+        if known not in self._known and len(self._known) < self._most_estimates:
+            self._known[known] = self._estimated(flags)
+        return self._known.get(known)
 
     def _estimated(self, flags: dict[str, Any]) -> tuple[PlanRecord, Setup] | None:
         if "fused_loss" in flags and self._settings.get("has_no_fused_loss"):
