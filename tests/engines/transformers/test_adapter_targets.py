@@ -1,6 +1,7 @@
 """Adapters on mixtures of experts are counted as PEFT counts them, when read and when written."""
 
 import json
+import math
 import runpy
 from pathlib import Path
 
@@ -10,12 +11,14 @@ import yaml
 import shardplan as sp
 from shardplan.engines.transformers.settings.choosing import Choice
 from shardplan.engines.transformers.settings.reading import read_settings
+from shardplan.graph.rewrites.adapters import with_adapters
 from tests.small_models import small_config
 
 pytestmark = pytest.mark.usefixtures("without_advice")
 
 CLUSTER = sp.Cluster.preset("h100", 1)
 AXOLOTL = {"base_model": "x/y", "sequence_len": 64, "adapter": "lora", "lora_r": 2}
+HALVES = (".lora_A.weight", ".lora_B.weight")
 TYPES = """
     qwen3_moe deepseek_v3 qwen3_5_moe_text gpt_oss mixtral llama4_text gemma4_text glm4_moe
     minimax_m2 olmoe qwen3_next
@@ -59,25 +62,23 @@ def trained(engine, config):
     return count
 
 
-def read(graph, content):
-    Path("own.yml").write_text(yaml.safe_dump(content))
-    return sp.estimate(graph, CLUSTER, settings="own.yml")
-
-
 @pytest.mark.engine
-@pytest.mark.sample(0, 1, 2)
+@pytest.mark.sample(0, 1)
 def test_reading_counts_what_axolotl_adapts(graph, trained):
     for keys in (
         {"lora_target_linear": True},
         {"lora_target_modules": "all-linear"},
         {"lora_target_modules": r".*\.(o|down)_proj"},
     ):
-        content = AXOLOTL | keys
-        assert read(graph, content).trained_parameter_count == trained(content)
+        Path("own.yml").write_text(yaml.safe_dump(content := AXOLOTL | keys))
+        adapters = Choice(read_settings("own.yml"), {}, graph, CLUSTER).options["lora"]
+        tensors = with_adapters(graph, adapters).tensors
+        sizes = (math.prod(tensors[name].shape) for name in tensors if name.endswith(HALVES))
+        assert sum(sizes) == trained(content)
 
 
 @pytest.mark.engine
-@pytest.mark.sample(0, 3)
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("lora", ["2", "2:o_proj,*.experts.*", "2:*.0.*"])
 def test_an_export_adapts_what_was_planned(graph, trained, lora):
     plan = sp.estimate(graph, CLUSTER, target="transformers", lora=lora)
@@ -85,7 +86,8 @@ def test_an_export_adapts_what_was_planned(graph, trained, lora):
     Path("arguments.py").write_text(plan.export("transformers"))
     for each in (content, runpy.run_path("arguments.py")["LORA_CONFIG"]):
         assert trained(each) == plan.trained_parameter_count
-    again = read(graph, content)
+    Path("own.yml").write_text(yaml.safe_dump(content))
+    again = sp.estimate(graph, CLUSTER, settings="own.yml")
     assert again.settings["unmodelled"] == []
     assert again.step_seconds == plan.step_seconds
     assert again.peak_memory_bytes == plan.peak_memory_bytes

@@ -109,6 +109,11 @@ def test_a_file_from_windows_reads_the_same_under_any_name(tmp_path, sample):
         ),
         (AXOLOTL + "plugins: [a.CutCrossEntropyPlugin]\nrl: dpo", {"fused_loss": None}),
         (AXOLOTL + "dpo_use_liger_kernel: true\nrl: dpo", {"fused_loss": True}),
+        (
+            LORA.replace("lora\n", "qlora\n")
+            + "fsdp_config: {cpu_ram_efficient_loading: true}\nqlora_sharded_model_loading: true",
+            {"backend": Backend("fsdp2", 3, quantizes_in_turn=True)},
+        ),
         (AXOLOTL + "dpo_use_liger_kernel: true", {"fused_loss": None}),
         (AXOLOTL + "plugins: [a.CutCrossEntropyPlugin]", {"fused_loss": True}),
         (AXOLOTL + "plugins: [a.LigerPlugin]\nliger_cross_entropy: yes", {"fused_loss": True}),

@@ -150,7 +150,7 @@ def _checkpointing(file: Section) -> None:
 
 
 def _loss(file: Section) -> None:
-    """The kernels for cross entropy act only on a model that is given labels, and `rl` gives none."""
+    """The kernels for cross entropy act only if the model is given labels, as `rl` never does."""
     method = file.word("rl")
     file.state("objective", "dpo" if method in ("dpo", "ipo") else "sft", "rl")
     if method in (None, "no"):
