@@ -9,7 +9,7 @@ import pytest
 import shardplan as sp
 from shardplan.hardware.mesh import factorisations
 from shardplan.layout import resharding
-from shardplan.search import bulk_bounds, candidate_order
+from shardplan.search import workers
 from tests.models import chain, llama, mlps
 
 TIED = {
@@ -30,25 +30,20 @@ def test_a_fine_mesh_that_looks_unpromising_is_still_bounded(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_candidates_in_bulk_give_one_plan_on_any_number_of_cores(monkeypatch):
-    graph, cluster = mlps([2048, 8192], 8), sp.Cluster.preset("rtx4090", 32)
-    one_by_one, plans = sp.plan(graph, cluster, **EVERY_FLAG), []
-    monkeypatch.setattr(candidate_order, "_FINE_CANDIDATES", 1)  # so that most are passed over
+def test_a_large_request_gives_one_plan_on_any_number_of_cores(monkeypatch):
+    graph, cluster = mlps([2048, 8192], 8), sp.Cluster.preset("rtx4090", 64)
+    monkeypatch.setattr("shardplan.planner.free_plan._LARGE_REQUEST", 1)
+    monkeypatch.setattr("shardplan.search.search._LEAST_WAVE", 2)
+    plans, forks = [], []
     for cores in (1, 3):
-        with mock.patch.object(bulk_bounds, "_cores_to_fork_on", return_value=cores) as asked:
-            plans.append(sp.plan(graph, cluster, **EVERY_FLAG))
-        assert asked.called
-    assert plans[0].to_json() == plans[1].to_json() and plans[0].gap <= 0.01
-    assert plans[0].lower_bound_seconds <= one_by_one.step_seconds
-
-
-def test_too_many_candidates_are_all_bounded_only_under_a_time_limit(monkeypatch):
-    monkeypatch.setattr(candidate_order, "_FINE_CANDIDATES", 1)
-    monkeypatch.setattr("shardplan.search.search._MAX_CANDIDATES_TO_BOUND", 1)
-    graph, cluster = mlps([2048, 8192], 8), sp.Cluster.preset("rtx4090", 32)
-    loose, tight = (sp.plan(graph, cluster, time_limit=n, **EVERY_FLAG) for n in (None, 3600))
-    assert loose.gap > 0.01 >= tight.gap and loose.lower_bound_seconds <= tight.step_seconds
-    assert "--time-limit" in " ".join(str(loose).split()) and "loose" not in str(tight)
+        with (
+            mock.patch.object(workers, "cores", return_value=cores),
+            mock.patch.object(workers, "forked", wraps=workers.forked) as forked,
+        ):
+            plans.append(sp.plan(graph, cluster, gap=0, **EVERY_FLAG))
+        forks.append(forked.call_count)
+    assert forks[0] == 0 and forks[1] > 1  # for the baselines, and for some candidates
+    assert plans[0].to_json() == plans[1].to_json() and plans[0].status == "optimal"
 
 
 def test_meshes_with_too_many_layouts_hold_the_bound_down(monkeypatch):

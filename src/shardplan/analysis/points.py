@@ -11,10 +11,10 @@ from shardplan.counts import largest
 from shardplan.errors import NoPlanFitsError, ShardplanError
 from shardplan.hardware.cluster import MAX_DEVICES, Cluster
 from shardplan.hardware.mesh import divisors
+from shardplan.planner.free_plan import FREE
 from shardplan.planner.no_plan import why_no_plan
 from shardplan.planner.recipe_search import RecipeSearch
 from shardplan.planner.replan import Changes, changed_limit, changed_request, changed_tables
-from shardplan.planner.solving import FREE
 from shardplan.request.recipe_engine import RecipeEngine
 from shardplan.result.record import PlanRecord
 from shardplan.search.candidate_bounds import ProvenBounds

@@ -8,7 +8,7 @@ from typing import Any, Unpack, get_type_hints
 
 from shardplan.api.plan import Plan
 from shardplan.engines.registry import find_engine
-from shardplan.errors import NoPlanFitsError, suggest
+from shardplan.errors import NoPlanFitsError, ShardplanError, suggest
 from shardplan.graph.chain import Model, as_graph
 from shardplan.graph.graph import Graph
 from shardplan.hardware.cluster import Cluster, check_cluster
@@ -21,6 +21,7 @@ from shardplan.request.engine import Engine
 from shardplan.request.options import EstimateOptions, PlanOptions, StepOptions
 from shardplan.request.request import checked_progress
 from shardplan.result.record import PlanRecord
+from shardplan.search.progress import Progress
 
 
 def plan(
@@ -28,6 +29,7 @@ def plan(
     cluster: Cluster,
     *,
     progress: Callable[[int, int], None] | None = None,
+    best_so_far: Callable[[float, float], None] | None = None,
     **options: Unpack[PlanOptions],
 ) -> Plan:
     """The quickest layout of a graph that fits in each device's memory, with a bound on the best.
@@ -35,12 +37,14 @@ def plan(
     In place of a graph it takes an `OperatorInfo`, or a list or dict of them, which form a chain.
     The other arguments are those of `shardplan plan`. A pin may be a `Strategy`, and `pins` may be
     the path of MindSpore's operator strategy file. `progress` is called with the number of
-    candidates done and their total. Once there is a plan, Ctrl-C or `time_limit` returns the best
-    so far.
+    candidates done and their total, and `best_so_far` with the best step time and a bound on it,
+    in seconds. Once there is a plan, Ctrl-C or `time_limit` returns that one.
     """
     started = time.monotonic()
     _check_keywords("plan", options, PlanOptions)
-    report, graph = checked_progress(progress), as_graph(graph)
+    if not (best_so_far is None or callable(best_so_far)):
+        raise ShardplanError(f"best_so_far is {best_so_far!r}; give a function of (seconds, bound)")
+    report, graph = Progress(checked_progress(progress), best_so_far), as_graph(graph)
     request = plan_request(graph, cluster, _target(options), options)
     tables = tables_for(graph, cluster, request)
     try:

@@ -61,7 +61,7 @@ def sweep(
             arguments.check_output(path, [plan], flag)
     if output and plot and output.resolve() == plot.resolve():
         raise ShardplanError(f"--output and --plot are both {output}; name two files")
-    with progress_bar("Points") as progress:
+    with progress_bar("Points") as bar:
         rows = Plan.load(plan).sweep(
             memory=memory,
             device=device,
@@ -71,7 +71,7 @@ def sweep(
             tokens=tokens,
             price=_prices(price),
             latency=latency,
-            progress=progress,
+            progress=bar.counted,
         )
     typer.echo(rows.to_csv() if csv else f"{rows}\n", nl=False)
     if output is not None:

@@ -103,8 +103,10 @@ def _command(call: Callable[..., Plan], record: type, explanation: str) -> Calla
 
 
 def _plan_with_progress(graph: Graph, cluster: Cluster, **options: Any) -> Plan:
-    with progress_bar("Candidates") as progress:
-        return planning.plan(graph, cluster, progress=progress, **options)
+    with progress_bar("Candidates") as bar:
+        return planning.plan(
+            graph, cluster, progress=bar.counted, best_so_far=bar.improved, **options
+        )
 
 
 plan = _command(

@@ -4,6 +4,7 @@ While the package loads there is nothing to save, so Ctrl-C ends the process at 
 command runs, it raises `KeyboardInterrupt`, which a search catches to return its best so far.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -22,8 +23,15 @@ def run_as_the_process(interrupted_status: int) -> None:
         raise KeyboardInterrupt
 
     _on_ctrl_c(lambda *_: os._exit(interrupted_status))
+    gc.disable()  # all that is imported stays, so there is no garbage to look for
+    is_unset = "OPENBLAS_NUM_THREADS" not in os.environ
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would take the cores
     from shardplan.cli.app import run
 
+    if is_unset:  # numpy has read it, and a program that is launched from here needn't
+        del os.environ["OPENBLAS_NUM_THREADS"]
+    gc.freeze()
+    gc.enable()
     sys.unraisablehook = _retry_a_lost_interrupt
     status = 0
     try:
@@ -41,6 +49,7 @@ def run_as_the_process(interrupted_status: int) -> None:
     if threading.active_count() > 1:  # a solver's step may take long
         sys.stdout.flush()
         os._exit(status)
+    gc.freeze()  # or else Python would look through all the tables for garbage as it ends
     sys.exit(status)
 
 

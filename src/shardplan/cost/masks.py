@@ -49,6 +49,11 @@ class Mask:
         """Whether it says how every operator splits."""
         return bool(self.splitting and not self.splitting.matmuls_only)
 
+    @property
+    def fixes_loss(self) -> bool:
+        """Whether the loss runs in chunks only if the engine's profile says so."""
+        return bool(self.recompute or self.is_recipe)
+
     def on(self, purposes: tuple[Purpose, ...] | None) -> "Mask":
         """For a candidate whose axes have these purposes."""
         if purposes is None:
@@ -107,7 +112,7 @@ class Masks:
         fixed: dict[object, Indices] = {}  # the switches that have no choice
         if mask.recompute:
             fixed["layer"] = np.array([MODES.index(mask.recompute)])
-        if mask.recompute or mask.is_recipe:
+        if mask.fixes_loss:
             fixed["loss"] = np.array([int(self.pricing.step.profile.chunks_loss)])
         return Masked(self, mask, list(map(fixed.get, self.pricing.step.nodes.keys, kept)))
 

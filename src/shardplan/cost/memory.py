@@ -135,12 +135,20 @@ def _stored_bytes(
 
 def summed_gradient_bytes(options: Options, parameter: TensorOptions, storage: Storage) -> Table:
     """What each micro-batch adds its gradient to."""
-    if options.step.engine.updates_one_tensor:
-        return parameter.elements("source", gradient=True) * element_bytes(storage.master_weights)
-    if parameter.kind.looked_up:
+    if parameter.kind.looked_up and not options.step.engine.updates_one_tensor:
         return looked_up_elements(options, parameter) * storage.gradient_bytes
-    elements = parameter.gradients.shard_elements[parameter.gradient_buffers("source")]
-    return elements * (storage.gradient_bytes + options.step.profile.accumulator_bytes)
+    buffer_elements = parameter.gradients.shard_elements[parameter.gradient_buffers("source")]
+    state_elements = parameter.elements("source", gradient=True)
+    return dense_sum_bytes(options.step, storage, state_elements, buffer_elements)
+
+
+def dense_sum_bytes(
+    step: Step, storage: Storage, state_elements: Table, buffer_elements: Table
+) -> Table:
+    """The same for a dense gradient, given a device's elements of state and of its buffer."""
+    if step.engine.updates_one_tensor:
+        return state_elements * element_bytes(storage.master_weights)
+    return buffer_elements * (storage.gradient_bytes + step.profile.accumulator_bytes)
 
 
 def _one_tensor_optimizer_bytes(

@@ -1,24 +1,24 @@
 """What each strategy of an operator costs: its kernels, and the collectives inside it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from shardplan.cost import rings
-from shardplan.cost.operator_options import OperatorOptions
+from shardplan.cost.shards import Shards
 from shardplan.hardware.collectives import CollectiveKind
 from shardplan.hardware.device import Device
 from shardplan.hardware.kernels import Amount, Kernel, kernel_seconds
 from shardplan.layout.layout import Layout
-from shardplan.layout.resharding import CollectiveCosts
 from shardplan.operators.families.contraction import Contraction
 from shardplan.operators.families.grouped_matmul import GroupedMatMul
 from shardplan.request.profiles import Profile
-from shardplan.solver.problem import Table
+from shardplan.solver.problem import Indices, Table
 from shardplan.step.kinds import OperatorKind
 from shardplan.step.lifetimes import LOSS_CHUNKS, only_in
 from shardplan.step.operator_work import work_seconds
@@ -29,13 +29,16 @@ from shardplan.units import NS_PER_SECOND
 # For each chunk of a loss: the head's three matmuls, and the loss each way.
 _LAUNCHES_IN_A_CHUNK = 5
 
+# Gives the time of a collective under each strategy, from its axes as bit masks and its buffer.
+CollectiveTimes = Callable[[CollectiveKind, Indices, Amount], Table]
+
 
 class Exchange(NamedTuple):
     """A collective inside an operator. Its axes and its tables are by strategy."""
 
     kind: CollectiveKind
     backward: bool
-    axes: list[tuple[int, ...]]
+    axes: Indices  # as bit masks
     buffer_bytes: Table
     runs: Table
     ns: Table  # of one run
@@ -59,25 +62,44 @@ def kernel_ns(device: Device, kernel: Kernel, runs: Amount = 1.0) -> Table:
     return np.asarray(np.ceil(kernel_seconds(device, kernel) * runs * NS_PER_SECOND))
 
 
-def least_ns(
-    operator: OperatorKind,
-    profile: Profile,
-    device: Device,
-    devices: int,
-    least: bool = False,
-    *,
-    forward: bool = False,
-) -> int:
-    """What no strategy on so many devices beats: its launches, and an even share of the rest."""
-    whole = operator.info.shard([Layout()], (), least=True) if least else operator.info.whole
+class Floor(NamedTuple):
+    """The seconds of an unsplit operator: in all, and those that devices can share."""
 
-    def seconds_on(device: Device) -> float:
-        return float(np.sum(work_seconds(operator, whole, device, profile, again=forward)))
+    seconds: float
+    shared_seconds: float
 
-    seconds = shared_seconds = seconds_on(device)
-    if devices > 1 and not isinstance(operator.info, GroupedMatMul):  # it launches for each expert
-        shared_seconds = seconds_on(replace(device, fit=replace(device.fit, launch_seconds=0.0)))
-    return math.floor((seconds - shared_seconds + shared_seconds / devices) * NS_PER_SECOND)
+    @classmethod
+    def of(
+        cls, operator: OperatorKind, profile: Profile, device: Device, least: bool, forward: bool
+    ) -> "Floor":
+        """With `least`, dynamic sizes are at their minimum. With `forward`, it is that pass's."""
+        whole = operator.info.shard([Layout()], (), least=True) if least else operator.info.whole
+
+        def seconds_on(device: Device) -> float:
+            return float(np.sum(work_seconds(operator, whole, device, profile, again=forward)))
+
+        if isinstance(operator.info, GroupedMatMul):  # it launches for each expert
+            return cls(*[seconds_on(device)] * 2)
+        never_waiting = replace(device, fit=replace(device.fit, launch_seconds=0.0))
+        return cls(seconds_on(device), seconds_on(never_waiting))
+
+    def ns(self, devices: int) -> int:
+        """What no strategy on so many devices beats: its launches, and a share of the rest."""
+        shared = self.shared_seconds if devices > 1 else self.seconds
+        return math.floor((self.seconds - shared + shared / devices) * NS_PER_SECOND)
+
+
+_floors: WeakKeyDictionary[Step, dict[Hashable, list[Floor]]] = WeakKeyDictionary()
+
+
+def floors_ns(
+    step: Step, device: Device, devices: int, least: bool = False, *, forward: bool = False
+) -> list[int]:
+    """`Floor.ns` for each kind of operator."""
+    known, key = _floors.setdefault(step, {}), (device, least, forward)
+    if key not in known:
+        known[key] = [Floor.of(each, step.profile, *key) for each in step.kinds.operators]
+    return [floor.ns(devices) for floor in known[key]]
 
 
 def pass_shares(step: Step, device: Device) -> PassShares:
@@ -87,8 +109,7 @@ def pass_shares(step: Step, device: Device) -> PassShares:
     operators = step.kinds.operators
     counts = np.bincount(step.kinds.of_operator, minlength=len(operators))
     both_ns, forward_ns = (
-        counts * [least_ns(each, step.profile, device, 1, forward=only) for each in operators]
-        for only in (False, True)
+        counts * floors_ns(step, device, 1, forward=only) for only in (False, True)
     )
     trained = (port.operator for t in step.kinds.tensors if t.is_trained for port in t.readers)
     matmuls = [kind for kind in set(trained) if isinstance(operators[kind].info, Contraction)]
@@ -102,12 +123,13 @@ class OperatorPrices:
     def __init__(
         self,
         operator: OperatorKind,
-        options: OperatorOptions,
-        collective_costs: CollectiveCosts,
+        shards: Shards,
+        collective_ns: CollectiveTimes,
+        device: Device,
         profile: Profile,
     ) -> None:
-        self._operator, self._options, self._profile = operator, options, profile
-        self._collective_costs, self._device = collective_costs, collective_costs.cluster.device
+        self._operator, self._shards, self._profile = operator, shards, profile
+        self._collective_ns, self._device = collective_ns, device
         self.compute_ns = self._kernels_ns(again=False)
         if operator.in_reference:
             self.compute_ns = self.compute_ns + self.forward_ns
@@ -130,18 +152,21 @@ class OperatorPrices:
         """
         if not self._operator.makes_logits:
             return np.outer(self.forward_ns, only_in(self._operator.reruns))
-        head, shard = self._operator.info, self._options.shard
+        head, shard = self._operator.info, self._shards.shard
         assert isinstance(head, Contraction)
         adding = Kernel(2 * shard.input_bytes[head.multiplied[1]], None, _LAUNCHES_IN_A_CHUNK)
-        return np.outer(kernel_ns(self._device, adding, self._options.turns), (0, LOSS_CHUNKS - 1))
+        return np.outer(kernel_ns(self._device, adding, self._shards.turns), (0, LOSS_CHUNKS - 1))
 
     def extra_ns(self) -> Table:
         """The same, with the collectives that run again."""
         if not self._operator.reruns:
             return self.extra_compute_ns
+        return np.outer(self.rerun_ns(), only_in(self._operator.reruns))
+
+    def rerun_ns(self) -> Table:
+        """Its forward kernels and their collectives."""
         forward = [exchange for exchange in self.exchanges if not exchange.backward]
-        traffic_ns = self._traffic_ns(forward, self.extra_compute_ns.max(axis=1))
-        return self.extra_compute_ns + np.outer(traffic_ns, only_in(self._operator.reruns))
+        return self.forward_ns + self._traffic_ns(forward, self.forward_ns)
 
     @cached_property
     def exchanges(self) -> list[Exchange]:
@@ -149,12 +174,14 @@ class OperatorPrices:
         return [*self._all_reduces(), *self._ring(), *self._swaps()]
 
     def _kernels_ns(self, *, again: bool) -> Table:
-        shard, turns = self._options.shard, self._options.turns
+        shard, turns = self._shards.shard, self._shards.turns
         seconds = work_seconds(self._operator, shard, self._device, self._profile, again=again)
         return np.asarray(np.ceil(seconds * turns * NS_PER_SECOND))
 
     def _traffic_ns(self, exchanges: list[Exchange], compute_ns: Table) -> Table:
         """An all-reduce blocks, but a ring passes one block on while it works on another."""
+        if not exchanges:
+            return np.zeros(len(compute_ns))
         totals = np.zeros((2, len(compute_ns)))
         for exchange in exchanges:
             totals[int(exchange.overlaps)] += exchange.runs * exchange.ns
@@ -165,13 +192,13 @@ class OperatorPrices:
     def _all_reduces(self) -> Iterator[Exchange]:
         """They combine statistics, such as a softmax's sum, where their dimension is split."""
         info, usage = self._operator.info, self._operator.usage
-        forward, backward = info.exchanges(self._options.shard)
+        forward, backward = info.exchanges(self._shards.shard)
         if not (forward or backward):
             return
         if usage.unfused and info.centres:  # moments travel in float64
             forward = [2 * size for size in forward]
-        axes = [info.rule.axes_on("reduced", strategy) for strategy in self._options.strategies]
-        runs = np.array(list(map(bool, axes)), dtype=float)
+        axes = self._shards.reduced_axes
+        runs = (axes > 0).astype(float)
         for size in forward:
             yield self._exchange("all_reduce", False, axes, size, runs)
         for size in backward if usage.gradients else ():
@@ -179,28 +206,22 @@ class OperatorPrices:
 
     def _ring(self) -> Iterator[Exchange]:
         """Keys and values pass on after each turn but the last; backward, their gradients too."""
-        options = self._options
-        if options.first_ring < len(options.strategies):
-            axes = [rings.query_axes(self._operator.info, each) for each in options.strategies]
-            size = options.shard.total_bytes(frozenset([1, 2]))
+        shard, turns, _, axes = self._shards
+        if axes.any():
+            size = shard.total_bytes(frozenset([1, 2]))
             for backward in (False, True) if self._operator.usage.gradients else (False,):
-                runs = (1 + backward) * (options.turns - 1)
+                runs = (1 + backward) * (turns - 1)
                 yield self._exchange("permute", backward, axes, size, runs)._replace(overlaps=True)
 
     def _swaps(self) -> Iterator[Exchange]:
         """Half of what enters a ring goes to another device first, and half of what leaves it."""
-        options, info = self._options, self._operator.info
-        if options.first_ring == len(options.strategies) or self._profile.loads_zigzag:
+        (shard, turns, _, axes), info = self._shards, self._operator.info
+        if not axes.any() or self._profile.loads_zigzag:
             return
-        axes = [rings.query_axes(info, each) for each in options.strategies]
         length = info.inputs[0][rings.query_dimension(info)]
-        runs = np.array(
-            [n > 1 and rings.swaps_halves(info, length // int(n)) for n in options.turns]
-        )
-        operands, (result,) = (
-            options.shard.total_bytes(frozenset(range(3))),
-            options.shard.output_bytes,
-        )
+        swapping = [n for n in set(turns.tolist()) if rings.swaps_halves(info, length // int(n))]
+        runs = np.isin(turns, swapping) & (turns > 1)
+        operands, (result,) = shard.total_bytes(frozenset(range(3))), shard.output_bytes
         sizes = [(False, operands), (False, result)]
         if self._operator.usage.gradients:
             sizes += [(True, operands + 2 * result), (True, operands)]
@@ -208,15 +229,7 @@ class OperatorPrices:
             yield self._exchange("permute", backward, axes, size / 2, runs.astype(float))
 
     def _exchange(
-        self,
-        kind: CollectiveKind,
-        backward: bool,
-        axes: list[tuple[int, ...]],
-        size: Amount,
-        runs: Table,
+        self, kind: CollectiveKind, backward: bool, axes: Indices, size: Amount, runs: Table
     ) -> Exchange:
-        ns = np.zeros(len(axes))
-        for group in set(axes) - {()}:
-            is_over_group = np.array([strategy_axes == group for strategy_axes in axes])
-            ns += is_over_group * self._collective_costs.ns(kind, group, size)
+        ns = self._collective_ns(kind, axes, size)
         return Exchange(kind, backward, axes, np.broadcast_to(size, len(axes)), runs, ns)

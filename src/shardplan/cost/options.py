@@ -5,6 +5,7 @@ from functools import cached_property
 
 from shardplan.cost.engine_masks import runnable_strategies
 from shardplan.cost.operator_options import OperatorOptions
+from shardplan.cost.recipes import Splitting
 from shardplan.cost.tensor_options import TensorOptions
 from shardplan.graph.recomputation import MODES
 from shardplan.hardware.mesh import MAX_SEARCHED_AXES
@@ -23,9 +24,14 @@ class Options:
 
     A mesh with more axes than the search tries has too many layouts to list. If every operator is
     pinned to a `Strategy` there, the options are *confined*: they keep near to the pins' layouts.
+
+    With a `recipe`, only what its mask would leave is listed. Each entry's price stays the same.
     """
 
-    def __init__(self, step: Step, collective_costs: CollectiveCosts) -> None:
+    def __init__(
+        self, step: Step, collective_costs: CollectiveCosts, recipe: Splitting | None = None
+    ) -> None:
+        self._recipe = recipe
         self.step, self.collective_costs, self.mesh = step, collective_costs, collective_costs.mesh
         axes = len(collective_costs.active)
         orders = (kind.device_order for kind in step.kinds.operators if not kind.ends_graph)
@@ -34,7 +40,7 @@ class Options:
             () if self._confined else step.kinds.tensors
         ):  # refuse before listing anything
             slots = len(plain_slots(tensor.shape))
-            check_layout_count(tensor.shape, slots, all_open(slots, axes), collective_costs)
+            check_layout_count(tensor.shape, slots, all_open(slots, axes), self.mesh)
         self._operators: dict[int, OperatorOptions] = {}
         self._runnable: dict[int, list[int]] = {}
 
@@ -42,8 +48,12 @@ class Options:
         """One kind's alone, which may show that a pin rules the mesh out."""
         if kind not in self._operators:
             keep = self._confined_strategies(kind) if self._confined else None
+            operator, uses = self.step.kinds.operators[kind], None
+            if (recipe := self._recipe) and not operator.ends_graph:
+                recipe = recipe.for_decoding(operator) if self.step.decodes else recipe
+                uses = recipe.uses(operator, self.mesh.sizes)
             self._operators[kind] = OperatorOptions(
-                self.step.kinds.operators[kind], self.collective_costs, self.step.engine, keep
+                operator, self.collective_costs, self.step.engine, keep, uses
             )
         return self._operators[kind]
 

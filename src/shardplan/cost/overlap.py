@@ -16,11 +16,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shardplan.cost.operator_prices import OperatorPrices, exposed_ns, least_ns
-from shardplan.cost.options import Options
+from shardplan.cost.operator_prices import exposed_ns, floors_ns
 from shardplan.cost.recipes import factors_with
 from shardplan.graph.slots import INNER_ROLES
+from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.collectives import CollectiveKind
 from shardplan.hardware.kernels import Amount
 from shardplan.operators.families.contraction import Contraction
@@ -41,12 +42,15 @@ _IN_FORWARD_PASS = ("forward", "update")
 
 
 class Overlap:
-    """Each method gives nanoseconds that the step waits, for traffic that is given whole."""
+    """Each method gives nanoseconds that the step waits, for traffic that is given whole.
 
-    def __init__(self, options: Options, prices: Sequence[OperatorPrices]) -> None:
-        self._options, self._prices, self._step = options, prices, options.step
-        self._profile = options.step.profile
-        self._exposed_share = self._profile.exposed_on(options.collective_costs.cluster.device)
+    `devices` are one stage's. With `least`, dynamic sizes are at their minimum.
+    """
+
+    def __init__(self, step: Step, cluster: Cluster, devices: int, least: bool = False) -> None:
+        self._step, self._cluster, self._devices, self._least = step, cluster, devices, least
+        self._profile = step.profile
+        self._exposed_share = self._profile.exposed_on(cluster.device)
 
     def of_parameter(
         self,
@@ -54,27 +58,32 @@ class Overlap:
         edge: Edge,
         times: Mapping[RedistributionKind, Table],
         rerun_ns: Amount,
+        reader_ns: tuple[Table, Table] | None,
     ) -> tuple[Table, Amount]:
         """Along its first edge: in each micro-batch, and what the once-a-step part adds.
 
-        `rerun_ns` is what recomputation adds to the backward pass's traffic.
+        `times` are by the way to store it, and then by the later copy's option. `rerun_ns` is what
+        recomputation adds to the backward pass's traffic, with the mode before those axes. If the
+        edge ends at a reader, `reader_ns` has that one's forward kernels and all its kernels.
         """
-        stages = self._options.collective_costs.cluster.devices // self._options.mesh.devices
-        first_share = min(1.0, stages / self._step.pools.buckets)
+        first_share = min(1.0, self._cluster.devices // self._devices / self._step.pools.buckets)
         hides = self._profile.dp_overlap and edge.earlier == "source"
 
         def waiting_ns(traffic_ns: Amount, compute_ns: Amount) -> Table:
+            whole_ns = np.asarray(traffic_ns, dtype)
             if not hides:
-                return np.asarray(traffic_ns)
-            return exposed_ns(traffic_ns, compute_ns, self._exposed_share, first_share)
+                return whole_ns
+            beside_ns = np.asarray(compute_ns, dtype)
+            return exposed_ns(whole_ns, beside_ns, self._exposed_share, first_share)
 
-        usual_ns, once_ns = np.zeros(()), np.zeros(())
-        for is_forward in (True, False):
+        dtype = np.result_type(*times.values())
+        usual_ns, once_ns = np.zeros(2, dtype)
+        beside_ns = self._compute_beside_parameter(kind, edge, reader_ns) if hides else (0.0, 0.0)
+        for is_forward, compute_ns in zip((True, False), beside_ns, strict=True):
             in_pass = [name for name in times if (name in _IN_FORWARD_PASS) == is_forward]
             once = [name for name in in_pass if name in self._step.engine.once_a_step]
             repeated = (times[name] for name in in_pass if name not in once)
             repeated_ns = sum(repeated, start=0.0 if is_forward else rerun_ns)
-            compute_ns = self._compute_beside_parameter(kind, edge, is_forward) if hides else 0.0
             in_pass_ns = waiting_ns(repeated_ns, compute_ns)
             usual_ns = usual_ns + in_pass_ns
             if once:  # it joins the first micro-batch's forward pass, or the last's backward pass
@@ -82,22 +91,29 @@ class Overlap:
                 once_ns = once_ns + all_ns - np.where(np.isinf(in_pass_ns), 0.0, in_pass_ns)
         return usual_ns, once_ns
 
-    def of_activation(self, kind: int, edge: Edge, traffic_ns: Table) -> Table:
-        """Along any of its edges."""
+    def of_activation(
+        self,
+        kind: int,
+        edges: Sequence[Edge],
+        traffic_ns: Table,
+        changes_size: NDArray[np.bool_] | bool = True,
+    ) -> Table:
+        """Along some of its edges. An all-reduce leaves its size, and has no pieces to overlap."""
         compute_ns: Amount
+        names = [name for edge in edges for name in edge.redistributions]
         if matmuls := _overlapped_matmuls(self._step, kind):
-            floors = sum(self._floors_ns[:, port.operator].sum() for port in matmuls)
-            # An all-reduce has no pieces to overlap. It leaves the size as it was.
-            tensor = self._options.tensors[kind]
-            changes_size = tensor.elements(edge.earlier)[:, None] != tensor.elements(edge.later)
-            compute_ns = floors * len(edge.redistributions) / _KERNELS * changes_size
-            compute_ns = compute_ns[..., None] if edge.reruns else compute_ns
+            floors = float(sum(self._floors_ns[:, port.operator].sum() for port in matmuls))
+            compute_ns = np.where(changes_size, floors * len(names) / _KERNELS, 0.0)
         elif _overlaps_experts(self._step, kind):
-            trips = sum(name != "again" for name in edge.redistributions)
-            compute_ns = self._layer_ns * trips / _TRIPS_TO_EXPERTS
+            compute_ns = self._layer_ns * (len(names) - names.count("again")) / _TRIPS_TO_EXPERTS
         else:
             return traffic_ns
         return exposed_ns(traffic_ns, compute_ns, self._exposed_share)
+
+    def least_share(self, kind: int) -> float:
+        """Of any of an activation's traffic, what never hides."""
+        hides = _overlapped_matmuls(self._step, kind) or _overlaps_experts(self._step, kind)
+        return self._exposed_share if hides else 1.0
 
     def between_chunks(self, crossing_ns: Table) -> Table:
         """For a transfer between interleaved stages. A chunk has two, and at least one layer."""
@@ -106,11 +122,9 @@ class Overlap:
     @cached_property
     def _floors_ns(self) -> Table:
         """By pass and kind of operator: the time that no strategy beats."""
-        costs, devices = self._options.collective_costs, self._options.mesh.devices
-        where = self._profile, costs.cluster.device, devices, costs.least
-        operators = self._step.kinds.operators
-        forward = np.array([least_ns(each, *where, forward=True) for each in operators])
-        return np.array([forward, [least_ns(each, *where) for each in operators] - forward])
+        where = self._step, self._cluster.device, self._devices, self._least
+        forward = np.array(floors_ns(*where, forward=True))
+        return np.array([forward, floors_ns(*where) - forward])
 
     @cached_property
     def _layer_ns(self) -> float:
@@ -122,27 +136,30 @@ class Overlap:
         """By kind of operator and mode of recomputation: 1 if it runs again."""
         return np.array([only_in(each.reruns) for each in self._step.kinds.operators], dtype=float)
 
-    def _compute_beside_parameter(self, kind: int, edge: Edge, is_forward: bool) -> Amount:
-        """By its reader's strategy, if the edge ends at one, and by any mode of recomputation.
+    def _compute_beside_parameter(
+        self, kind: int, edge: Edge, reader_ns: tuple[Table, Table] | None
+    ) -> tuple[Amount, Amount]:
+        """In each pass: by any mode of recomputation, and by any reader's strategy.
 
         The pool counts each operator at its floor. What a strategy takes beyond that is known only
         at the operator itself, so it serves the operator's own parameters.
         """
-        step, floors_ns = self._step, self._floors_ns
-        forward_ns, backward_ns = floors_ns @ step.pools.shares[kind]
-        rerun_ns = floors_ns[0] * step.pools.shares[kind] @ self._reruns
-        if isinstance(edge.later, Port):
-            at, reader = edge.later.operator, self._prices[edge.later.operator]
+        step, floors = self._step, self._floors_ns
+        forward_ns, backward_ns = floors @ step.pools.shares[kind]
+        rerun_ns = (floors[0] * step.pools.shares[kind] @ self._reruns)[:, np.newaxis]
+        if reader_ns and isinstance(edge.later, Port):
+            at, (readers_forward_ns, readers_ns) = edge.later.operator, reader_ns
             share = np.prod(step.kinds.tensors[kind].shape, dtype=float)
             share /= step.kinds.operators[at].parameter_elements
-            beyond_ns = share * (reader.forward_ns - floors_ns[0, at])
+            beyond_ns = share * (readers_forward_ns - floors[0, at])
             forward_ns += beyond_ns
-            backward_ns += share * (reader.compute_ns - floors_ns[:, at].sum()) - beyond_ns
-            rerun_ns = rerun_ns + np.outer(beyond_ns, self._reruns[at])
-        compute_ns: Table = np.maximum(0, forward_ns if is_forward else backward_ns)
+            backward_ns += share * (readers_ns - floors[:, at].sum()) - beyond_ns
+            rerun_ns = rerun_ns + np.outer(self._reruns[at], beyond_ns)
+        forward_ns, backward_ns = np.maximum(0, forward_ns), np.maximum(0, backward_ns)
         if not edge.reruns:
-            return compute_ns
-        return np.asarray(compute_ns[..., None] + (0 if is_forward else np.maximum(0, rerun_ns)))
+            return forward_ns, backward_ns
+        by_mode = np.maximum(0, rerun_ns).reshape(len(rerun_ns), 1, *np.shape(backward_ns) or [1])
+        return forward_ns, backward_ns + by_mode
 
 
 def may_hide(step: Step, name: str, collective: CollectiveKind, virtual_stages: int | None) -> bool:

@@ -27,6 +27,7 @@ from shardplan.cost.options import Options
 from shardplan.cost.overlap import Overlap
 from shardplan.cost.tensor_options import TensorOptions
 from shardplan.cost.updates import host_traffic_ns, update_ns, whole_matrix_gather
+from shardplan.hardware.device import Device
 from shardplan.hardware.kernels import Amount, Kernel
 from shardplan.layout.resharding import CollectiveCosts
 from shardplan.solver.problem import Table
@@ -43,9 +44,10 @@ from shardplan.step.keys import (
     Workspace,
     is_on_host,
 )
-from shardplan.step.kinds import Edge
+from shardplan.step.kinds import Edge, Port, TensorKind
 from shardplan.step.lifetimes import Holding, only_in
 from shardplan.step.operator_work import kept_bytes, workspace_bytes
+from shardplan.step.step import Step
 from shardplan.units import NS_PER_SECOND
 
 
@@ -79,11 +81,13 @@ class Pricing:
     def operators(self) -> list[OperatorPrices]:
         """By kind."""
         pairs = zip(self.step.kinds.operators, self.options.operators, strict=True)
-        return [OperatorPrices(*pair, self._collective_costs, self.step.profile) for pair in pairs]
+        prices = self._collective_costs.ns_by_mask, self._device, self.step.profile
+        return [OperatorPrices(operator, options.shards, *prices) for operator, options in pairs]
 
     @cached_property
     def _overlap(self) -> Overlap:
-        return Overlap(self.options, self.operators)
+        costs = self._collective_costs
+        return Overlap(self.step, costs.cluster, costs.mesh.devices, costs.least)
 
     def cost(self, key: CostKey) -> Cost:
         """A table of time."""
@@ -118,7 +122,7 @@ class Pricing:
         """What an operator or the engine holds, besides any tensor."""
         step = self.step
         number = step.kinds.of_operator[-1] if isinstance(key, EngineBuffers) else key.operator
-        operator, options = step.kinds.operators[number], self.options.operators[number]
+        operator, options = step.kinds.operators[number], self.options.operators[number].shards
         if isinstance(key, Statistics):
             whole = np.asarray(kept_bytes(operator, options.shard, step.profile))
             return np.ceil(whole[..., None] * key.shares) if key.shares else whole
@@ -128,7 +132,7 @@ class Pricing:
         else:
             buffers = step.engine.buffers(step.graph, step.storages, self.options.mesh.devices)
             size = getattr(buffers, key.when)
-        return np.asarray(np.ceil(size * np.ones(len(options.strategies))))
+        return np.asarray(np.ceil(size * np.ones(len(options.turns))))
 
     def _cost(self, key: CostKey) -> Cost:
         if isinstance(key, int):
@@ -147,7 +151,8 @@ class Pricing:
         if key.part == "tied":
             return self._tied_cost(tensor)
         if key.part == "shared":
-            return self._sum_of_gradients_cost(tensor)
+            size = tensor.gradient_bytes("shared")
+            return Cost(sum_of_gradients_ns(self._device, tensor.kind, size))
         if key.part == "host":
             return Cost(*host_traffic_ns(self.options, tensor))
         if key.part == "whole":
@@ -162,40 +167,40 @@ class Pricing:
             is_same_layout = tensor.numbers(edge.earlier)[:, None] == tensor.numbers(edge.later)
             return Cost(np.where(is_same_layout, 0.0, np.inf))
         times = {name: each.ns() for name, each in tensor.redistributions(edge).items()}
-        is_runnable = runnable_pairs(self.step.engine, tensor, edge)
-        rerun_ns: Amount = 0.0
-        if edge.reruns:  # the tables get an axis for the switch's modes
-            modes = only_in(tensor.modes_that_repeat(edge))
-            rerun_ns = np.where(modes, times["forward"][..., None], 0.0)
-            times = {name: table[..., None] for name, table in times.items()}
-            is_runnable = None if is_runnable is None else is_runnable[..., None]
-        if "forward" in times:
-            times["forward"] = times["forward"] * self.step.forward_passes
-        if tensor.kind.storage:
-            repeated_ns, once_ns = self._overlap.of_parameter(kind, edge, times, rerun_ns)
-        else:
-            repeated_ns, once_ns = np.asarray(sum(times.values(), rerun_ns)), 0.0
-            if may_overlap:
-                repeated_ns = self._overlap.of_activation(kind, edge, repeated_ns)
-        if is_runnable is not None:
-            repeated_ns = np.where(is_runnable, repeated_ns, np.inf)
         sizes = len(tensor.numbers(edge.earlier)), len(tensor.numbers(edge.later))
-        return Cost(np.broadcast_to(repeated_ns, sizes + np.shape(rerun_ns)[2:]), once_ns)
-
-    def _sum_of_gradients_cost(self, tensor: TensorOptions) -> Cost:
-        """One kernel reads each reader's gradient, and writes their sum."""
-        terms = sum(reader.gradient for reader in tensor.kind.readers)
-        size = tensor.gradient_bytes("shared")
-        if terms < 2:
-            return Cost(np.zeros(len(size)))
-        return Cost(kernel_ns(self._device, Kernel((terms + 1) * size)))
+        rerun_ns: Amount = 0.0
+        if edge.reruns:  # the tables get an axis for the switch's modes, which comes first for now
+            modes = np.reshape(only_in(self.step.modes_that_repeat(tensor.kind, edge)), (-1, 1, 1))
+            rerun_ns = np.where(modes, times["forward"], 0.0)
+        if "forward" in times and self.step.forward_passes > 1:
+            times["forward"] = times["forward"] * self.step.forward_passes
+        once_ns: Amount = 0.0
+        if tensor.kind.storage:
+            reader_ns = None
+            if isinstance(edge.later, Port):
+                reader = self.operators[edge.later.operator]
+                reader_ns = reader.forward_ns, reader.compute_ns
+            repeated_ns, once_ns = self._overlap.of_parameter(
+                kind, edge, times, rerun_ns, reader_ns
+            )
+        else:
+            repeated_ns = np.asarray(sum(times.values(), rerun_ns))
+            if may_overlap and self.step.profile.tp_overlap:
+                changes_size = tensor.elements(edge.earlier)[:, None] != tensor.elements(edge.later)
+                repeated_ns = self._overlap.of_activation(kind, [edge], repeated_ns, changes_size)
+        if (is_runnable := runnable_pairs(self.step.engine, tensor, edge)) is not None:
+            repeated_ns = np.where(is_runnable, repeated_ns, np.inf)
+        repeated_ns = np.broadcast_to(repeated_ns, np.shape(rerun_ns)[:1] + sizes)
+        if not edge.reruns:
+            return Cost(repeated_ns, once_ns)
+        if np.ndim(once_ns):
+            once_ns = np.broadcast_to(once_ns, repeated_ns.shape).transpose(1, 2, 0)
+        return Cost(repeated_ns.transpose(1, 2, 0), once_ns)
 
     def _boundary_cost(self, tensor: TensorOptions, side: Boundary) -> Cost:
         """An activation crosses between two stages in the layout that is cheapest for this side."""
         crossing_ns = boundary_ns(tensor, self._collective_costs, side).min(axis=1)
-        if side == "received" or tensor.kind.gradient:  # it waits for a value, or for a gradient
-            crossing_ns += math.ceil(self.step.profile.handover_seconds * NS_PER_SECOND)
-        return Cost(crossing_ns)
+        return Cost(crossing_ns + handover_ns(self.step, tensor.kind, side))
 
     def _tied_cost(self, parameter: TensorOptions) -> Cost:
         """Two stages that share a parameter all-reduce its gradient once a step.
@@ -219,6 +224,18 @@ class Pricing:
         return math.ceil(seconds * NS_PER_SECOND)
 
 
+def sum_of_gradients_ns(device: Device, tensor: TensorKind, shard_bytes: Table) -> Table:
+    """One kernel reads each reader's gradient, and writes their sum."""
+    terms = sum(reader.gradient for reader in tensor.readers)
+    return kernel_ns(device, Kernel((terms + 1) * shard_bytes), float(terms > 1))
+
+
+def handover_ns(step: Step, tensor: TensorKind, side: Boundary) -> int:
+    """A stage drains its queue whenever it waits for a value, or for a gradient."""
+    waits = side == "received" or tensor.gradient
+    return math.ceil(step.profile.handover_seconds * NS_PER_SECOND) if waits else 0
+
+
 def boundary_ns(tensor: TensorOptions, collective_costs: CollectiveCosts, side: Boundary) -> Table:
     """By the producer's strategy, and by the layout in which an activation crosses between stages.
 
@@ -227,7 +244,7 @@ def boundary_ns(tensor: TensorOptions, collective_costs: CollectiveCosts, side: 
     values, has_gradient = tensor.values, tensor.kind.gradient
     produced = tensor.numbers("source")[:, None]
     finished = tensor.numbers("source", gradient=True)[:, None]  # with no partial sum
-    crossing = values.numbers(tensor.resting)[None]
+    crossing = tensor.crossing[None]
     receiving_ns = collective_costs.between_stages("permute", values.shard_bytes[crossing])
     if side == "sent":
         backward_ns = (

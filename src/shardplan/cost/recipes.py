@@ -8,7 +8,7 @@ A recipe gives each mesh axis a purpose, and a purpose splits whichever factor h
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shardplan.graph.precision_classes import FUSED_MATMULS
 from shardplan.graph.slots import INNER_ROLES
@@ -40,6 +40,31 @@ def outside_experts(purposes: Sequence[Purpose]) -> tuple[Purpose, ...]:
     return tuple(unfolded.get(purpose, purpose) for purpose in purposes)
 
 
+class AxisUse(NamedTuple):
+    """What a recipe lets one mesh axis do to one operator."""
+
+    roles: set[str] | None  # those that it may split; None for any use at all
+    may_idle: bool
+    may_be_partial: bool
+
+    def has(self, operator: OperatorKind, placement: Placement) -> bool:
+        """Whether a placement is such a use."""
+        if self.roles is None:
+            return True
+        if placement in (REPLICATED, PARTIAL):
+            return self.may_idle if placement == REPLICATED else self.may_be_partial
+        return role_of(operator, placement) in self.roles
+
+
+def are_among(
+    uses: Sequence[AxisUse], operator: OperatorKind, strategies: Sequence[Layout]
+) -> list[bool]:
+    """Whether each strategy uses every axis so."""
+    placements = set().union(*strategies)
+    by_axis = [{each for each in placements if use.has(operator, each)} for use in uses]
+    return [all(map(set.__contains__, by_axis, strategy)) for strategy in strategies]
+
+
 @dataclass(frozen=True)
 class Splitting:
     """How a recipe splits operators, given each axis's purpose. None allows either way.
@@ -67,40 +92,43 @@ class Splitting:
         self, operator: OperatorKind, strategies: Sequence[Layout], mesh: Mesh
     ) -> list[bool]:
         """Whether the recipe would split an operator each of these ways."""
+        if (uses := self.uses(operator, mesh.sizes)) is None:
+            return [True] * len(strategies)
+        allowed, tensor_axes = are_among(uses, operator, strategies), self._tensor_axes(operator)
+        if (repeats := _repeats(operator, mesh.devices_along(tensor_axes))) == 1:
+            return allowed
+        return [
+            is_allowed
+            and mesh.devices_along(a for a in tensor_axes if strategy[a] == REPLICATED) == repeats
+            for is_allowed, strategy in zip(allowed, strategies, strict=True)
+        ]
+
+    def uses(self, operator: OperatorKind, mesh_sizes: Sequence[int]) -> list[AxisUse] | None:
+        """What each mesh axis may do to an operator. None if the recipe doesn't say."""
         info = operator.info
         is_matmul = isinstance(info, Contraction) or info.type in FUSED_MATMULS
         is_free = self.matmuls_only and not is_matmul
         if is_free or (isinstance(info, Embedding) and info.is_sparse):
-            return [True] * len(strategies)  # a recommender splits its tables under any recipe
-        purposes = outside_experts(self.purposes)
-        if _is_inside_experts(operator):
-            purposes = tuple("ep" if p in FOLDED.values() else p for p in self.purposes)
-        tensor_axes = {axis for axis, purpose in enumerate(purposes) if purpose == "tp"}
-        degree, heads = mesh.devices_along(tensor_axes), _heads(operator)
-        # Where there are fewer heads than devices, this many devices repeat each head's work.
-        repeats = degree // heads if heads and degree % heads == 0 else 1
-        placements = set().union(*strategies)
-        by_axis = []  # the placements that each axis may have
-        for purpose, size in zip(purposes, mesh.sizes, strict=True):
+            return None  # a recommender splits its tables under any recipe
+        degree = math.prod(mesh_sizes[axis] for axis in self._tensor_axes(operator))
+        may_be_partial, uses = self.adds_partial_sums and operator.takes_partial, []
+        for purpose, size in zip(self._purposes_in(operator), mesh_sizes, strict=True):
             wanted = self._roles(purpose, operator, degree) if size > 1 else set()
             if wanted.isdisjoint(operator.roles):
-                by_axis.append(placements if operator.ends_graph else {REPLICATED})
+                uses.append(AxisUse(None if operator.ends_graph else set(), True, may_be_partial))
                 continue
-            by_axis.append({p for p in placements if role_of(operator, p) in wanted})
             is_either_way = self.sequence_parallel is None and wanted.isdisjoint(INNER_ROLES)
-            if purpose == "tp" and (repeats > 1 or is_either_way):
-                by_axis[-1].add(REPLICATED)
-        if self.adds_partial_sums and operator.takes_partial:
-            by_axis = [{*each, PARTIAL} for each in by_axis]
+            may_idle = purpose == "tp" and (is_either_way or _repeats(operator, degree) > 1)
+            uses.append(AxisUse(wanted, may_idle, may_be_partial))
+        return uses
 
-        def repeats_of(strategy: Layout) -> int:
-            return mesh.devices_along(tensor_axes.intersection(strategy.axes_with(REPLICATED)))
+    def _purposes_in(self, operator: OperatorKind) -> tuple[Purpose, ...]:
+        if _is_inside_experts(operator):
+            return tuple("ep" if p in FOLDED.values() else p for p in self.purposes)
+        return outside_experts(self.purposes)
 
-        return [
-            all(map(set.__contains__, by_axis, strategy))
-            and (repeats == 1 or repeats_of(strategy) == repeats)
-            for strategy in strategies
-        ]
+    def _tensor_axes(self, operator: OperatorKind) -> list[int]:
+        return [axis for axis, use in enumerate(self._purposes_in(operator)) if use == "tp"]
 
     def _roles(self, purpose: Purpose, operator: OperatorKind, degree: int) -> set[str]:
         if purpose == "tp":
@@ -146,10 +174,11 @@ def _keeps_groups(operator: OperatorKind, factor: int, ways: int) -> bool:
     )
 
 
-def _heads(operator: OperatorKind) -> int:
-    """How many ways an operator's heads can split; 0 if it has none."""
+def _repeats(operator: OperatorKind, degree: int) -> int:
+    """Where there are fewer heads than devices, how many devices repeat each head's work."""
     factors = factors_with(operator, "heads")
-    return math.prod(operator.info.rule.sizes[each] for each in factors) if factors else 0
+    heads = math.prod(operator.info.rule.sizes[each] for each in factors)
+    return degree // heads if factors and degree % heads == 0 else 1
 
 
 def _is_inside_experts(operator: OperatorKind) -> bool:

@@ -12,6 +12,11 @@ def _factor(info: OperatorInfo, name: str) -> int:
     return [factor.name for factor in info.rule.factors].index(name)
 
 
+def queries_and_keys(info: OperatorInfo) -> tuple[int, int]:
+    """The numbers of those two factors of an Attention."""
+    return _factor(info, "queries"), _factor(info, "keys")
+
+
 def query_axes(info: OperatorInfo, strategy: Layout) -> tuple[int, ...]:
     """The mesh axes that split an Attention's queries."""
     queries = _factor(info, "queries") if isinstance(info, Attention) else None
@@ -34,16 +39,22 @@ def methods(
     return found
 
 
+def has_ring(info: OperatorInfo) -> bool:
+    """Whether an operator can run as one: self-attention with no mask tensor."""
+    if not isinstance(info, Attention) or len(info.inputs) > 3:
+        return False
+    queries, keys = queries_and_keys(info)
+    return info.rule.sizes[queries] == info.rule.sizes[keys] and not info.rule.slots[-1].uneven
+
+
 def as_rings(
     info: OperatorInfo, strategies: Sequence[Layout], mesh_sizes: Sequence[int]
 ) -> list[Layout]:
-    """The strategies that can also run as a ring: self-attention with no mask tensor."""
-    if not isinstance(info, Attention) or len(info.inputs) > 3:
+    """The strategies that can also run as a ring."""
+    if not has_ring(info):
         return []
-    queries, keys = _factor(info, "queries"), _factor(info, "keys")
+    queries, keys = queries_and_keys(info)
     length, count = info.rule.sizes[keys], len(info.rule.factors)
-    if info.rule.sizes[queries] != length or info.rule.slots[-1].uneven:
-        return []
     pieces = ((each, each.splits(count, mesh_sizes)[queries]) for each in strategies)
     return [each for each, ways in pieces if ways > 1 and length % ways == 0]
 

@@ -5,6 +5,8 @@ that operator's strategies. The others choose among the layouts that those opera
 layout would only be a detour.
 """
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from shardplan.cost.operator_options import OperatorOptions
-from shardplan.graph.recomputation import Modes
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.layout.arrangements import arrangements, plain_slots
 from shardplan.layout.layout import PARTIAL, REPLICATED, Layout
@@ -79,13 +80,11 @@ class TensorOptions:
     ) -> None:
         """`confined` limits its paths, as in `CollectiveCosts.resharding`."""
         bucket_bytes = step.pools.bucket_bytes if kind.storage else 0.0
-        self._routing = step.routing(kind)
-        collective_costs = collective_costs.sending(bucket_bytes, self._routing)
+        collective_costs = collective_costs.sending(bucket_bytes, step.routing(kind))
         self.kind, self._step, self._confined = kind, step, confined
         self._collective_costs, self._mesh_sizes = collective_costs, collective_costs.mesh.sizes
         producer = kind.producer and step.kinds.operators[kind.producer.operator].info
         self._steps = step.engine.resharding_steps(kind.shape, producer or None, self._mesh_sizes)
-        self._accumulates = step.micro_batches > 1 and "reduce" in step.engine.once_a_step
         self._numbers: dict[tuple[Copy, bool], Indices] = {}
         self._accumulators: dict[Copy, Indices] = {}
 
@@ -98,8 +97,11 @@ class TensorOptions:
         produced: list[Layout] = []
         if kind.producer:
             produced = operators[kind.producer.operator].outputs[kind.producer.position]
-        read = [layout for reader in readers for layout in reader.values]
-        self._used = list(dict.fromkeys([*read, *produced]))  # by the operators at its two ends
+        self._operators = operators
+        self._used = self._layouts_at_ends(lambda options: options)
+        # A recipe's paths may pass through the same places as any other's.
+        every = self._layouts_at_ends(lambda own: own.without_recipe if own.splits_inside else own)
+        self._slots = collective_costs.slots(kind.shape, every)
         self.stored = self._storage_options(kind.storage) if kind.storage else []
         self.copies["source"] = self._source_options(produced)
         if "held" in kind.copies:
@@ -107,12 +109,27 @@ class TensorOptions:
         if "shared" in kind.copies:
             self.copies["shared"] = self._shared_options(readers)
 
+    def _layouts_at_ends(self, of: Callable[[OperatorOptions], OperatorOptions]) -> list[Layout]:
+        """Those that its readers and its producer use, among these options of theirs."""
+        ends = [of(self._operators[p.operator]).inputs[p.position] for p in self.kind.readers]
+        if port := self.kind.producer:
+            ends.append(of(self._operators[port.operator]).outputs[port.position])
+        return list(dict.fromkeys(itertools.chain(*ends)))
+
     def _storage_options(self, storage: Storage) -> list[Stored]:
         shape, sizes = self.kind.shape, self._mesh_sizes
         if self.kind.looked_up:  # a sparse table never moves
             options = [Stored(layout, layout, layout) for layout in self._used]
         else:
-            options = storage_options(shape, self._used, self.values, sizes, self.kind.gradient)
+            readers = [self._operators[port.operator].is_a_recipes for port in self.kind.readers]
+            options = storage_options(
+                shape,
+                self._used,
+                self.values,
+                sizes,
+                self.kind.gradient,
+                as_read=any(readers) and all(readers),
+            )
         options = [way for way in options if storage.keeps_groups(shape, way.weights, sizes)]
         if self._step.decodes:  # a tie goes to the first, and the caches can use what that frees
             options.sort(key=lambda way: way.weights.count(REPLICATED))
@@ -144,7 +161,16 @@ class TensorOptions:
     @cached_property
     def resting(self) -> list[Layout]:
         """The layouts that its producer or a reader uses, with no partial sum, most split first."""
-        layouts = list(dict.fromkeys(layout.finished() for layout in self._used))
+        return self._at_rest(self._used)
+
+    @cached_property
+    def crossing(self) -> Indices:
+        """Those in which it may cross between stages: the same, but whatever the recipe."""
+        every = self._layouts_at_ends(lambda options: options.without_recipe)
+        return self.values.numbers(self._at_rest(every))
+
+    def _at_rest(self, used: list[Layout]) -> list[Layout]:
+        layouts = list(dict.fromkeys(map(Layout.finished, used)))
         pieces = self.values.pieces[self.values.numbers(layouts)].prod(axis=1)
         return [layouts[index] for index in (-pieces).argsort(kind="stable").tolist()]
 
@@ -152,25 +178,18 @@ class TensorOptions:
         kind = self.kind
         uneven = self._step.request.allow_uneven or kind.storage is not None or kind.cache
         return self._collective_costs.resharding(
-            kind.shape, self._used, element_size, uneven, self._steps, confined=self._confined
+            kind.shape, self._used, element_size, uneven, self._steps, self._confined, self._slots
         )
 
     @cached_property
     def values(self) -> Resharding:
-        """The paths of the tensor's values. They are cast to any narrower type first."""
-        element_size: float = element_bytes(self.kind.dtype)
-        storage, operators = self.kind.storage, self._step.kinds.operators
-        is_cast = {operators[reader.operator].fp8 for reader in self.kind.readers} == {True}
-        if is_cast and not self._routing and (narrow := self._step.profile.matmul_format):
-            element_size = MATMUL_FORMATS[narrow]
-        return self._paths(min(element_size, storage.weight_bytes) if storage else element_size)
+        """The paths of the tensor's values."""
+        return self._paths(sent_value_bytes(self._step, self.kind))
 
     @cached_property
     def gradients(self) -> Resharding:
         """The paths of its gradient."""
-        storage = self.kind.storage
-        dtype = None if self._step.engine.sends_narrow_gradients else storage and storage.gradients
-        return self._paths(element_bytes(dtype or self.kind.dtype))
+        return self._paths(sent_gradient_bytes(self._step, self.kind))
 
     def numbers(self, copy: Copy, *, gradient: bool = False) -> Indices:
         """The number of each option's layout. A tensor's paths all number its layouts alike."""
@@ -196,15 +215,8 @@ class TensorOptions:
 
     def redistributions(self, edge: Edge) -> dict[RedistributionKind, Redistribution]:
         """Those that run along an edge in this step."""
-        kinds = () if self.kind.stays else edge.redistributions
-        if self._accumulates and "update" in kinds:
-            kinds = (*kinds, "reduce")
+        kinds = self._step.redistributions(self.kind, edge)
         return {kind: self.redistribution(kind, edge.earlier, edge.later) for kind in kinds}
-
-    def modes_that_repeat(self, edge: Edge) -> Modes:
-        """Those in which recomputation runs an edge's forward redistribution once more."""
-        is_gathered_anyway = self.stored and "again" in edge.redistributions
-        return 0 if is_gathered_anyway and self._step.engine.shares_gathers else edge.reruns
 
     def redistribution(
         self, kind: RedistributionKind, earlier: Copy, later: Copy
@@ -221,7 +233,7 @@ class TensorOptions:
         if kind == "gradient" and self._step.engine.mirrors_forward:
             return self._mirrored(earlier, later)
         sources = self.numbers(later, gradient=True)[None]
-        if not (self._accumulates and self.stored and earlier == "source"):
+        if not (self._step.reduces_once and self.stored and earlier == "source"):
             return Redistribution(self.gradients, sources, targets, joining=earlier == "shared")
         if kind == "reduce":
             return Redistribution(self.gradients, self._accumulator(later), targets)
@@ -256,6 +268,22 @@ class TensorOptions:
             summed = Redistribution(paths, terms[:, None], states)
             then = Redistribution(paths, states, values, mirrored=True, then=summed)
         return Redistribution(paths, values, self.numbers(later)[None], mirrored=True, then=then)
+
+
+def sent_value_bytes(step: Step, tensor: TensorKind) -> float:
+    """For each element. A value is cast to any narrower type before it travels."""
+    element_size: float = element_bytes(tensor.dtype)
+    is_cast = {step.kinds.operators[reader.operator].fp8 for reader in tensor.readers} == {True}
+    if is_cast and (narrow := step.profile.matmul_format) and not step.routing(tensor):
+        element_size = MATMUL_FORMATS[narrow]
+    return min(element_size, tensor.storage.weight_bytes) if tensor.storage else element_size
+
+
+def sent_gradient_bytes(step: Step, tensor: TensorKind) -> float:
+    """For each element."""
+    if tensor.storage and tensor.storage.gradients and not step.engine.sends_narrow_gradients:
+        return element_bytes(tensor.storage.gradients)
+    return element_bytes(tensor.dtype)
 
 
 def _left_partial(layout: Layout, axes: tuple[int, ...]) -> Layout:

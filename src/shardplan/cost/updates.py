@@ -12,11 +12,14 @@ from shardplan.cost.operator_prices import Exchange, kernel_ns
 from shardplan.cost.options import Options
 from shardplan.cost.tensor_options import TensorOptions
 from shardplan.graph.recomputation import FULL
+from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.dtypes import element_bytes
 from shardplan.hardware.hosts import host_seconds, transfer_seconds
 from shardplan.hardware.kernels import Amount, Kernel, Matmul
+from shardplan.request.precision import Storage
 from shardplan.solver.problem import Table
 from shardplan.step.lifetimes import only_in
+from shardplan.step.step import Step
 from shardplan.units import NS_PER_SECOND
 
 # Muon's rounds of Newton and Schulz's iteration, in bfloat16 (Jordan et al., 2024).
@@ -28,30 +31,47 @@ def _ns(seconds: Amount) -> Table:
 
 
 def update_ns(options: Options, parameter: TensorOptions) -> tuple[Table, Table]:
-    """Each micro-batch's adding of its gradient to the sum, and the optimiser's own work.
-
-    Both are memory traffic. One launch serves all the parameters, so none is charged here.
-    """
-    storage, step, cluster = parameter.kind.storage, options.step, options.collective_costs.cluster
+    """Each micro-batch's adding of its gradient to the sum, and the optimiser's own work."""
+    storage = parameter.kind.storage
     assert storage
+    state_elements = gradient_elements = parameter.elements("source", gradient=True)
+    if parameter.kind.looked_up:
+        gradient_elements = looked_up_elements(options, parameter)
+    adding_ns, updating_ns = memory_passes_ns(
+        options.step,
+        options.collective_costs.cluster,
+        storage,
+        (state_elements, gradient_elements),
+        summed_gradient_bytes(options, parameter, storage),
+    )
+    whole_ns = _orthogonalising_ns(options, parameter) if storage.updates_whole else 0
+    return adding_ns, updating_ns + whole_ns
+
+
+def memory_passes_ns(
+    step: Step,
+    cluster: Cluster,
+    storage: Storage,
+    elements: tuple[Table, Table],
+    summed_bytes: Table,
+) -> tuple[Table, Table]:
+    """Their memory traffic, given a device's `elements` of state and of finished gradient.
+
+    One launch serves all the parameters, so none is charged here.
+    """
 
     def passing_ns(moved_bytes: Table) -> Table:
         if storage.state_on_host:
             return _ns(host_seconds(cluster, moved_bytes))
         return kernel_ns(cluster.device, Kernel(moved_bytes, launches=0))
 
-    state_elements = gradient_elements = parameter.elements("source", gradient=True)
-    if parameter.kind.looked_up:
-        gradient_elements = looked_up_elements(options, parameter)
+    state_elements, gradient_elements = elements
     is_copied = step.engine.updates_one_tensor or storage.state_on_host
     gradient_bytes = storage.copied_gradient_bytes if is_copied else storage.gradient_bytes
     updated_elements = gradient_elements if storage.lazy else state_elements
     moved_bytes = gradient_elements * gradient_bytes + updated_elements * storage.update_bytes
-    adding_ns = np.zeros(len(moved_bytes))
-    if step.micro_batches > 1:
-        adding_ns = passing_ns(2 * summed_gradient_bytes(options, parameter, storage))
-    whole_ns = _orthogonalising_ns(options, parameter) if storage.updates_whole else 0
-    return adding_ns, passing_ns(moved_bytes) + whole_ns
+    adding_ns = passing_ns(2 * summed_bytes) if step.micro_batches > 1 else 0 * moved_bytes
+    return adding_ns, passing_ns(moved_bytes)
 
 
 def _own_matrices(parameter: TensorOptions) -> Table:
@@ -73,15 +93,11 @@ def _orthogonalising_ns(options: Options, parameter: TensorOptions) -> Table:
 def whole_matrix_gather(options: Options, parameter: TensorOptions) -> Exchange:
     """Of an update that takes each matrix whole, over the axes that cut one."""
     shape, costs = parameter.kind.shape, options.collective_costs
-    axes = [
-        tuple(axis for axis in costs.active if way.state[axis][0] >= len(shape) - 2)
-        for way in parameter.stored
-    ]
+    cuts = [[way.state[a][0] >= len(shape) - 2 for a in costs.active] for way in parameter.stored]
+    axes = np.array([sum(is_cut << bit for bit, is_cut in enumerate(each)) for each in cuts])
     size = _own_matrices(parameter) * math.prod(shape[-2:]) * element_bytes(_MUON_DTYPE)
-    ns = np.zeros(len(axes))
-    for group in set(axes) - {()}:
-        ns += np.array([each == group for each in axes]) * costs.ns("all_gather", group, size)
-    return Exchange("all_gather", False, axes, size, np.array(list(map(bool, axes))), ns)
+    ns = costs.ns_by_mask("all_gather", axes, size)
+    return Exchange("all_gather", False, axes, size, (axes > 0).astype(float), ns)
 
 
 def host_traffic_ns(options: Options, tensor: TensorOptions) -> tuple[Table, Amount]:

@@ -1,10 +1,12 @@
 """The time of one collective: latency plus bandwidth over the links that its group crosses."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardplan.hardware.cluster import Cluster
 from shardplan.hardware.kernels import Amount
@@ -27,11 +29,16 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class CollectiveCost:
-    """What one kind of collective costs on one group, for any size of buffer."""
+    """What one kind of collective costs on one group, or on each of many, for any buffer."""
 
-    latency_seconds: float
-    seconds_per_byte: float
-    ramp: float
+    latency_seconds: Amount
+    seconds_per_byte: Amount
+    ramp: Amount
+
+    def on(self, groups: NDArray[np.intp]) -> "CollectiveCost":
+        """Of many groups, those at these places in their flattened array."""
+        parts = self.latency_seconds, self.seconds_per_byte, self.ramp
+        return CollectiveCost(*(np.take(part, groups) for part in parts))
 
     def seconds(self, buffer_bytes: Amount, bucket_bytes: float = 0.0) -> Amount:
         """`buffer_bytes` is one device's whole buffer, as nccl-tests counts it. One that is
@@ -67,6 +74,19 @@ def collective_cost(
     if routing and kind == "all_to_all":
         seconds_per_byte = _routed_seconds(cluster, group, routing, inside, across)
     return CollectiveCost(latency, seconds_per_byte, slowest.fit.ramp)
+
+
+def collective_costs(
+    cluster: Cluster,
+    kind: CollectiveKind,
+    groups: Sequence[Group],
+    doubling_seconds: float = 0.0,
+    routing: Routing | None = None,
+) -> CollectiveCost:
+    """With an entry for each group."""
+    costs = {g: collective_cost(cluster, kind, g, doubling_seconds, routing) for g in set(groups)}
+    rows = {g: (own.latency_seconds, own.seconds_per_byte, own.ramp) for g, own in costs.items()}
+    return CollectiveCost(*np.array([rows[group] for group in groups]).T.copy())
 
 
 def _routed_seconds(

@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import permutations
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +20,7 @@ MeshLike = str | int | Sequence[int] | Mapping[str, int]
 MAX_SEARCHED_AXES = 3
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """The devices of one collective. Where groups lie differently on nodes, the worst placed."""
 
     size: int
@@ -60,16 +61,46 @@ class Mesh:
 @lru_cache(maxsize=4096)
 def _group(sizes: tuple[int, ...], axes: tuple[int, ...], per_node: int) -> Group:
     size = math.prod(sizes[axis] for axis in axes)
+    spans = [math.prod(sizes[axis:]) for axis in range(len(sizes) + 1)]
+    if all(span % per_node == 0 or per_node % span == 0 for span in spans):  # all lie alike
+        members = math.prod(min(spans[a], per_node) // min(spans[a + 1], per_node) for a in axes)
+        return Group(size, size // members, members)
     others = [axis for axis in range(len(sizes)) if axis not in axes]
     ranks = np.arange(math.prod(sizes)).reshape(sizes).transpose([*others, *axes])
     nodes = ranks.reshape(-1, size) // per_node
     enters_node = np.diff(nodes, axis=1, prepend=-1) != 0
-    spans = enters_node.sum(axis=1)
-    if spans.max() == 1:
+    counts = enters_node.sum(axis=1)
+    if counts.max() == 1:
         return Group(size, 1, size)
-    crossing = enters_node[spans > 1].ravel()
-    members = np.diff(np.flatnonzero(crossing), append=crossing.size)
-    return Group(size, int(spans.max()), int(members.min()))
+    crossing = enters_node[counts > 1].ravel()
+    in_a_node = np.diff(np.flatnonzero(crossing), append=crossing.size)
+    return Group(size, int(counts.max()), int(in_a_node.min()))
+
+
+@lru_cache(maxsize=4096)
+def groups_by_mask(sizes: tuple[int, ...], devices: int, per_node: int) -> tuple[Group, ...]:
+    """For each set of axes, as a bit mask. Copies of the mesh lie end to end on the devices."""
+    in_stages = (devices // math.prod(sizes), *sizes)
+    return tuple(
+        _group(in_stages, tuple(a + 1 for a in range(len(sizes)) if mask >> a & 1), per_node)
+        for mask in range(1 << len(sizes))
+    )
+
+
+@lru_cache(maxsize=4096)
+def alike_mesh(mesh: Mesh, devices: int, per_node: int) -> tuple[int, ...]:
+    """The sizes of the first mesh that has this one's groups, with its axes in some order."""
+    groups = groups_by_mask(mesh.sizes, devices, per_node)
+    for sizes, order in sorted(
+        (tuple(mesh.sizes[axis] for axis in order), order)
+        for order in permutations(range(len(mesh.sizes)))
+    ):
+        masks = [0]  # of this mesh's axes, for each set of the other's
+        for axis in order:
+            masks += [mask | 1 << axis for mask in masks]
+        if groups_by_mask(sizes, devices, per_node) == tuple(groups[mask] for mask in masks):
+            return sizes
+    return mesh.sizes
 
 
 def divisors(number: int, at_most: int) -> list[int]:

@@ -22,13 +22,17 @@ def storage_options(
     valid: Container[Layout],
     mesh_sizes: tuple[int, ...],
     trained: bool,
+    as_read: bool = False,
 ) -> list[Stored]:
     """Weights lie as a reader takes them, or in mesh order, or split further from either.
 
-    State may be split further still, with the gradient following the state or the weights.
+    State may be split further still, with the gradient following the state or the weights. With
+    `as_read`, as under a recipe, an axis that a reader splits them over stores them so.
     """
     dimensions = [slot.dimension for slot in plain_slots(shape)]
     plain = arrangements(shape, plain_slots(shape), mesh_sizes, uneven=True)
+    if as_read:
+        plain = tuple(each for each in plain if any(_has_splits_of(own, each) for own in read_as))
     further: dict[Layout, list[Layout]] = {}
 
     def split_further(layout: Layout) -> list[Layout]:
@@ -49,6 +53,10 @@ def storage_options(
         for state in split_further(weights) if trained else ():
             options += [Stored(weights, state, state), Stored(weights, weights, state)]
     return sorted(options, key=_preference)
+
+
+def _has_splits_of(read: Layout, stored: Layout) -> bool:
+    return all(own in (REPLICATED, other) for own, other in zip(read, stored, strict=True))
 
 
 def _preference(option: Stored) -> tuple[int, int]:

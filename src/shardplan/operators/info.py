@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar, dataclass_transform
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardplan.errors import ShardplanError
 from shardplan.hardware.cluster import Cluster, check_cluster
@@ -225,8 +226,12 @@ class OperatorInfo(metaclass=BuiltByType):
         self, strategies: Sequence[Layout], mesh_sizes: Sequence[int], *, least: bool = False
     ) -> Shard:
         """One device's part under each strategy, at the largest sizes or the `least`."""
-        widths = [element_bytes(dtype) for dtype in (*self.dtypes, *self.output_dtypes)]
         splits = [strategy.splits(len(self.rule.factors), mesh_sizes) for strategy in strategies]
+        return self.shard_by_splits(np.array(splits), least=least)
+
+    def shard_by_splits(self, splits: NDArray[np.intp], *, least: bool = False) -> Shard:
+        """The same, given how many ways each strategy splits each factor."""
+        widths = [element_bytes(dtype) for dtype in (*self.dtypes, *self.output_dtypes)]
         return Shard(self.rule, widths, splits, least)
 
     @cached_property

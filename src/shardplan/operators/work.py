@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardplan.hardware.kernels import Amount
 from shardplan.layout.layout import at_end
@@ -45,12 +46,12 @@ class Shard:
         self,
         rule: Rule,
         element_bytes: Sequence[int],
-        factor_splits: Sequence[Sequence[int]],
+        factor_splits: Sequence[Sequence[int]] | NDArray[np.intp],
         least: bool = False,
     ) -> None:
-        splits = np.array(factor_splits, dtype=float).reshape(len(factor_splits), len(rule.sizes))
-        self._sizes = list(np.ceil(np.array(at_end(rule.sizes, least=least)) / splits).T)
-        self._rule, self._ones = rule, np.ones(len(splits))
+        splits = np.reshape(factor_splits, (len(factor_splits), len(rule.sizes))).T
+        self._sizes = list(np.ceil(np.array(at_end(rule.sizes, least=least))[:, None] / splits))
+        self._rule, self._ones = rule, np.ones(len(factor_splits))
         sizes = map(self.product, rule.places)
         operands = [size * width for size, width in zip(sizes, element_bytes, strict=True)]
         self.input_bytes: list[Amount] = operands[: len(rule.inputs)]

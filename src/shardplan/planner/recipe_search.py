@@ -23,8 +23,9 @@ from shardplan.request.recipe_engine import RecipeEngine, Run
 from shardplan.result.record import PlanRecord, time_per_token
 from shardplan.search.baselines import BEST_RECIPE, Baseline, Tuner, baselines_of, recipe_of
 from shardplan.search.candidates import Candidate
+from shardplan.search.progress import SILENT, Progress
 from shardplan.search.refusal import refusal
-from shardplan.search.search import CandidateSearch, Progress, SearchResult
+from shardplan.search.search import CandidateSearch, SearchResult
 from shardplan.search.solution import Solution
 from shardplan.search.tables import Tables
 from shardplan.step.pipeline.schedule import Schedule
@@ -79,13 +80,13 @@ class RecipeSearch:
         own = with_baselines(plan, self._tables, solutions, self.runs.holds).baselines
         return structs.replace(plan, baselines=plan.baselines | {n: own[n] for n in solutions})
 
-    def quickest(self, progress: Progress = lambda done, total: None) -> SearchResult:
+    def quickest(self, progress: Progress = SILENT) -> SearchResult:
         """It raises the reason if no recipe fits."""
         if (result := self.searched(progress)).best is None:
             raise self.why_none()
         return result
 
-    def searched(self, progress: Progress = lambda done, total: None) -> SearchResult:
+    def searched(self, progress: Progress = SILENT) -> SearchResult:
         """Its bound covers every number of replicas, and every layout of the experts."""
         request, devices = self._request, self._tables.cluster.devices
         is_open = self.runs.workload.has_experts and request.constraints.ep == "auto"
@@ -140,7 +141,7 @@ class RecipeSearch:
         family: Baseline,
         dp: int | None = None,
         known: Solution | None = None,
-        progress: Progress = lambda done, total: None,
+        progress: Progress = SILENT,
     ) -> SearchResult:
         """A family's quickest recipe that the engine holds."""
         while True:

@@ -27,6 +27,7 @@ from shardplan.request.request import (
 )
 from shardplan.result.record import OPTIMAL_GAP, PlanRecord
 from shardplan.result.restore import mesh_of
+from shardplan.search.progress import Progress
 from shardplan.search.tables import Tables
 from shardplan.search.warm_start import WarmStart, without_limits
 
@@ -51,7 +52,7 @@ def replan(
     progress: Callable[[int, int], None] | None,
 ) -> Solved:
     """`Plan.replan`."""
-    started, report = time.monotonic(), checked_progress(progress)
+    started, report = time.monotonic(), Progress(checked_progress(progress))
     request = changed_request(plan, changes)
     cluster = changes.cluster or plan._context.cluster
     warn_of_a_new_what_if(plan, request.memory_limit_bytes, cluster)

@@ -129,7 +129,7 @@ def _reading_seconds(solution: Solution, readout: Readout) -> float:
     uses = Counter((kind, at) for stage in readout.stages for *_, kind, at in stage.operators())
     total = 0.0
     for (kind, at), count in uses.items():
-        operator, own = step.kinds.operators[kind], options.operators[kind]
+        operator, own = step.kinds.operators[kind], options.operators[kind].shards
         if not operator.info.caches:
             seconds = work_seconds(operator, own.shard, device, step.profile) * own.turns
             total += count * float(seconds[at])

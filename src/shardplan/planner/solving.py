@@ -1,6 +1,5 @@
 """From a request's tables to its plan: the baselines, the search, and what its target costs."""
 
-from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,23 +7,19 @@ from typing import NamedTuple
 from msgspec import structs
 
 from shardplan.errors import warn
-from shardplan.planner.outcome import make_plan, with_baselines, with_bound
+from shardplan.planner.free_plan import free_plan
+from shardplan.planner.outcome import with_bound
 from shardplan.planner.preparation import tables_for
 from shardplan.planner.recipe_search import RecipeSearch
 from shardplan.planner.variants import best_variant
 from shardplan.request.recipe_engine import RecipeEngine
 from shardplan.result.fallbacks import describe_fallbacks
 from shardplan.result.record import PlanRecord
-from shardplan.search.baselines import Tuner
-from shardplan.search.candidate_bounds import ProvenBounds
-from shardplan.search.search import Progress, free_search
-from shardplan.search.solution import Solution
+from shardplan.search.progress import Progress
+from shardplan.search.search import free_search
 from shardplan.search.tables import Tables
 from shardplan.search.warm_start import WarmStart
-from shardplan.sizes import Dynamic, multiple
 from shardplan.units import NS_PER_SECOND
-
-FREE = "free"  # the free search's name in a warm start
 
 
 class Solved(NamedTuple):
@@ -47,7 +42,7 @@ def solved(
         for other in variant.at_other_stages():
             plan = _with_baselines_of(other, plan, deadline)
     else:
-        plan = _free_plan(tables, deadline, progress, proven)
+        plan = free_plan(tables, deadline, progress, proven)
     plan = with_bound(plan, variant.bound_ns)
     if plan.fallbacks:
         warn(describe_fallbacks(plan))
@@ -67,26 +62,6 @@ def _with_baselines_of(variant: Tables, plan: PlanRecord, deadline: float) -> Pl
     return structs.replace(plan, stopped_early=True)
 
 
-def _free_plan(
-    tables: Tables, deadline: float, progress: Progress, proven: dict[Hashable, ProvenBounds]
-) -> PlanRecord:
-    """The baselines go first, since a good plan in hand rules most candidates out."""
-    search = free_search(tables, deadline, proven.get(FREE))
-    baselines: dict[str, Solution] = {}
-    try:
-        for name, solution in Tuner(tables, deadline, proven).baselines():
-            search.offer(solution)
-            baselines[name] = solution
-        result = search.run(progress)
-    except KeyboardInterrupt:
-        if search.best is None:
-            raise
-        result = search.result()
-    proven[FREE] = result.proven
-    _warn_of_an_unsplit_batch(tables)
-    return with_baselines(make_plan(result, tables), tables, baselines)
-
-
 def _seconds_without_target(tables: Tables, deadline: float) -> float | None:
     """The step time of the same request with no target. None if that search was cut short.
 
@@ -99,18 +74,7 @@ def _seconds_without_target(tables: Tables, deadline: float) -> float | None:
         free = replace(free, framework=request.profile, compile=request.fuses_operators)
     with suppress(KeyboardInterrupt):
         search = free_search(tables_for(tables.step.graph, tables.cluster, free), deadline)
-        result = search.run(closes_gap=not is_recipe, bounds_all=False)
+        result = search.run(closes_gap=not is_recipe)
         if result.finished and result.best:
             return result.best.step_ns / NS_PER_SECOND
     return None
-
-
-def _warn_of_an_unsplit_batch(tables: Tables) -> None:
-    graph, devices = tables.step.graph, tables.cluster.devices
-    first = next((t for t in graph.tensors.values() if t.shape and not t.parameter), None)
-    batch = first.shape[0] if first and devices > 1 else 1
-    if isinstance(batch, Dynamic) and multiple(batch) == 1 and not tables.step.request.allow_uneven:
-        warn(
-            f"dimension {batch} may be any number, so it is never split; declare what it is a"
-            f" multiple of, such as {devices}, or allow uneven splits"
-        )

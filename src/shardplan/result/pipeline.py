@@ -100,7 +100,7 @@ class Pipeline:
         sent, received = (side.choices[placed.copies["source"]] for side in sides)
         total_ns = boundary_ns(tensor, costs, "sent")[sent]
         total_ns = total_ns + boundary_ns(tensor, costs, "received")[received]
-        layout = tensor.resting[int(total_ns.argmin())]
+        layout = tensor.values.layouts[tensor.crossing[total_ns.argmin()]]
         source = sides[0 if is_sender else 1].source(name)
         made, finished, between = tensor.values.numbers([source, source.finished(), layout])
         if is_sender:

@@ -71,7 +71,8 @@ class StageReadout:
 
     def input_bytes(self, kind: int, choice: int, position: int) -> float:
         """A device's part of one input of an operator, for one micro-batch."""
-        return float(np.asarray(self._options.operators[kind].shard.input_bytes[position])[choice])
+        shard = self._options.operators[kind].shards.shard
+        return float(np.asarray(shard.input_bytes[position])[choice])
 
     @cached_property
     def tensors(self) -> list[str]:
@@ -191,7 +192,7 @@ class StageReadout:
                 count *= step.forward_passes if kind == "forward" else 1
                 yield from ((run, count) for run in _runs(_PHASES[kind], name, moves[kind]))
             block = step.nodes.recomputed_with(placed, placed_edge) if edge.reruns else 0
-            if self.is_in(self._options.tensors[placed.kind].modes_that_repeat(edge), block):
+            if self.is_in(step.modes_that_repeat(step.kind_of(name), edge), block):
                 again = _runs("backward", name, moves["forward"])
                 yield from ((run, self._micro_batches) for run in again)
 
@@ -201,7 +202,8 @@ class StageReadout:
             each = whole_matrix_gather(self._options, self._options.tensors[placed.kind])
             if each.runs[at := self.choices[placed.copies["source"]]]:
                 size, ns = int(each.buffer_bytes[at]), int(each.ns[at])
-                yield Collective("update", name, each.kind, each.axes[at], size, ns), 1
+                axes = self._options.collective_costs.axes_of(int(each.axes[at]))
+                yield Collective("update", name, each.kind, axes, size, ns), 1
 
     def _exchanges(
         self, name: str, block: int, kind: int, at: int
@@ -210,7 +212,8 @@ class StageReadout:
         for each in self._pricing.operators[kind].exchanges:
             if count := int(each.runs[at]) * self._micro_batches:
                 size, ns = int(each.buffer_bytes[at]), int(each.ns[at])
-                run = Collective("backward", name, each.kind, each.axes[at], size, ns)
+                axes = self._options.collective_costs.axes_of(int(each.axes[at]))
+                run = Collective("backward", name, each.kind, axes, size, ns)
                 if not each.backward:
                     yield run._replace(phase="forward"), count
                 if each.backward or self.is_in(self._step.kinds.operators[kind].reruns, block):
@@ -230,7 +233,7 @@ class StageReadout:
             yield Collective("backward", name, "all_reduce", (), int(size), int(ns)), 1
             return
         cheapest = boundary_ns(tensor, collective_costs, side)[choice].argmin()
-        between = int(tensor.values.numbers(tensor.resting)[cheapest])
+        between = int(tensor.crossing[cheapest])
         size = tensor.values.shard_bytes[between]
         ns = collective_costs.between_stages("permute", size)
         crossing = Collective("forward", name, "permute", (), int(size), int(ns))

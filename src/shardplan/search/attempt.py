@@ -1,16 +1,18 @@
 """One candidate under one mask, while the search works on it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardplan.cost.masks import Mask, Masked
 from shardplan.search.candidate_solver import CandidateSolver
 from shardplan.search.candidates import Candidate
 from shardplan.search.layer_bounds import LayerBounds, PriceHint
-from shardplan.search.scope import Scope
+from shardplan.search.scope import Known, Scope
+from shardplan.step.pipeline.schedule import Schedule
 
-# A bound under this share of a time leaves real hope of beating that time.
-WELL_UNDER = 0.93
+# A schedule whose bound is within this factor of the lowest may well be the best.
+_NEAR = 1.075
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,23 +27,27 @@ class Attempt:
 
     @classmethod
     def of(
-        cls, scope: Scope, candidate: Candidate, mask: Mask, hint: PriceHint
+        cls,
+        scope: Scope,
+        candidate: Candidate,
+        mask: Mask,
+        hint: PriceHint,
+        schedules: Mapping[Schedule, Known],
     ) -> "Attempt | None":
         """This prices the candidate's mesh. None if it has no plan under the mask."""
-        stages, schedules = scope.tables.stages, scope.schedules(candidate)
-        allowed = [
-            schedule
-            for schedule in schedules
-            if any(scope.allows(candidate, m, schedule) for m in mask.completions(candidate.mesh))
-        ]
+        stages, masks = scope.tables.stages, list(mask.completions(candidate.mesh))
+        allowed = [s for s in schedules if any(scope.allows(candidate, m, s) for m in masks)]
         if not allowed or (masked := scope.tables.masked(candidate, mask)) is None:
             return None
         layer_bounds, has_rivals = None, len(scope.candidates) > 1
         layers_repeat = 2 * len(set(stages.block_kinds)) <= stages.count
         if candidate.stages > 1 or scope.varies_schedule or (layers_repeat and has_rivals):
-            passes = max(schedule.passes for schedule in schedules)
+            passes = max(schedule.passes for schedule in allowed)
             layer_bounds = LayerBounds(masked, stages, passes, scope.effort.limit_bytes, hint)
-        solvers = [CandidateSolver(masked, stages, s, layer_bounds, scope.effort) for s in allowed]
+        solvers = [
+            CandidateSolver(masked, stages, each, layer_bounds, scope.effort, schedules[each])
+            for each in allowed
+        ]
         return cls(scope, candidate, masked, layer_bounds, solvers)
 
     @property
@@ -56,7 +62,7 @@ class Attempt:
     def tighten(self, cutoff_ns: float) -> None:
         """Raise the bounds of the schedules that may be its best, without solving any."""
         for solver in self.best_first():
-            if solver.bound_ns < self.bound_ns / WELL_UNDER:
+            if solver.bound_ns < self.bound_ns * _NEAR:
                 solver.tighten(cutoff_ns)
 
     def bound_at_any_memory(self, candidate: Candidate) -> float:

@@ -18,17 +18,15 @@ import numpy as np
 
 from shardplan.cost.masks import Masked
 from shardplan.search.layer_bounds import LayerBounds
-from shardplan.search.scope import Effort
+from shardplan.search.scope import NOTHING_KNOWN, Effort, Known
 from shardplan.search.solution import Solution
 from shardplan.solver.exact.least_memory import least_memory
 from shardplan.solver.problem import Point, Problem, Table
 from shardplan.solver.search import Search
-from shardplan.step.pipeline.cuts import best_cuts, even_stages, loaded
+from shardplan.step.pipeline.cuts import best_cuts, even_stages, loaded, moves_cuts
 from shardplan.step.pipeline.schedule import Schedule
 from shardplan.step.pipeline.stages import Chunks, Stages
 
-# Past this many blocks, only even cuts are tried.
-MAX_BLOCKS_TO_CUT = 512
 _MAX_TIGHTENINGS = 4
 # A stage that has no plan is priced again once its cutoff has risen by this factor.
 _HIGHER_CUTOFF = 1.001
@@ -56,18 +54,16 @@ class CandidateSolver:
         schedule: Schedule,
         layer_bounds: LayerBounds | None,
         effort: Effort,
+        known: Known = NOTHING_KNOWN,
     ) -> None:
         self._masked, self._stages, self._schedule = masked, stages, schedule
         self._layer_bounds, self._effort = layer_bounds, effort
         self.best: Solution | None = None
-        self.bound_ns: float = 0
+        self.bound_ns, self._known_stages_ns = known
         # By the stage's signature, and then by the micro-batches in flight.
         self._solves: dict[Hashable, dict[float, _StageSolve]] = {}
         self._in_flight = [schedule.in_flight(stage) for stage in range(schedule.stages)]
-        is_1f1b = schedule.stages > 1 and schedule.name == "1f1b"
-        self._moves_cuts = (
-            is_1f1b and not masked.mask.is_recipe and stages.count <= MAX_BLOCKS_TO_CUT
-        )
+        self._moves_cuts = not masked.mask.is_recipe and moves_cuts(stages, schedule)
         self._even = even_stages(stages, schedule)
         self._cuts = self._even.cuts
         self._stage_bounds: list[float] = []  # of the present cuts
@@ -238,19 +234,20 @@ class CandidateSolver:
         alike = self._solves.get(self._stages.signature(chunks), {}).items() if self._solves else ()
         solved = [solve.search.bound for in_flight, solve in alike if in_flight <= needed]
         if self._layer_bounds is None and not solved:
-            return self._problem(stage, chunks).least_cost()
+            return max(quick_ns, self._problem(stage, chunks).least_cost())
         return max([quick_ns, *solved])
 
     def _quick_bounds(self) -> list[float]:
         """Those of the even cuts' stages."""
+        known_ns = self._known_stages_ns or [0.0] * self._schedule.stages
         if self._layer_bounds is None:
-            return [0.0] * self._schedule.stages
+            return known_ns
         even, passes = self._even, self._schedule.passes
         bounds = self._layer_bounds.bounds(even.counts, even.in_flight, passes, every=True)
         if self._schedule.stages > 1 and bounds.max() < math.inf:
             received_ns, sent_ns = self._boundary_ns
             bounds += (received_ns[even.starts] + sent_ns[even.stops]).sum(axis=1)
-        return list(bounds.tolist())
+        return list(np.maximum(bounds, known_ns).tolist())
 
     def _bounds_of_runs(self) -> Table:
         """For every possible stage: by its number, its first block, and its blocks less one."""

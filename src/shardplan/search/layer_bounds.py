@@ -67,9 +67,9 @@ class _Blocks:
         self.kinds = stages.running_counts.shape[1]
         self.columns = [_COLUMNS.get(memory_kind(key), _RESIDENT) for key in self.stage.use_keys]
 
-    @property
+    @cached_property
     def problem(self) -> Problem:
-        return self._masked.problem(self.stage, self._passes, 1, math.inf)
+        return self._masked.problem(self.stage, self._passes, 1, math.inf).in_single_precision()
 
     def memory(self, choices: Indices | None) -> Table:
         """By kind of block and column. With no choices, every table is at its least."""
@@ -100,11 +100,13 @@ class _AtPrice:
         problem = blocks.problem
         if in_flight != 1:
             pairs = zip(problem.uses, blocks.columns, strict=True)
-            uses = [table * in_flight if at == _ACTIVATIONS else table for table, at in pairs]
+            uses = [
+                table * float(in_flight) if at == _ACTIVATIONS else table for table, at in pairs
+            ]
             problem = replace(problem, uses=uses)
         if price is None:
             problem, price = problem.without_costs(), 1.0
-        self._relaxation: Relaxation | None = Relaxation(problem, {_THE_ONE_MOMENT: price})
+        self._relaxation: Relaxation | None = Relaxation(problem, {_THE_ONE_MOMENT: float(price)})
         minima = self._relaxation.values_of_parts(blocks.kind_of_node, blocks.kinds)
         self.minima = np.minimum(minima, _NEVER)
 
@@ -218,7 +220,8 @@ class LayerBounds:
             bound_ns = float(counts @ priced.minima) - price * self._limit
             if bound_ns > best_ns:
                 best_ns, self._hint.share = bound_ns, price * self._limit / free_ns
-            if bound_ns >= enough_ns:
+            if bound_ns >= enough_ns:  # it goes on from here if more is asked for later
+                self._tightened.discard((counts.tobytes(), in_flight))
                 return
             if (totals := priced.totals(counts, in_flight)).bytes <= self._limit:
                 fitting = totals

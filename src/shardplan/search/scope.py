@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from shardplan.cost.masks import Mask
 from shardplan.request.constraints import Constraints
@@ -13,6 +14,16 @@ from shardplan.search.tables import Tables
 from shardplan.solver.exact.relaxation import Prices
 from shardplan.step.pipeline.schedule import Schedule
 from shardplan.step.pipeline.stages import Stage
+
+
+class Known(NamedTuple):
+    """Bounds under one schedule: on the step, and on each stage's cost if the cuts are even."""
+
+    step_ns: float
+    stages_ns: list[float] | None = None
+
+
+NOTHING_KNOWN = Known(0)
 
 
 @dataclass(frozen=True)
@@ -64,8 +75,13 @@ class Scope:
 
     def schedules(self, candidate: Candidate) -> list[Schedule]:
         """They differ in their name, or their number of virtual stages."""
-        stages, micro_batches = candidate.stages, candidate.micro_batches
-        return self.tables.space.schedules(self.constraints, stages, micro_batches)
+        if (key := (candidate.stages, candidate.micro_batches)) not in self._schedules:
+            self._schedules[key] = self.tables.space.schedules(self.constraints, *key)
+        return self._schedules[key]
+
+    @cached_property
+    def _schedules(self) -> dict[tuple[int, int], list[Schedule]]:
+        return {}
 
     def least_passes(self, candidate: Candidate) -> float:
         """How many micro-batches long a step is, under the schedule with the smallest bubble."""

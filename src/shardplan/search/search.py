@@ -3,10 +3,13 @@
 Every candidate starts with a bound that costs almost nothing. It is *ruled out* as soon as the best
 plan so far is within the gap of its bound. Until then it gets more and more work:
 
-1. Its mesh is priced, and one layer of each kind gives a quick bound (`layer_bounds.py`).
-2. It *waits*, unless that bound is promising, since a better plan may yet rule it out.
-3. It is *open*: its stages are solved with a price on memory, which gives plans and a tight bound.
-4. If doubt remains at the end, the solver branches, and then closes the gap with CP-SAT.
+1. It gets a coarse bound, together with all that have its stages and micro-batches.
+2. Its mesh is priced, and one layer of each kind gives a closer bound (`layer_bounds.py`).
+3. It *waits* while another's bound is lower, since a better plan may yet rule it out.
+4. It is *open*: its stages are solved with a price on memory, which gives plans and a tight bound.
+5. If doubt remains at the end, the solver branches, and then closes the gap with CP-SAT.
+
+The work always goes to the candidate with the lowest bound, so most never get past the first step.
 
 The least bound of all candidates, tried or not, is the search's bound. So the answer is true at
 every instant, and an interrupted search still has one.
@@ -15,20 +18,19 @@ every instant, and an interrupted search still has one.
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
 from shardplan.cost.masks import Mask, mask_of
 from shardplan.request.recipe import SPLIT_BACKWARD
-from shardplan.search.attempt import WELL_UNDER, Attempt
-from shardplan.search.bulk_bounds import bounds_by_mesh
+from shardplan.search.attempt import Attempt
 from shardplan.search.candidate_bounds import CandidateBounds, ProvenBounds
-from shardplan.search.candidate_order import FineCandidates, coarse_candidates
+from shardplan.search.candidate_queue import CandidateQueue
 from shardplan.search.candidate_solver import CandidateSolver
 from shardplan.search.candidates import Candidate
 from shardplan.search.layer_bounds import PriceHint
 from shardplan.search.minimum_memory import MinimumMemory, minimum_memory
+from shardplan.search.progress import SILENT, Progress
 from shardplan.search.refusal import refusal
 from shardplan.search.scope import Effort, Scope
 from shardplan.search.solution import Solution
@@ -38,11 +40,11 @@ from shardplan.search.tables import Tables
 _NEAR_TIE = 0.001
 # Multiples of the solver's usual work. Only a request with a time limit goes past the first.
 _EFFORTS = (1, 4, 16, 64, 256)
-_MAX_WAITING = 16
-# Bounding more candidates than this takes many minutes and gigabytes, so it needs a time limit.
-_MAX_CANDIDATES_TO_BOUND = 2_000
-
-Progress = Callable[[int, int], None]
+_MAX_WAITING = 6
+# A plan is seldom further than this share above the bound from its layers.
+_LIKELY_GAP = 0.02
+# How many candidates are bounded side by side. It is the same on any number of cores.
+_LEAST_WAVE, _MOST_WAVE = 4, 8
 
 
 @dataclass(frozen=True)
@@ -64,43 +66,42 @@ class CandidateSearch:
     """`earlier` is from a search that had all of this one's options."""
 
     def __init__(self, scope: Scope, earlier: ProvenBounds | None = None) -> None:
-        self._scope, self._effort = scope, scope.effort
+        self.scope, self._effort = scope, scope.effort
         self._bounds = CandidateBounds(scope, earlier or ProvenBounds())
         self._hint = PriceHint()
         self._waiting: list[Attempt] = []
         self._open: list[Attempt] = []
         self._minimum_memory = MinimumMemory()
-        self._finished = False
+        self._finished, self._progress = False, SILENT
         self._too_large_for_host: Solution | None = None
         self.best: Solution | None = None
 
     def offer(self, solution: Solution | None) -> None:
         """Start from a plan that is known from elsewhere, if it fits and is the best so far."""
-        if solution and self._scope.admits(solution):
+        if solution and self.scope.admits(solution):
             self.best = solution if solution.step_ns < self._best_ns else self.best
 
-    def run(
-        self,
-        progress: Progress = lambda done, total: None,
-        *,
-        closes_gap: bool = True,
-        bounds_all: bool = True,
-    ) -> SearchResult:
-        """Try the candidates, then work where doubt remains. `progress` gets (done, total).
+    def prefer(self, solution: Solution) -> None:
+        """End with a simpler plan from elsewhere, if it is as quick or nearly so."""
+        is_near_tie = solution.step_ns <= self._best_ns * (1 + _NEAR_TIE)
+        is_proven = self._effort.rules_out(self.result().bound_ns, solution.step_ns)
+        is_wanted = solution.step_ns <= self._best_ns or (is_near_tie and is_proven)
+        if is_wanted and self.scope.admits(solution):
+            self.best = solution
 
-        Unless it `bounds_all`, it may leave many unpromising candidates with their loose bounds.
-        """
-        first = self._bounds.earlier.best
-        if first and first in self._bounds.quick and not self._is_out_of_time():
-            self._try(first)
-            self._solve_waiting()
-        for done, candidate in enumerate(self._candidates_in_order(bounds_all)):
+    def run(self, progress: Progress = SILENT, *, closes_gap: bool = True) -> SearchResult:
+        """Try the candidates, then work where doubt remains."""
+        self._progress, queue = progress, CandidateQueue(self._bounds.quick, self._is_left_out)
+        reported, total = 0, len(self._bounds.quick)
+        while (candidate := queue.first()) is not None:
             if self._is_out_of_time():
                 return self.result()
-            progress(done, len(self._scope.candidates))
-            self._try(candidate)
+            done = min(self._bounds.count_bounded, total - 1)
+            progress.count(range(reported, reported := max(reported, done + 1)), total)
+            self._show()
+            self._work_on_first(candidate, queue)
         self._branch()
-        if not self._scope.mask.is_recipe:  # a baseline needs no proof
+        if not self.scope.mask.is_recipe:  # a baseline needs no proof
             if self._best_ns == math.inf:
                 self._look_for_minimum_memory()
             if closes_gap or self._best_ns == math.inf:
@@ -127,7 +128,13 @@ class CandidateSearch:
 
     @property
     def _best_ns(self) -> float:
-        return self.best.step_ns if self.best else self._scope.rival_ns
+        return self.best.step_ns if self.best else self.scope.rival_ns
+
+    @property
+    def _likely_ns(self) -> float:
+        """What the best plan will take, if the lowest bound that is still to be solved is close."""
+        lowest_ns = min(map(self._bounds.quick.__getitem__, self._bounds.hopeful), default=math.inf)
+        return min(self._best_ns, lowest_ns * (1 + _LIKELY_GAP))
 
     def _is_ruled_out(self, bound_ns: float) -> bool:
         return self._effort.rules_out(bound_ns, self._best_ns)
@@ -140,49 +147,46 @@ class CandidateSearch:
         """A time limit never stops a search that has no plan yet."""
         return self._best_ns < math.inf and time.monotonic() >= self._effort.deadline
 
-    def _candidates_in_order(self, bounds_all: bool) -> Iterator[Candidate]:
-        """The caller tries each before it asks for the next."""
-        yield from coarse_candidates(self._scope)
-        self._solve_waiting()
-        proven = self._bounds.proven([*self._waiting, *self._open])
-        fine = FineCandidates(self._scope, self._bounds, proven)
-        fine.favour(self.best)
-        for candidate in fine:
-            yield candidate
-            fine.favour(self.best)
-        if not self._scope.mask.is_recipe:
-            self._branch()  # a better plan may rule some of the rest out
-            rest = list(filter(self._is_left_out, fine.passed_over))
-            is_small = len(self._scope.candidates) <= _MAX_CANDIDATES_TO_BOUND
-            has_time_limit = self._effort.deadline < math.inf
-            if fine.can_afford(len(rest)) or (has_time_limit and not self.best):
-                yield from rest
-            elif bounds_all and self.best and (is_small or has_time_limit):
-                self._bound_in_bulk(rest)
-                yield from sorted(rest, key=self._bounds.quick.__getitem__)
+    def _show(self) -> None:
+        self._progress.show(self._best_ns, lambda: self.result().bound_ns)
 
-    def _bound_in_bulk(self, candidates: list[Candidate]) -> None:
-        if self._is_out_of_time():
-            return
-        with closing(bounds_by_mesh(self._scope, self._bounds, candidates, self._best_ns)) as every:
-            for bounds in every:
-                for candidate, bound_ns in bounds.items():
-                    self._bounds.raise_to(candidate, bound_ns)
-                if self._is_out_of_time():
-                    return
+    def _work_on_first(self, candidate: Candidate, queue: CandidateQueue) -> None:
+        """Take the next step with the candidate whose bound is the lowest, or one that waits."""
+        bounds = self._bounds
+        near_ns = bounds.quick[candidate] * (1 + self._effort.gap)
+        if any(attempt.bound_ns <= near_ns for attempt in self._waiting):
+            self._solve_waiting(len(self._waiting) - 1)
+        elif bounds.lacks_coarse_bound(candidate):
+            alike = queue.with_schedule_of(candidate)
+            bounds.add_coarse_bounds(list(filter(bounds.lacks_coarse_bound, alike)))
+        elif len(wave := self._wave_from(candidate, queue)) >= _LEAST_WAVE:
+            bounds.add_layer_bounds(wave, self._hint, self._best_ns, self._likely_ns)
+        else:
+            queue.drop_first()
+            self._try(candidate)
+
+    def _wave_from(self, first: Candidate, queue: CandidateQueue) -> list[Candidate]:
+        """The next few that are worth a core each.
+
+        The first with so many axes goes alone, since its plan often rules out all the others. So
+        do all under a time limit, when plans matter more than bounds.
+        """
+        is_first = all(len(each.mesh.sizes) < len(first.mesh.sizes) for each in self._bounds.tried)
+        if is_first or self._effort.deadline < math.inf or not self._bounds.awaits_wave(first):
+            return []
+        return list(filter(self._bounds.awaits_wave, queue.in_order()))[:_MOST_WAVE]
 
     def _try(self, candidate: Candidate) -> None:
         """Price it and bound it. If that doesn't rule it out, solve it or let it wait."""
-        if not self._is_left_out(candidate):
-            return
-        if (attempt := self._bounds.attempted(candidate, self._hint, self._best_ns)) is None:
+        if (
+            attempt := self._bounds.attempted(candidate, self._hint, self._best_ns, self._likely_ns)
+        ) is None:
             return
         attempt.masked.forget()
         if not self._is_ruled_out(attempt.bound_ns):
             self._waiting.append(attempt)
-            if attempt.layer_bounds is None or attempt.bound_ns < WELL_UNDER * self._best_ns:
-                self._solve(attempt)
-            self._solve_waiting(_MAX_WAITING)
+            is_urgent = self._best_ns == math.inf and self._effort.deadline < math.inf
+            self._solve_waiting(0 if is_urgent else _MAX_WAITING)
 
     def _solve_waiting(self, most: int = 0) -> None:
         """Lowest bound first, until only `most` wait."""
@@ -191,6 +195,7 @@ class CandidateSearch:
 
     def _solve(self, attempt: Attempt) -> None:
         """Open an attempt that waits. If its recipe has an open flag, each value replaces it."""
+        self._bounds.hopeful.discard(attempt.candidate)
         if rows := attempt.masked.mask.refinements(attempt.candidate.mesh):
             for row in rows:
                 self._bounds.settle(attempt.candidate, self._refine(attempt, row))
@@ -209,7 +214,7 @@ class CandidateSearch:
         for mask in row:
             if self._is_ruled_out(attempt.bound_ns):
                 return attempt.bound_ns
-            finer = Attempt.of(self._scope, attempt.candidate, mask, self._hint)
+            finer = self._bounds.attempt(attempt.candidate, mask, self._hint, self._best_ns)
             if finer is None or finer.bound_ns == math.inf:
                 continue
             self._waiting.append(finer)
@@ -247,18 +252,19 @@ class CandidateSearch:
             if solver.best and self._is_better(solver.best, solver.bound_ns):
                 self._take(solver)
         self._retire()
+        self._show()
 
     def _take(self, solver: CandidateSolver) -> None:
         """The solver doesn't see main memory, so its bound also holds under that second limit.
 
         If its plan is past that limit, the plan is dropped, and a recipe has no other.
         """
-        if solver.best and self._scope.admits(solver.best):
+        if solver.best and self.scope.admits(solver.best):
             self.best = solver.best
             return
         known = filter(None, (self._too_large_for_host, solver.best))
-        self._too_large_for_host = min(known, key=self._scope.tables.host_bytes)
-        if self._scope.mask.is_recipe:
+        self._too_large_for_host = min(known, key=self.scope.tables.host_bytes)
+        if self.scope.mask.is_recipe:
             solver.bound_ns = math.inf
 
     def _is_better(self, solution: Solution, its_bound_ns: float) -> bool:
@@ -283,7 +289,7 @@ class CandidateSearch:
     def _look_for_minimum_memory(self) -> None:
         """The plan that takes the least memory may fit after all."""
         tried = [*self._bounds.earlier.entries, *self._bounds.tried]
-        self._minimum_memory = minimum_memory(self._scope, tried)
+        self._minimum_memory = minimum_memory(self.scope, tried)
         self.offer(self._minimum_memory.solution)
 
 

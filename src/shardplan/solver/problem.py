@@ -115,6 +115,7 @@ class Problem:
     costs: Sequence[Table]
     uses: Sequence[Table]
     limit: float
+    is_single: bool = False  # its tables are rounded to single precision
 
     def cost_terms(self) -> Iterator[tuple[Sites, Table]]:
         """Each cost table with its places."""
@@ -164,6 +165,11 @@ class Problem:
         first = np.cumsum([0, *map(len, kept)])[self.structure.kinds]
         return replace(point, choices=np.concatenate(kept)[first + point.choices])
 
+    def in_single_precision(self) -> "Problem":
+        """Twice as quick to bound, but no longer exact."""
+        costs, uses = ([t.astype(np.float32) for t in own] for own in (self.costs, self.uses))
+        return replace(self, costs=costs, uses=uses, is_single=True)  # type: ignore[arg-type]
+
     def without_costs(self) -> "Problem":
         """The same problem, with every entry that is not forbidden made free."""
-        return replace(self, costs=[np.where(np.isinf(table), np.inf, 0.0) for table in self.costs])
+        return replace(self, costs=[np.where(np.isinf(table), table, 0) for table in self.costs])

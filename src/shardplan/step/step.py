@@ -15,6 +15,7 @@ from functools import cached_property
 
 from shardplan.graph.graph import Graph
 from shardplan.graph.layers import Block, blocks
+from shardplan.graph.recomputation import Modes
 from shardplan.graph.slots import SlotMap
 from shardplan.graph.usage import fused_tensors, with_gradients
 from shardplan.hardware.collectives import Routing
@@ -27,7 +28,7 @@ from shardplan.request.precision import Storage
 from shardplan.request.profiles import Profile
 from shardplan.request.request import Request
 from shardplan.step.classify import Classifier, with_callers
-from shardplan.step.kinds import Kinds, TensorKind
+from shardplan.step.kinds import Edge, Kinds, RedistributionKind, TensorKind
 from shardplan.step.lifetimes import Clock
 from shardplan.step.nodes import Nodes
 from shardplan.step.places import PlaceFinder, Places
@@ -99,6 +100,21 @@ class Step:
     def forward_passes(self) -> int:
         """For each micro-batch, without recomputation. DPO's reference model has one too."""
         return 2 if self.request.objective == "dpo" else 1
+
+    @property
+    def reduces_once(self) -> bool:
+        """Whether several micro-batches' gradients are added up before they are reduced."""
+        return self.micro_batches > 1 and "reduce" in self.engine.once_a_step
+
+    def redistributions(self, tensor: TensorKind, edge: Edge) -> tuple[RedistributionKind, ...]:
+        """Those that run along one of a tensor's edges."""
+        kinds = () if tensor.stays else edge.redistributions
+        return (*kinds, "reduce") if self.reduces_once and "update" in kinds else kinds
+
+    def modes_that_repeat(self, tensor: TensorKind, edge: Edge) -> Modes:
+        """Those in which recomputation runs an edge's forward redistribution once more."""
+        is_gathered_anyway = tensor.storage and "again" in edge.redistributions
+        return 0 if is_gathered_anyway and self.engine.shares_gathers else edge.reruns
 
     @property
     def storages(self) -> dict[str, Storage]:

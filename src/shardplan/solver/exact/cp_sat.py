@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 from ortools.sat.python import cp_model
 
-from shardplan.solver.exact.minplus import spread
 from shardplan.solver.exact.relaxation import Relaxation
+from shardplan.solver.minplus import spread
 from shardplan.solver.problem import Indices, Point, Table
 
 _MAX_ROW_ROUNDS = 30

@@ -10,10 +10,11 @@ from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from shardplan.solver.exact.minplus import minimum_of_sum, spread, sum_in_slabs
 from shardplan.solver.exact.ordering import elimination_order
 from shardplan.solver.exact.program import Given, Part, Row, program
+from shardplan.solver.minplus import minimum_of_sum, spread, sum_in_slabs
 from shardplan.solver.problem import Indices, Problem, Table
 
 # Cost per unit of memory, for each row that has a price.
@@ -24,6 +25,7 @@ _MAX_JOINT_ENTRIES = 2 * 10**7
 _MAX_WIDTH = 6
 # Priced sums are not whole numbers. This share of a sum covers its rounding error.
 _ROUNDING = 1e-11
+_SINGLE_ROUNDING = 1e-5  # the same for tables in single precision, which only bounds can use
 
 
 def _width(problem: Problem) -> int:
@@ -38,6 +40,7 @@ class Relaxation:
 
     def __init__(self, problem: Problem, prices: Prices) -> None:
         self.problem = problem
+        self._dtype: DTypeLike = np.float32 if problem.is_single else np.float64
         self.prices = {row: price for row, price in sorted(prices.items()) if price > 0}
         self.program = program(problem.structure, _width(problem), tuple(self.prices))
         self._values = [self._given(given) for given in self.program.givens]
@@ -47,7 +50,10 @@ class Relaxation:
                 self._values.append(minimum_of_sum(self._operands(part)))
                 if part.joints.shape[1] == 1:
                     total += float(self._values[-1]) * len(part.joints)
-        self.rounding = _ROUNDING * total if self.prices and total < math.inf else 0.0
+        self._error = _ROUNDING if self.prices else 0.0
+        if problem.is_single:
+            self._error = _SINGLE_ROUNDING
+        self.rounding = self._error * total if total < math.inf else 0.0
         self.value = total - self.rounding
 
     @property
@@ -61,10 +67,10 @@ class Relaxation:
         for part in (part for step in self.program.steps for part in step):
             if part.joints.shape[1] == 1:
                 np.add.at(totals, part_of_node[part.joints[:, 0]], self._values[part.result])
-        return totals * (1 - _ROUNDING) if self.prices else totals
+        return totals * (1 - self._error)
 
     def _given(self, given: Given) -> Table:
-        total = np.zeros([self.problem.sizes[kind] for kind in given.kinds])
+        total: Table = np.zeros([self.problem.sizes[kind] for kind in given.kinds], self._dtype)
         for table, axes, weights in given.terms:
             if weights is None:
                 total += spread(self.problem.costs[table], axes, total.ndim)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardplan.solver.local.packed import Graph, Packed, compiled
+from shardplan.solver.compiling import compiled
+from shardplan.solver.local.packed import Graph, Packed
 from shardplan.solver.problem import Indices, Table
 
 _ARENA_ENTRIES = 2**24

@@ -7,7 +7,8 @@ is its cost plus its messages: the lower it is, the likelier the option is in a 
 
 import numpy as np
 
-from shardplan.solver.local.packed import Graph, Packed, compiled
+from shardplan.solver.compiling import compiled
+from shardplan.solver.local.packed import Graph, Packed
 from shardplan.solver.problem import Indices, Table
 
 # This share of the sizes of all that is added covers the rounding of the sum.

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from shardplan.solver.local.packed import Graph, Memory, compiled
+from shardplan.solver.compiling import compiled
+from shardplan.solver.local.packed import Graph, Memory
 from shardplan.solver.problem import Indices, Table
 
 

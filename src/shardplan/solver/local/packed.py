@@ -1,36 +1,17 @@
 """A pairwise problem in flat arrays, as the compiled loops read it."""
 
-from collections.abc import Callable, Iterable
-from functools import cache
-from typing import NamedTuple, TypeVar, cast
+from collections.abc import Iterable
+from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from shardplan.solver.compiling import compiled
 from shardplan.solver.exact.ordering import elimination_order
 from shardplan.solver.pairwise import Pairwise
 from shardplan.solver.problem import Indices, Sites, Structure, Table
 
 # Past this many neighbours, the order of elimination stops tracking who meets whom.
 _WIDTH = 12
-
-F = TypeVar("F", bound=Callable[..., object])
-
-
-@cache
-def can_keep_compiled_code() -> bool:
-    """Whether numba can write to `NUMBA_CACHE_DIR`, beside this file, or in the user's home."""
-    try:
-        numba.njit(lambda: None, cache=True)  # this looks for a folder, and compiles nothing
-    except RuntimeError:
-        return False
-    return True
-
-
-def compiled(function: F) -> F:
-    """JIT-compile at the first call, cached on disk if possible, and run without the GIL."""
-    is_kept = can_keep_compiled_code()
-    return cast(F, numba.njit(function, cache=is_kept, nogil=True, error_model="numpy"))
 
 
 class Graph(NamedTuple):

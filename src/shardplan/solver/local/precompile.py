@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from shardplan.solver.compiling import can_keep_compiled_code
 from shardplan.solver.local.dual_ascent import DualAscent
 from shardplan.solver.local.neighbourhoods import NeighbourhoodSearch
-from shardplan.solver.local.packed import Packed, can_keep_compiled_code
+from shardplan.solver.local.packed import Packed
 from shardplan.solver.pairwise import Pairwise, Use
 
 if __name__ == "__main__" and can_keep_compiled_code():

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,6 +13,17 @@ from shardplan.request.recipe import even_layer_counts
 from shardplan.solver.problem import Indices, Table
 from shardplan.step.pipeline.schedule import Schedule
 from shardplan.step.pipeline.stages import Chunks, Stages
+
+# Past this many blocks, only even cuts are tried.
+MAX_BLOCKS_TO_CUT = 512
+
+_DealtOut = tuple[list[Chunks], Indices, Indices, Indices]
+_even_stages: WeakKeyDictionary[Stages, dict[object, _DealtOut]] = WeakKeyDictionary()
+
+
+def moves_cuts(stages: Stages, schedule: Schedule) -> bool:
+    """Whether a search may cut anywhere. Otherwise the layers are dealt out evenly."""
+    return schedule.stages > 1 and schedule.name == "1f1b" and stages.count <= MAX_BLOCKS_TO_CUT
 
 
 class EvenStages(NamedTuple):
@@ -29,14 +41,21 @@ class EvenStages(NamedTuple):
 
 def even_stages(stages: Stages, schedule: Schedule) -> EvenStages:
     """Those of a schedule, with the layers dealt out as evenly as they go."""
+    known = _even_stages.setdefault(stages, {})
+    if (key := (schedule.stages, schedule.virtual_stages, schedule.name)) not in known:
+        known[key] = _dealt_out(stages, schedule)
+    in_flight = list(map(schedule.least_in_flight, range(schedule.stages)))
+    return EvenStages(*known[key], np.array(in_flight, dtype=float))
+
+
+def _dealt_out(stages: Stages, schedule: Schedule) -> _DealtOut:
     cuts = _even_cuts(stages.blocks, schedule)
     starts, stops = np.array([[(each.start, each.stop) for each in own] for own in cuts]).T
     totals = stages.running_counts
-    in_flight = list(map(schedule.least_in_flight, range(schedule.stages)))
     counts = (totals[stops] - totals[starts]).sum(axis=0)
     meet = stops[:-1] == starts[1:]
     starts[1:][meet], stops[:-1][meet] = 0, stages.count
-    return EvenStages(cuts, starts.T, stops.T, counts, np.array(in_flight, dtype=float))
+    return cuts, starts.T, stops.T, counts
 
 
 def loaded(stages: Stages, schedule: Schedule, stage: int, chunks: Chunks) -> tuple[Indices, float]:

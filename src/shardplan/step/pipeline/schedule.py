@@ -92,13 +92,14 @@ class Schedule(NamedTuple):
         """
         if self.stages == 1 or math.inf in costs:
             return max(costs)
-        return math.floor(self._longest_ns(np.array(costs, dtype=float)))
+        return math.floor(self.longest_ns(np.array(costs, dtype=float)))
 
-    def _longest_ns(self, costs: Table) -> float:
-        stages, up_to = np.arange(self.stages, dtype=float), costs.cumsum()
-        paths = self.from_stage(stages, costs, up_to[-1] - up_to)
+    def longest_ns(self, costs: Table) -> Table:
+        """The same for many steps at once, with finite costs. The stages are the last axis."""
+        stages, up_to = np.arange(self.stages, dtype=float), costs.cumsum(axis=-1)
+        paths = self.from_stage(stages, costs, up_to[..., -1:] - up_to)
         paths = paths + self.to_stage(stages, costs, up_to - costs)
-        return float(max(paths.max(), up_to[-1] / self.stages))
+        return np.asarray(np.maximum(paths.max(axis=-1), up_to[..., -1] / self.stages))
 
     def to_stage(self, stage: Amount, cost: Amount, earlier_cost: Amount) -> Table:
         """The part of a stage's path that lies in the earlier ones, given their total cost."""
@@ -130,9 +131,9 @@ class Schedule(NamedTuple):
             step_ns * self.passes / self.micro_batches,
         )
         changed[stage] = high_cost
-        longest_ns = self._longest_ns(changed)
+        longest_ns = float(self.longest_ns(changed))
         changed[stage] = high_cost * (1 + _NUDGE)
-        rise_ns = self._longest_ns(changed) - longest_ns
+        rise_ns = float(self.longest_ns(changed)) - longest_ns
         return (
             high_cost - (longest_ns - step_ns) / rise_ns * high_cost * _NUDGE
             if rise_ns

@@ -99,6 +99,11 @@ class Stages:
         return numbered(map(tuple, parts))[1]
 
     @cached_property
+    def first_of_each_kind(self) -> list[int]:
+        """A block that stands for each kind."""
+        return [self.block_kinds.index(kind) for kind in range(max(self.block_kinds) + 1)]
+
+    @cached_property
     def running_counts(self) -> Indices:
         """Before each block, and after the last: how many there are of each kind."""
         kinds = np.array([-1, *self.block_kinds])
@@ -203,7 +208,7 @@ class Stages:
         """
         step, apart = self.step, len(self._kinds)
         moment = step.clock.turn + step.clock.training
-        firsts = {self.block_kinds.index(kind): kind for kind in set(self.block_kinds)}
+        firsts = {block: kind for kind, block in enumerate(self.first_of_each_kind)}
         kinds = np.array([firsts.get(each[0], -1) for each in step.places.owners])
         costs, uses = self._rows(step.places.costs, kinds >= 0), []
         for rows in costs.values():

@@ -1,0 +1,185 @@
+"""An operator's strategies on many meshes at once, told apart only by coarse layouts."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardplan.cost import rings
+from shardplan.cost.coarse.meshes import IDLE, SUMMED, Meshes, digits_of, mask_of, number_of
+from shardplan.cost.operator_prices import OperatorPrices
+from shardplan.cost.recipes import AxisUse, Splitting
+from shardplan.cost.shards import Shards
+from shardplan.layout.layout import PARTIAL, REPLICATED, Layout
+from shardplan.sizes import multiple
+from shardplan.solver.problem import Indices, Table
+from shardplan.step.classify import numbered
+from shardplan.step.kinds import OperatorKind
+from shardplan.step.step import Step
+
+# What each recipe lets the axes do, by an operator's slots and their roles.
+KnownUses = dict[Hashable, dict[Hashable, NDArray[np.bool_] | bool]]
+
+
+class Operand(NamedTuple):
+    """An input or an output, with the digit that splitting each of its dimensions gives."""
+
+    position: int  # as in `Rule.places`: the outputs follow the inputs
+    digits: tuple[int, ...]
+
+
+class Merged(NamedTuple):
+    """The strategies that are left once those whose operands lie alike are one.
+
+    The layouts are digits, by operand and then by mesh axis and strategy. An output's gradient lies
+    as it does, with any sum finished. Times are by strategy and mesh, and infinite where a mesh
+    has no such strategy.
+    """
+
+    values: dict[int, Indices]
+    gradients: dict[int, Indices]
+    ns: Table
+    extra_ns: Table  # if it runs again, or in chunks
+    most_compute_ns: tuple[Table, Table]  # which traffic may hide behind: forward, and in all
+
+
+class Strategies:
+    """Every way to give each axis a factor, with its prices. A recipe, if any, is by mesh.
+
+    It lists some that the tables don't have, such as those that an engine or a pin rules out.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        operator: OperatorKind,
+        meshes: Meshes,
+        recipes: Sequence[Splitting],
+        known: KnownUses,
+    ) -> None:
+        """`known` is shared by the steps of one kind of operator, whatever their micro-batch."""
+        self._operator, self._meshes, info = operator, meshes, operator.info
+        self._decodes = step.decodes
+        self._by_recipe = known.setdefault((operator.slots, operator.roles), {})
+        # What one axis can do: split a factor, stay idle, pass a partial sum on, or form a ring.
+        factors = dict.fromkeys(slot.dimension for slot in operator.slots)
+        self._uses = [*((factor, 1) for factor in factors), REPLICATED]
+        if operator.takes_partial and not step.engine.mirrors_forward:
+            self._uses.append(PARTIAL)
+        self._first_ring = len(self._uses)
+        if rings.has_ring(info) and (queries := rings.queries_and_keys(info)[0]) in factors:
+            self._uses.append((queries, 1))
+        every = digits_of(meshes.axes, len(self._uses))
+        is_possible = self._is_possible(every, recipes)
+        self._strategies = every[:, is_listed := is_possible.any(axis=1)]
+        self._rows, self._columns = np.nonzero(is_possible[is_listed])
+        self._prices = self._priced(step)
+        self._merged: dict[tuple[Operand, ...], Merged] = {}
+
+    def _factors(self, strategies: Indices) -> Indices:
+        return np.array([factor for factor, _ in self._uses])[strategies]
+
+    def _is_possible(self, strategies: Indices, recipes: Sequence[Splitting]) -> NDArray[np.bool_]:
+        """By strategy and mesh."""
+        operator, meshes, factors = self._operator, self._meshes, self._factors(strategies)
+        allowed = self._allowed_uses(recipes)
+        is_possible = allowed[np.arange(meshes.axes)[:, np.newaxis], strategies].all(axis=0)
+        uneven = {slot.dimension for slot in operator.slots if slot.uneven}
+        for factor in {slot.dimension for slot in operator.slots} - uneven:
+            divides = multiple(operator.info.rule.sizes[factor]) % meshes.ways == 0
+            is_possible &= divides[mask_of(factors == factor)]
+        if self._first_ring < len(self._uses):  # a ring has all the axes that split the queries
+            in_ring = mask_of(strategies == self._first_ring)
+            is_whole = (in_ring == 0) | (in_ring == mask_of(factors == self._uses[-1][0]))
+            is_possible &= is_whole[:, np.newaxis]
+        return np.asarray(is_possible)
+
+    def _allowed_uses(self, recipes: Sequence[Splitting]) -> NDArray[np.bool_]:
+        """By axis, use and mesh."""
+        sizes = self._meshes.sizes
+        is_idle = np.array([use == REPLICATED for use in self._uses])[:, np.newaxis]
+        allowed = (sizes > 1)[:, np.newaxis] | is_idle
+        for column, (recipe, own) in enumerate(zip(recipes, sizes.T.tolist(), strict=False)):
+            mesh_sizes = tuple(own[-len(recipe.purposes) :])
+            allowed[-len(mesh_sizes) :, :, column] &= self._under(recipe, mesh_sizes)
+        return np.asarray(allowed)
+
+    def _under(self, recipe: Splitting, mesh_sizes: tuple[int, ...]) -> NDArray[np.bool_] | bool:
+        """By axis and use. Only tensor parallelism depends on how large its axes are."""
+        pairs = zip(recipe.purposes, mesh_sizes, strict=True)
+        key = (
+            recipe,
+            *(size if "tp" in purpose or self._decodes else size > 1 for purpose, size in pairs),
+        )
+        if key not in self._by_recipe:
+            recipe = recipe.for_decoding(self._operator) if self._decodes else recipe
+            uses = recipe.uses(self._operator, mesh_sizes)
+            self._by_recipe[key] = True if uses is None else np.array(list(map(self._among, uses)))
+        return self._by_recipe[key]
+
+    def _among(self, allowed: AxisUse) -> list[bool]:
+        """For each use. A factor may have several roles, in different places."""
+        operator = self._operator
+        starts = {(slot.dimension, slot.blocks) for slot in operator.slots} | {*self._uses}
+        factors = {start[0] for start in starts if allowed.has(operator, start)}
+        return [factor in factors for factor, _ in self._uses]
+
+    def _priced(self, step: Step) -> Table:
+        """For each possible strategy on each mesh. Maxima are negated, to merge as minima."""
+        operator, meshes = self._operator, self._meshes
+        strategies = self._strategies[:, self._rows]
+        is_ring = np.asarray((strategies == self._first_ring).any(axis=0))
+        sizes = meshes.sizes[:, self._columns]
+        shards = Shards.of(operator.info, self._factors(strategies), sizes, is_ring)
+        collective_ns = partial(meshes.collective_ns, self._columns)
+        own = OperatorPrices(operator, shards, collective_ns, meshes.cluster.device, step.profile)
+        prices = np.zeros((4, len(is_ring)))
+        prices[0] = own.total_ns()
+        if operator.reruns or operator.makes_logits:
+            prices[1] = own.rerun_ns() if operator.reruns else own.extra_ns()[:, -1]
+        if operator.parameter_elements:
+            prices[2:] = -own.forward_ns, own.forward_ns - own.compute_ns
+        return prices
+
+    def merged(self, operands: tuple[Operand, ...]) -> Merged:
+        """As far as these operands tell them apart."""
+        if operands not in self._merged:
+            values = {each.position: self._digits(each, gradient=False) for each in operands}
+            gradients = {each.position: self._digits(each, gradient=True) for each in operands}
+            by_use = zip(self._uses, *values.values(), *gradients.values(), strict=True)
+            distinct, alike = numbered(tuple(digits) for _, *digits in by_use)
+            codes = number_of(np.array(alike)[self._strategies], len(distinct))
+            _, firsts, numbers = np.unique(codes, return_index=True, return_inverse=True)
+            least = np.full((len(self._prices), len(firsts) * self._meshes.count), np.inf)
+            places = numbers[self._rows] * self._meshes.count + self._columns
+            for row, prices in zip(least, self._prices, strict=True):
+                np.minimum.at(row, places, prices)
+            ns, *others = least.reshape(len(least), len(firsts), self._meshes.count)
+            extra_ns, forward_ns, backward_ns = np.where(np.isinf(ns), 0.0, others)
+            uses = self._strategies[:, firsts]
+            self._merged[operands] = Merged(
+                {position: np.array(digits)[uses] for position, digits in values.items()},
+                {position: np.array(digits)[uses] for position, digits in gradients.items()},
+                ns,
+                extra_ns,
+                (-forward_ns, -forward_ns - backward_ns),
+            )
+        return self._merged[operands]
+
+    def _digits(self, operand: Operand, *, gradient: bool) -> list[int]:
+        """By use of an axis."""
+        info, (position, by_dimension) = self._operator.info, operand
+        rule, strategies = info.rule, [Layout([use]) for use in self._uses]
+        if position >= len(rule.inputs):
+            layouts = rule.output_layouts(position - len(rule.inputs), strategies)
+            layouts = [layout.finished() for layout in layouts] if gradient else layouts
+        else:
+            layouts = (rule.gradient_layouts if gradient else rule.input_layouts)(
+                position, strategies
+            )
+            if position and self._first_ring < len(layouts):
+                layouts[-1] = rings.with_keys_split(info, position, strategies[-1], layouts[-1])
+        unsplit = {REPLICATED: IDLE, PARTIAL: SUMMED}
+        return [unsplit[own] if own in unsplit else by_dimension[own[0]] for (own,) in layouts]
