@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import shardplan as sp
+from shardplan.search.progress import Progress
 from tests.models import MLP, saved
 
 # Runs `python -m shardplan`, and does something as the command first imports one module.
@@ -75,7 +76,8 @@ def test_ctrl_c_once_there_is_a_plan_gives_it(command, tmp_path, monkeypatch):
     def ctrl_c(done, total):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("shardplan.cli.planning.progress_bar", lambda _: nullcontext(ctrl_c))
+    bar = nullcontext(Progress(ctrl_c))
+    monkeypatch.setattr("shardplan.cli.planning.progress_bar", lambda _: bar)
     words = "plan", saved(tmp_path, MLP), "--cluster", "h100:4", "--json"
     status, output, errors = command(*words)
     assert (status, errors) == (0, "") and json.loads(output)["stopped_early"]

@@ -1,6 +1,7 @@
 """The `shardplan` command's subcommands, and how their errors and warnings are shown."""
 
 import gc
+import importlib
 import os
 import sys
 import time
@@ -10,13 +11,6 @@ from typing import Annotated
 import typer
 
 import shardplan
-from shardplan.cli.calibrate import calibrate
-from shardplan.cli.explore import diff, explain, sweep
-from shardplan.cli.export import export
-from shardplan.cli.measure import measure
-from shardplan.cli.planning import estimate, plan
-from shardplan.cli.solve import solve
-from shardplan.cli.strategies import strategies
 from shardplan.errors import NoPlanFitsError, ShardplanError
 
 BAD_INPUT, NO_PLAN_FITS = 2, 3
@@ -24,25 +18,28 @@ BAD_INPUT, NO_PLAN_FITS = 2, 3
 # quarter of the time.
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
-app = typer.Typer(
-    help="Decide how to split a neural network over many accelerators.",
-    epilog="Exit status: 0 done, 2 bad input, 3 no plan fits, 1 solve has no answer in time.",
-    add_completion=False,
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-app.command("plan")(plan)
-app.command("estimate")(estimate)
-app.command()(explain)
-app.command()(diff)
-app.command()(sweep)
-app.command()(strategies)
-app.command()(export)
-app.command()(measure)
-app.command()(calibrate)
-app.command()(solve)
+# Each command's module. Only that of the command that runs is loaded.
+_MODULES = {"plan": "planning", "estimate": "planning"}
+_MODULES |= dict.fromkeys(["explain", "diff", "sweep"], "explore")
+_MODULES |= {name: name for name in ("strategies", "export", "measure", "calibrate", "solve")}
+
+
+def application(words: list[str]) -> typer.Typer:
+    """With every command, unless the first word is one."""
+    app = typer.Typer(
+        help="Decide how to split a neural network over many accelerators.",
+        epilog="Exit status: 0 done, 2 bad input, 3 no plan fits, 1 solve has no answer in time.",
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_options)
+    for name, module in _MODULES.items():
+        if words[:1] == [name] or _MODULES.keys().isdisjoint(words[:1]):
+            app.command(name)(getattr(importlib.import_module(f"shardplan.cli.{module}"), name))
+    return app
 
 
 def _show_version(wanted: bool) -> None:
@@ -51,7 +48,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
@@ -60,7 +56,7 @@ def _options(
     pass
 
 
-def run(arguments: list[str] | None) -> None:
+def run(app: typer.Typer, arguments: list[str] | None) -> None:
     """Run one command, and exit. None stands for the process's own arguments."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     started = time.monotonic() - (time.process_time() if arguments is None else 0)  # the process's

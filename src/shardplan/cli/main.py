@@ -15,8 +15,8 @@ def main(arguments: list[str] | None = None) -> None:
 
             run_as_the_process(INTERRUPTED)
         else:
-            from shardplan.cli.app import run
+            from shardplan.cli.app import application, run
 
-            run(arguments)
+            run(application(arguments), arguments)
     except KeyboardInterrupt:
         raise SystemExit(INTERRUPTED) from None

@@ -26,8 +26,9 @@ def run_as_the_process(interrupted_status: int) -> None:
     gc.disable()  # all that is imported stays, so there is no garbage to look for
     is_unset = "OPENBLAS_NUM_THREADS" not in os.environ
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads would take the cores
-    from shardplan.cli.app import run
+    from shardplan.cli.app import application, run
 
+    app = application(sys.argv[1:])
     if is_unset:  # numpy has read it, and a program that is launched from here needn't
         del os.environ["OPENBLAS_NUM_THREADS"]
     gc.freeze()
@@ -36,7 +37,7 @@ def run_as_the_process(interrupted_status: int) -> None:
     status = 0
     try:
         _on_ctrl_c(interrupt)
-        run(None)
+        run(app, None)
     except SystemExit as ending:
         status = int(ending.code or 0)
     except BaseException:

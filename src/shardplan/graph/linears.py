@@ -89,6 +89,8 @@ def _routers(graph: Graph) -> set[str]:
 def _weights(graph: Graph, node: Node) -> list[tuple[int, int]]:
     """List each weight's position among the inputs, and the dimension that is summed over."""
     info, is_parameter = node.info, [graph.tensors[name].parameter for name in node.inputs]
+    if not any(is_parameter):
+        return []
     places = []
     if isinstance(info, Experts):
         places = [(at, 2 if info.transpose_b else 1) for at in (3, 4)]

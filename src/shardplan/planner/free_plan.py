@@ -8,6 +8,7 @@ as each other, so the baselines get a core of their own, and are compared only a
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from shardplan.cost.masks import Mask
@@ -49,10 +50,10 @@ def free_plan(tables: Tables, deadline: float, progress: Progress, proven: Prove
             for name, solution in Tuner(tables, deadline, proven).baselines():
                 baselines[name] = solution
                 search.offer(None if is_large else solution)
-            search.run(progress)
+            search.run(replace(progress, elsewhere_ns=partial(_quickest_ns, search, baselines)))
         is_complete = True
     except KeyboardInterrupt:
-        if not (search.best or any(map(search.scope.admits, baselines.values()))):
+        if not search.best and _quickest_ns(search, baselines) == math.inf:
             raise
     for solution in baselines.values() if is_large else ():
         search.prefer(solution)
@@ -61,6 +62,11 @@ def free_plan(tables: Tables, deadline: float, progress: Progress, proven: Prove
     _warn_of_an_unsplit_batch(tables)
     result = replace(result, finished=result.finished and is_complete)
     return with_baselines(make_plan(result, tables), tables, baselines)
+
+
+def _quickest_ns(search: CandidateSearch, baselines: dict[str, Solution]) -> float:
+    fitting = filter(search.scope.admits, baselines.values())
+    return min((each.step_ns for each in fitting), default=math.inf)
 
 
 class _Tuned(NamedTuple):
@@ -103,14 +109,18 @@ def _beside_baselines(
                 tables.pricing(candidate, mask), schedule, cuts, points, mask
             )
 
+    def catch_up() -> float:
+        for message in worker.so_far():
+            take(message)
+        return _quickest_ns(search, baselines)
+
     with workers.forked(tune) as worker:
         try:
-            search.run(progress)
+            search.run(replace(progress, elsewhere_ns=catch_up))
             for message in worker:
                 take(message)
         except KeyboardInterrupt:
-            for message in worker.so_far():
-                take(message)
+            catch_up()
             raise
 
 

@@ -3,6 +3,7 @@
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from shardplan.engines.launch.export import compared_seconds, for_engine
 from shardplan.engines.registry import NAMES, TRAINER_FORMATS, find_engine
@@ -15,6 +16,7 @@ from shardplan.request.parameters import storages
 from shardplan.request.recipe import SCHEDULES, Recipe
 from shardplan.request.recipe_engine import RecipeEngine
 from shardplan.result.record import PlanRecord
+from shardplan.search.workers import in_parallel
 from shardplan.units import show_seconds
 
 
@@ -138,26 +140,31 @@ def _without(flags: list[str]) -> str:
 
 def _by_recipe(plan: PlanRecord, engines: dict[RecipeEngine, Graph]) -> str | None:
     """What exporting gives, on the engine where that is quickest, if it fits on any."""
-    request, fitting = plan._context.request, []
+    request = plan._context.request
     if engines and (plan.stopped_early or request.time_limit_seconds is not None):
         names = either(engine.name for engine in engines)  # there is no time to search again
         return f"shardplan export PLAN --to {names} looks for the quickest recipe that it can run."
-    for engine, graph in engines.items():
-        with suppress(ShardplanError):
-            if (launched := for_engine(engine, graph, plan)).fits:
-                fitting.append(launched)
-    if not fitting:
+    if not (
+        fitting := list(filter(None, in_parallel(partial(_launched, plan), [*engines.items()])))
+    ):
         return None
-    best = min(fitting, key=compared_seconds)
-    assert best.recipe
-    quickest, flags = (
-        best._context.request.engine,
-        best._context.request.flags_of(Recipe(**best.recipe)),
-    )
-    time = f"{show_seconds(compared_seconds(best))} {'per token' if plan.serving else 'a step'}"
+    seconds, _, name, title, flags = min(fitting)
+    time = f"{show_seconds(seconds)} {'per token' if plan.serving else 'a step'}"
     what = "This recipe" if plan._is_estimate else f"The quickest recipe of any engine, {flags},"
     prices = f"the prices of {request.profile.title}" if request.framework else "its own prices"
-    return f"{what} takes {time} on {quickest.title}, at {prices}: {_export_command(quickest)}."
+    return f"{what} takes {time} on {title}, at {prices}: {_export_command(find_engine(name))}."
+
+
+def _launched(
+    plan: PlanRecord, on: tuple[RecipeEngine, Graph]
+) -> tuple[float, int, str, str, str] | None:
+    """If it fits: its time, the engine's place in a tie, its name and title, and the flags."""
+    with suppress(ShardplanError):
+        if (launched := for_engine(*on, plan)).fits and launched.recipe:
+            request, name = launched._context.request, on[0].name
+            flags = request.flags_of(Recipe(**launched.recipe))
+            return compared_seconds(launched), NAMES.index(name), name, request.engine.title, flags
+    return None
 
 
 def _by_another_plan(plan: PlanRecord, engines: dict[RecipeEngine, Graph]) -> str:

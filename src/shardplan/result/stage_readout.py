@@ -317,7 +317,9 @@ class StageReadout:
         return self._profile([isinstance(k, OnTensor) and k.tensor in passing for k in keys])
 
     def _profile(self, counted: list[bool]) -> Table:
-        return self._stage.structure.profile(list(map(np.multiply, self._held, counted)))
+        lengths = list(map(len, self._held))
+        held = np.concatenate([np.zeros(0), *self._held]) * np.repeat(counted, lengths)
+        return self._stage.structure.profile([held])
 
     @cached_property
     def _held(self) -> list[Table]:

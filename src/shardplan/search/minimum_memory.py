@@ -31,7 +31,7 @@ def minimum_memory(scope: Scope, tried: Sequence[Candidate]) -> MinimumMemory:
         return scope.tables.masked(candidate, scope.mask.on(candidate.purposes))
 
     floors = {}
-    for candidate in _likeliest(scope, tried) if scope.varies_schedule else dict.fromkeys(tried):
+    for candidate in _likeliest(scope, tried) if scope.varies_schedule else scope.candidates:
         if tables := masked(candidate):
             total = LayerBounds(tables, stages, 1, math.inf).least_bytes(
                 stages.running_counts[-1], 1

@@ -16,6 +16,8 @@ class Progress:
 
     counted: Callable[[int, int], None] | None = None
     improved: Callable[[float, float], None] | None = None
+    # The time of a plan that is known apart from the search, and that Ctrl-C could return.
+    elsewhere_ns: Callable[[], float] = lambda: math.inf
 
     def count(self, done: range, total: int) -> None:
         """Report each of these counts in turn."""
@@ -25,7 +27,7 @@ class Progress:
 
     def show(self, best_ns: float, bound_ns: Callable[[], float]) -> None:
         """The bound takes time to work out, so that is done only for a listener."""
-        if self.improved and best_ns < math.inf:
+        if self.improved and (best_ns := min(best_ns, self.elsewhere_ns())) < math.inf:
             self.improved(best_ns / NS_PER_SECOND, min(best_ns, bound_ns()) / NS_PER_SECOND)
 
 

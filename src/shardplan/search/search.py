@@ -96,10 +96,16 @@ class CandidateSearch:
         while (candidate := queue.first()) is not None:
             if self._is_out_of_time():
                 return self.result()
-            done = min(self._bounds.count_bounded, total - 1)
+            # Bounds rule nothing out until there is a plan, so until then they aren't progress.
+            has_plan = min(self._best_ns, progress.elsewhere_ns()) < math.inf
+            done = min(
+                total - 1, self._bounds.count_bounded if has_plan else len(self._bounds.tried)
+            )
             progress.count(range(reported, reported := max(reported, done + 1)), total)
             self._show()
             self._work_on_first(candidate, queue)
+        self._solve_waiting()
+        progress.count(range(reported, total), total)
         self._branch()
         if not self.scope.mask.is_recipe:  # a baseline needs no proof
             if self._best_ns == math.inf:
@@ -136,6 +142,11 @@ class CandidateSearch:
         lowest_ns = min(map(self._bounds.quick.__getitem__, self._bounds.hopeful), default=math.inf)
         return min(self._best_ns, lowest_ns * (1 + _LIKELY_GAP))
 
+    @property
+    def _needs_a_plan(self) -> bool:
+        """Under a time limit, any plan comes before the best one."""
+        return self._best_ns == math.inf and self._effort.deadline < math.inf
+
     def _is_ruled_out(self, bound_ns: float) -> bool:
         return self._effort.rules_out(bound_ns, self._best_ns)
 
@@ -159,6 +170,13 @@ class CandidateSearch:
         elif bounds.lacks_coarse_bound(candidate):
             alike = queue.with_schedule_of(candidate)
             bounds.add_coarse_bounds(list(filter(bounds.lacks_coarse_bound, alike)))
+            best = min(alike, key=bounds.quick.__getitem__)
+            if (
+                self._needs_a_plan
+                and self._is_left_out(best)
+                and not bounds.lacks_coarse_bound(best)
+            ):
+                self._try(best)
         elif len(wave := self._wave_from(candidate, queue)) >= _LEAST_WAVE:
             bounds.add_layer_bounds(wave, self._hint, self._best_ns, self._likely_ns)
         else:
@@ -185,8 +203,7 @@ class CandidateSearch:
         attempt.masked.forget()
         if not self._is_ruled_out(attempt.bound_ns):
             self._waiting.append(attempt)
-            is_urgent = self._best_ns == math.inf and self._effort.deadline < math.inf
-            self._solve_waiting(0 if is_urgent else _MAX_WAITING)
+            self._solve_waiting(0 if self._needs_a_plan else _MAX_WAITING)
 
     def _solve_waiting(self, most: int = 0) -> None:
         """Lowest bound first, until only `most` wait."""
@@ -226,7 +243,6 @@ class CandidateSearch:
         return math.inf
 
     def _branch(self) -> None:
-        self._solve_waiting()
         for solver in self._in_doubt():
             self._advance(solver, solver.branch)
 

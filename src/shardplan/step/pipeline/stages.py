@@ -151,8 +151,33 @@ class Stages:
     def nodes(self, chunks: Chunks) -> Indices:
         """The nodes of these very blocks, in the order of those of `stage(chunks)`."""
         if chunks not in self._nodes:
-            self._nodes[chunks] = self._cut(chunks).nodes
+            blocks, step = [block for chunk in chunks for block in chunk], self.step
+            shared = [
+                step.nodes.of_tensor[name].copies["source"] for name in self.boundaries(chunks)
+            ]
+            needed = [*(self._nodes_by_block[block] for block in blocks), np.array(shared, np.intp)]
+            is_whole = len(blocks) == self.count
+            self._nodes[chunks] = (
+                np.arange(len(self._kinds)) if is_whole else np.unique(np.concatenate(needed))
+            )
         return self._nodes[chunks]
+
+    @cached_property
+    def _nodes_by_block(self) -> list[Indices]:
+        """Those in any place that a block owns, some of them several times."""
+        places, none = self.step.places, np.zeros(0, dtype=np.intp)
+        tables = [(rows, 1) for rows in places.costs.values()]
+        tables += [(rows, 3) for rows in places.uses.values()]
+        owners = np.concatenate([rows[:, 0].repeat(rows.shape[1] - at) for rows, at in tables])
+        nodes = np.concatenate([rows[:, at:].ravel() for rows, at in tables])
+        ends = np.bincount(owners, minlength=len(places.owners)).cumsum()
+        by_block = [none] * self.count
+        for blocks, own in zip(
+            places.owners, np.split(nodes[owners.argsort()], ends), strict=False
+        ):
+            for block in blocks:
+                by_block[block] = np.concatenate([by_block[block], own])
+        return by_block
 
     @cached_property
     def _tensors(self) -> list[list[tuple[int, str]]]:
