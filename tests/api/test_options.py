@@ -17,7 +17,12 @@ def test_each_flag_is_a_keyword(command, call):
         r"^  (?:-h, )?--([a-z-]+)", command(call.__name__, "--help")[1], re.MULTILINE
     )
     names = {"pins" if flag == "pin" else flag.replace("-", "_") for flag in flags}
-    keywords = set(inspect.signature(call).parameters) - {"graph", "cluster", "progress"}
+    keywords = set(inspect.signature(call).parameters) - {
+        "graph",
+        "cluster",
+        "progress",
+        "best_so_far",
+    }
     assert names - set(ONLY_FLAGS.split()) == keywords and len(keywords) > 25
 
 

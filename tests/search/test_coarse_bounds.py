@@ -51,7 +51,7 @@ def bound_and_plan(scope, candidate):
     bounds = CandidateBounds(scope, ProvenBounds())
     while candidate not in bounds._coarse:
         bounds.add_coarse_bounds([each for each in scope.candidates if each[1:3] == candidate[1:3]])
-    best = CandidateSearch(replace(scope, candidates=[candidate])).run(closes_gap=False).best
+    best = CandidateSearch(replace(scope, candidates=[candidate])).likely_best()
     return bounds.quick[candidate], best
 
 

@@ -87,6 +87,7 @@ class Explorer:
                 tables, earlier = changed_tables(self._plan, self._warm_start, changes, request)
                 tables = tables.for_many_searches() if self._revisits else tables
                 proven = earlier.holding_for(tables).get(FREE) if earlier else None
+                known = earlier.solutions_for(tables).get(FREE) if earlier else None
             deadline = 0 if any_fit else request.deadline(time.monotonic())
             if isinstance(request.target, RecipeEngine):
                 result = RecipeSearch(request.target, tables, deadline).quickest()

@@ -35,9 +35,12 @@ _LARGE_REQUEST = 100  # candidates
 Proven = dict[Hashable, ProvenBounds]
 
 
-def free_plan(tables: Tables, deadline: float, progress: Progress, proven: Proven) -> PlanRecord:
-    """It starts from what is `proven`, and leaves there what it proves."""
+def free_plan(
+    tables: Tables, deadline: float, progress: Progress, proven: Proven, found: dict[str, Solution]
+) -> PlanRecord:
+    """It starts from what was `proven` and `found` before, and leaves its own results there."""
     search = free_search(tables, deadline, proven.get(FREE))
+    search.offer(found.get(FREE))
     baselines: dict[str, Solution] = {}
     is_large = (
         len(search.scope.candidates) >= _LARGE_REQUEST and deadline == math.inf and not proven
@@ -47,7 +50,7 @@ def free_plan(tables: Tables, deadline: float, progress: Progress, proven: Prove
         if is_large and workers.cores() > 1:
             _beside_baselines(search, tables, progress, proven, baselines)
         else:
-            for name, solution in Tuner(tables, deadline, proven).baselines():
+            for name, solution in Tuner(tables, deadline, proven).baselines(found):
                 baselines[name] = solution
                 search.offer(None if is_large else solution)
             search.run(replace(progress, elsewhere_ns=partial(_quickest_ns, search, baselines)))
@@ -61,6 +64,7 @@ def free_plan(tables: Tables, deadline: float, progress: Progress, proven: Prove
     proven[FREE] = result.proven
     _warn_of_an_unsplit_batch(tables)
     result = replace(result, finished=result.finished and is_complete)
+    found.update(baselines | ({FREE: result.best} if result.best else {}))
     return with_baselines(make_plan(result, tables), tables, baselines)
 
 
@@ -95,7 +99,7 @@ def _beside_baselines(
     baselines: dict[str, Solution],
 ) -> None:
     def tune() -> Iterator[_Tuned | _Learnt]:
-        for name, own in Tuner(tables, math.inf, proven).baselines():
+        for name, own in Tuner(tables, math.inf, proven).baselines({}):
             yield _Tuned(name, own.candidate, own.mask, own.schedule, own.cuts, own.points)
         yield _Learnt(proven, tables.coarse)
 

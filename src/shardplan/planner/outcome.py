@@ -71,7 +71,9 @@ def with_baselines(
             recipe=recipe,
         )
         if solution and name == BEST_RECIPE:
-            records[name]["seconds_by_kind"] = Readout(solution, tables.stages).seconds_by_kind()
+            if "seconds" not in solution.readings:
+                solution.readings["seconds"] = Readout(solution, tables.stages).seconds_by_kind()
+            records[name]["seconds_by_kind"] = solution.readings["seconds"]
     return structs.replace(plan, baselines=records)
 
 
@@ -92,17 +94,34 @@ def make_plan(result: SearchResult, tables: Tables) -> PlanRecord:
     """A search's best, with no baselines yet. If it has none, this raises the reason."""
     if (solution := result.best) is None:
         raise why_no_plan(result, tables)
+    request, searched = tables.step.request, _searched(result, tables)
+    if "plan" not in solution.readings:
+        solution.readings["plan"] = _described(solution, tables, searched)
+    plan: PlanRecord = solution.readings["plan"]
+    return structs.replace(
+        plan,
+        status="optimal" if solution.step_ns <= result.bound_ns * (1 + OPTIMAL_GAP) else "feasible",
+        stopped_early=not result.finished,
+        lower_bound_seconds=result.bound_ns / NS_PER_SECOND,
+        memory_limit_bytes=request.memory_limit_bytes,
+        serving=serving_record(solution, tables),
+        _context=structs.replace(plan._context, request=request, searched=searched),
+    )
+
+
+def _described(solution: Solution, tables: Tables, searched: Searched) -> PlanRecord:
+    """With all that depends on neither the memory limit nor the proof."""
     step, readout = tables.step, Readout(solution, tables.stages)
     graph, seconds = step.graph, solution.step_ns / NS_PER_SECOND
     parameters = {t.name: math.prod(t.shape) for t in graph.tensors.values() if t.parameter}
     is_pipeline = solution.schedule.stages > 1
     plan = PlanRecord(
         format=FORMAT,
-        status="optimal" if solution.step_ns <= result.bound_ns * (1 + OPTIMAL_GAP) else "feasible",
-        stopped_early=not result.finished,
+        status="feasible",
+        stopped_early=False,
         step_seconds=seconds,
         smallest_step_seconds=_smallest_seconds(solution, tables),
-        lower_bound_seconds=result.bound_ns / NS_PER_SECOND,
+        lower_bound_seconds=0.0,
         target=step.request.target.name if step.request.target else None,
         peak_memory_bytes=solution.peak_bytes,
         memory_limit_bytes=step.request.memory_limit_bytes,
@@ -124,7 +143,7 @@ def make_plan(result: SearchResult, tables: Tables) -> PlanRecord:
         pipeline=readout.pipeline() if is_pipeline else [],
         recomputed=readout.recomputed(),
         loss_chunks=LOSS_CHUNKS if any(each.chunks_loss for each in readout.stages) else 1,
-        serving=serving_record(solution, tables),
+        serving=None,
         baselines={},
         fallbacks=[node.name for node in graph.nodes if node.info.type == "Unknown"],
         operators=readout.with_methods(readout.operators()),
@@ -135,7 +154,7 @@ def make_plan(result: SearchResult, tables: Tables) -> PlanRecord:
             tables.cluster,
             to_document(graph),
             step.kinds.storages,
-            _searched(result, tables),
+            searched,
             [each.layouts() for each in readout.stages],
             fallback_seconds(solution, readout.stages),
             graph._config,

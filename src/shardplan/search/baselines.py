@@ -4,7 +4,7 @@ Each is the same search as the plan's, over the same tables, under a recipe's ma
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from shardplan.cost.masks import Mask
@@ -106,12 +106,13 @@ class Tuner:
         self._effort = Effort(limit, gap * _SHARE_OF_GAP, deadline)
         self._candidates: dict[Constraints, list[Candidate]] = {}
 
-    def baselines(self) -> Iterator[tuple[str, Solution]]:
+    def baselines(self, earlier: Mapping[str, Solution]) -> Iterator[tuple[str, Solution]]:
         """Each family's best, as soon as it is known. Under a time limit, some may go untried."""
         known: list[Solution] = []
         for name, family in baselines_of(self._tables).items():
             if family.suits(self._request):
-                result = self.tuned(family, known if name == BEST_RECIPE else ())
+                own = [earlier[name]] if name in earlier else []
+                result = self.tuned(family, own + known if name == BEST_RECIPE else own)
                 if result.best:
                     known.append(result.best)
                     yield name, result.best

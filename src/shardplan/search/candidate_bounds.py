@@ -28,20 +28,19 @@ class ProvenBounds:
     limit_bytes: float = math.inf
     bounds: dict[Candidate, float] = field(default_factory=dict)
     lines: dict[Candidate, list[Line]] = field(default_factory=dict)
-    entries: dict[Candidate, int] = field(default_factory=dict)  # in each tried one's tables
-    best: Candidate | None = None
+    tried: dict[Candidate, None] = field(default_factory=dict)
 
 
 class CandidateBounds:
     """Every candidate has a bound from the start, and it only rises.
 
-    `quick` has the bounds that need no solve. `tried` has the candidates that were priced, with
-    the number of entries in their tables, and `hopeful` those that are still to be solved.
+    `quick` has the bounds that need no solve. `tried` has the candidates that were priced, and
+    `hopeful` those that have bounds from their layers and are still to be solved.
     """
 
     def __init__(self, scope: Scope, earlier: ProvenBounds) -> None:
         self._scope, self.earlier = scope, earlier
-        self.tried: dict[Candidate, int] = {}
+        self.tried: dict[Candidate, None] = {}
         self._lines = dict(earlier.lines)
         self._settled: dict[Candidate, float] = {}  # the least bound of each one's closed attempts
         self._coarse: dict[Candidate, CoarseBlocks] = {}
@@ -208,7 +207,7 @@ class CandidateBounds:
                     self.raise_to(finer, bound_ns if bound_ns == math.inf else math.floor(bound_ns))
             lines = layer_bounds.lines(candidate.stages, self._scope.least_passes(candidate))
             self._lines[candidate] = [*self._lines.get(candidate, ()), *lines]
-        self.tried[candidate] = attempt.masked.pricing.entries
+        self.tried[candidate] = None
 
     def settle(self, candidate: Candidate, bound_ns: float) -> None:
         """Keep the bound of some of a candidate's plans, on which no more work will be done."""
@@ -221,9 +220,7 @@ class CandidateBounds:
             least[attempt.candidate] = min(least.get(attempt.candidate, math.inf), attempt.bound_ns)
         return {each: max(bound, least.get(each, 0)) for each, bound in self.quick.items()}
 
-    def for_later(self, proven: dict[Candidate, float], best: Candidate | None) -> ProvenBounds:
-        """`best` is the candidate of the best plan."""
-        if best and best not in self.quick:  # a recipe's plan, in the free search
-            best = best._replace(purposes=None)
-        entries = self.earlier.entries | self.tried
-        return ProvenBounds(self._scope.effort.limit_bytes, proven, self._lines, entries, best)
+    def for_later(self, proven: dict[Candidate, float]) -> ProvenBounds:
+        """With all that earlier searches left too."""
+        tried = self.earlier.tried | self.tried
+        return ProvenBounds(self._scope.effort.limit_bytes, proven, self._lines, tried)

@@ -12,7 +12,7 @@ from shardplan.search.layer_bounds import LayerBounds
 from shardplan.search.scope import Scope
 from shardplan.search.solution import Solution
 
-# Where stages or micro-batches are searched, it is looked for on this many candidates.
+# Where there are many candidates, it is looked for on this many, and bounded on the others.
 _MOST_CANDIDATES = 6
 
 
@@ -38,7 +38,7 @@ def minimum_memory(scope: Scope, tried: Sequence[Candidate]) -> MinimumMemory:
             )
             floors[candidate] = total / candidate.stages
     best, peak = None, math.inf
-    most = _MOST_CANDIDATES if scope.varies_schedule else None
+    most = _MOST_CANDIDATES if scope.varies_schedule or len(floors) > 2 * _MOST_CANDIDATES else None
     for candidate in sorted(floors, key=floors.__getitem__)[:most]:
         if floors[candidate] < peak and (tables := masked(candidate)):
             schedule = scope.schedules(candidate)[0]

@@ -41,6 +41,7 @@ _NEAR_TIE = 0.001
 # Multiples of the solver's usual work. Only a request with a time limit goes past the first.
 _EFFORTS = (1, 4, 16, 64, 256)
 _MAX_WAITING = 6
+_LIKELY_CANDIDATES = 2
 # A plan is seldom further than this share above the bound from its layers.
 _LIKELY_GAP = 0.02
 # How many candidates are bounded side by side. It is the same on any number of cores.
@@ -89,7 +90,7 @@ class CandidateSearch:
         if is_wanted and self.scope.admits(solution):
             self.best = solution
 
-    def run(self, progress: Progress = SILENT, *, closes_gap: bool = True) -> SearchResult:
+    def run(self, progress: Progress = SILENT) -> SearchResult:
         """Try the candidates, then work where doubt remains."""
         self._progress, queue = progress, CandidateQueue(self._bounds.quick, self._is_left_out)
         reported, total = 0, len(self._bounds.quick)
@@ -110,11 +111,24 @@ class CandidateSearch:
         if not self.scope.mask.is_recipe:  # a baseline needs no proof
             if self._best_ns == math.inf:
                 self._look_for_minimum_memory()
-            if closes_gap or self._best_ns == math.inf:
-                self._close_the_gap()
+            self._close_the_gap()
         has_doubt = self._open or self._waiting or any(map(self._is_left_out, self._bounds.quick))
         self._finished = not (has_doubt and self._is_out_of_time())
         return self.result()
+
+    def likely_best(self) -> Solution | None:
+        """With no proof: the best plan of the few candidates whose coarse bounds are lowest."""
+        queue, bounds = CandidateQueue(self._bounds.quick, self._is_left_out), self._bounds
+        while (candidate := queue.first()) and not self._is_out_of_time():
+            if self.best and len(bounds.tried) >= _LIKELY_CANDIDATES:
+                break
+            if bounds.lacks_coarse_bound(candidate):
+                self._work_on_first(candidate, queue)
+            else:
+                queue.drop_first()
+                self._try(candidate)
+                self._solve_waiting()
+        return None if self._is_out_of_time() else self.best
 
     def result(self) -> SearchResult:
         """As things stand, also after Ctrl-C."""
@@ -128,7 +142,7 @@ class CandidateSearch:
             left_out=len(proven) - len(covered),
             finished=self._finished,
             minimum_memory=self._minimum_memory,
-            proven=self._bounds.for_later(proven, self.best.candidate if self.best else None),
+            proven=self._bounds.for_later(proven),
             too_large_for_host=self._too_large_for_host,
         )
 
@@ -304,7 +318,7 @@ class CandidateSearch:
 
     def _look_for_minimum_memory(self) -> None:
         """The plan that takes the least memory may fit after all."""
-        tried = [*self._bounds.earlier.entries, *self._bounds.tried]
+        tried = [*self._bounds.earlier.tried, *self._bounds.tried]
         self._minimum_memory = minimum_memory(self.scope, tried)
         self.offer(self._minimum_memory.solution)
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from shardplan.cost.masks import Mask, unmasked
 from shardplan.cost.options import Options
@@ -23,6 +24,8 @@ class Solution:
     cuts: list[Chunks]
     points: list[Point]
     mask: Mask = field(default_factory=Mask)
+    # What has been read out of it. A replan often ends with the same solution.
+    readings: dict[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def mesh(self) -> Mesh:
