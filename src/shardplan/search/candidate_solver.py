@@ -111,14 +111,16 @@ class CandidateSolver:
         """Go on from `branch` with CP-SAT, for this multiple of its usual work."""
         self._work(cutoff_ns, effort, lambda search, cutoff: search.close(cutoff, effort))
 
-    def minimum_memory(self, useless_bytes: float) -> tuple[Solution | None, float]:
+    def minimum_memory(
+        self, useless_bytes: float, *, branch: bool
+    ) -> tuple[Solution | None, float]:
         """On even cuts: the plan with the lowest peak, and a peak that none gets under."""
         by_signature, bound, points = {}, 0.0, []
         for stage, chunks in enumerate(self._even.cuts):
             key = self._stages.signature(chunks)
             if key not in by_signature:  # the first has the most in flight
                 problem = self._problem(stage, chunks)
-                by_signature[key] = least_memory(problem, 0, useless_bytes, branch=True)
+                by_signature[key] = least_memory(problem, 0, useless_bytes, branch=branch)
                 bound = max(bound, by_signature[key].bound)
             if (point := by_signature[key].point) is None or bound >= useless_bytes:
                 return None, bound

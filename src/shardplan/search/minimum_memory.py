@@ -12,7 +12,7 @@ from shardplan.search.layer_bounds import LayerBounds
 from shardplan.search.scope import Scope
 from shardplan.search.solution import Solution
 
-# Where there are many candidates, it is looked for on this many, and bounded on the others.
+# Of more candidates than this, only so many are solved, and only the best of those is branched on.
 _MOST_CANDIDATES = 6
 
 
@@ -37,20 +37,32 @@ def minimum_memory(scope: Scope, tried: Sequence[Candidate]) -> MinimumMemory:
                 stages.running_counts[-1], 1
             )
             floors[candidate] = total / candidate.stages
-    best, peak = None, math.inf
-    most = _MOST_CANDIDATES if scope.varies_schedule or len(floors) > 2 * _MOST_CANDIDATES else None
-    for candidate in sorted(floors, key=floors.__getitem__)[:most]:
-        if floors[candidate] < peak and (tables := masked(candidate)):
+    found: dict[Candidate, Solution] = {}
+
+    def least_peak() -> float:
+        return min((each.peak_bytes for each in found.values()), default=math.inf)
+
+    def solve(candidate: Candidate, branch: bool) -> None:
+        if floors[candidate] < least_peak() and (tables := masked(candidate)):
             schedule = scope.schedules(candidate)[0]
             layer_bounds = LayerBounds(tables, stages, schedule.passes, math.inf)
             solver = CandidateSolver(tables, stages, schedule, layer_bounds, unlimited)
-            solution, bound = solver.minimum_memory(peak)
+            solution, bound = solver.minimum_memory(least_peak(), branch=branch)
             if candidate.stages == 1:  # otherwise, other cuts may take less
                 floors[candidate] = max(floors[candidate], bound)
-            if solution and solution.peak_bytes < peak:
-                best, peak = solution, solution.peak_bytes
+            if solution and solution.peak_bytes < least_peak():
+                found[candidate] = solution
+
+    in_order = sorted(floors, key=floors.__getitem__)
+    if len(in_order) > _MOST_CANDIDATES:
+        for candidate in in_order[:_MOST_CANDIDATES]:
+            solve(candidate, branch=False)
+        in_order = list(found)[-1:] or in_order
+    for candidate in in_order:
+        solve(candidate, branch=True)
+    best = min(found.values(), key=lambda solution: solution.peak_bytes, default=None)
     of_the_others = scope.tables.least_bytes if scope.varies_schedule else math.inf
-    return MinimumMemory(best, min([peak, of_the_others, *floors.values()]))
+    return MinimumMemory(best, min([least_peak(), of_the_others, *floors.values()]))
 
 
 def _likeliest(scope: Scope, tried: Sequence[Candidate]) -> list[Candidate]:

@@ -42,6 +42,9 @@ _NEAR_TIE = 0.001
 _EFFORTS = (1, 4, 16, 64, 256)
 _MAX_WAITING = 6
 _LIKELY_CANDIDATES = 2
+# Proving that a candidate has no plan at all takes long. So until there is a plan, one is put aside
+# once it has none within this factor of its bound.
+_HOPED_FOR = 1.5
 # A plan is seldom further than this share above the bound from its layers.
 _LIKELY_GAP = 0.02
 # How many candidates are bounded side by side. It is the same on any number of cores.
@@ -157,6 +160,10 @@ class CandidateSearch:
         return min(self._best_ns, lowest_ns * (1 + _LIKELY_GAP))
 
     @property
+    def _has_others_to_try(self) -> bool:
+        return not self._needs_a_plan and any(map(self._is_left_out, self._bounds.quick))
+
+    @property
     def _needs_a_plan(self) -> bool:
         """Under a time limit, any plan comes before the best one."""
         return self._best_ns == math.inf and self._effort.deadline < math.inf
@@ -235,9 +242,13 @@ class CandidateSearch:
             return
         self._open.append(attempt)
         self._waiting.remove(attempt)
+        hoped_ns = math.inf
+        if not self.best and self._has_others_to_try and attempt.bound_ns:
+            hoped_ns = _HOPED_FOR * attempt.bound_ns
         for solver in attempt.best_first():
-            solver.tighten(self._best_ns)
-            self._advance(solver, solver.price)
+            cutoff_ns = self._best_ns if self.best else min(self._best_ns, hoped_ns)
+            solver.tighten(cutoff_ns)
+            self._advance(solver, solver.price, cutoff_ns)
             attempt.masked.forget()
 
     def _refine(self, attempt: Attempt, row: list[Mask]) -> float:
@@ -274,10 +285,12 @@ class CandidateSearch:
             if not (solver.is_settled(self._best_ns) or self._is_out_of_time()):
                 yield solver
 
-    def _advance(self, solver: CandidateSolver, work: Callable[[float], None]) -> None:
+    def _advance(
+        self, solver: CandidateSolver, work: Callable[[float], None], cutoff_ns: float = math.inf
+    ) -> None:
         """Do some of a solver's work, and take its plan if that is better."""
         try:
-            work(self._best_ns)
+            work(min(cutoff_ns, self._best_ns))
         finally:  # also after Ctrl-C
             if solver.best and self._is_better(solver.best, solver.bound_ns):
                 self._take(solver)
