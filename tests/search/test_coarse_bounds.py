@@ -37,6 +37,7 @@ REQUESTS = [
     {"target": "jax", "micro_batch": "auto"},
     {"target": "megatron", "tp_overlap": True},
     {"target": "torchtitan"},
+    SEARCHED | {"framework": "megatron-2022"},
     {"target": "transformers", "backend": "fsdp2"},
 ]
 
@@ -49,7 +50,7 @@ def tables_of(graph, cluster, **options):
 def bound_and_plan(scope, candidate):
     """A search of one candidate has no rivals to rule out, so it uses no coarse bound."""
     bounds = CandidateBounds(scope, ProvenBounds())
-    while candidate not in bounds._coarse:
+    while candidate not in bounds.coarse:
         bounds.add_coarse_bounds([each for each in scope.candidates if each[1:3] == candidate[1:3]])
     best = CandidateSearch(replace(scope, candidates=[candidate])).likely_best()
     return bounds.quick[candidate], best
@@ -101,3 +102,20 @@ def test_it_is_close_enough_to_spare_nearly_every_table(memory):
     result = search.run()
     assert result.best.step_ns <= 1.01 * result.bound_ns and not result.left_out
     assert len(result.tried) < len(search.scope.candidates) / 5
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sample(1)
+def test_what_a_search_proves_of_each_candidate_holds(tmp_path, seed):
+    """Also where some of its schedules were ruled out before it was priced."""
+    rng = random.Random(seed)
+    tables = random_tables(rng, tmp_path, SEARCHED)
+    for scope in (
+        free_search(tables).scope,
+        Tuner(tables).scope(baselines_of(tables)[BEST_RECIPE]),
+    ):
+        result = CandidateSearch(scope).run()
+        bounds = result.proven.bounds
+        for candidate in {*result.tried[:4], *sorted(bounds, key=bounds.get)[:2]}:
+            best = CandidateSearch(replace(scope, candidates=[candidate])).likely_best()
+            assert bounds[candidate] <= (best.step_ns if best else math.inf)

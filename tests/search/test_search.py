@@ -110,6 +110,20 @@ def test_ctrl_c_returns_the_best_plan_so_far():
         sp.plan(chain(2), h100(8), pins=pins, progress=interrupt_after(0))
 
 
+def test_progress_counts_up_and_shows_a_closing_gap(tmp_path):
+    counts, shown = [], []
+    plan = sp.plan(
+        llama(tmp_path),
+        h100(4),
+        progress=lambda *each: counts.append(each),
+        best_so_far=lambda *each: shown.append(each),
+    )
+    (seconds, bounds), total = zip(*shown, strict=True), counts[0][1]
+    assert counts == [(done, total) for done in range(total)]
+    assert list(seconds) == sorted(seconds, reverse=True) and seconds[-1] == plan.step_seconds
+    assert bounds[0] < max(bounds) <= plan.lower_bound_seconds
+
+
 @pytest.mark.parametrize(
     ("asked", "weights", "gradients", "state"),
     [
@@ -206,6 +220,7 @@ def test_tensors_stand_for_their_names():
     ("asked", "message"),
     [
         ({"progress": True}, "give a function"),
+        ({"best_so_far": 1}, "give a function"),
         ({"freeze": True}, "give names or globs"),
         ({"weights": "int4"}, "trains all its linear layers"),
         ({"pins": {"w.0": "[2,1"}}, r"w.0='\[2,1' is not a list"),

@@ -17,13 +17,14 @@ _NEAR = 1.075
 
 @dataclass(frozen=True, eq=False)
 class Attempt:
-    """Its tables, its quick bounds, and a solver for each of its schedules."""
+    """Its tables, its quick bounds, and a solver for each schedule that may be the best."""
 
     scope: Scope
     candidate: Candidate
     masked: Masked
     layer_bounds: LayerBounds | None  # None where solving at once is about as quick
     solvers: list[CandidateSolver]
+    others_ns: float  # a bound under the schedules that were ruled out before it was priced
 
     @classmethod
     def of(
@@ -33,6 +34,7 @@ class Attempt:
         mask: Mask,
         hint: PriceHint,
         schedules: Mapping[Schedule, Known],
+        others_ns: float,
     ) -> "Attempt | None":
         """This prices the candidate's mesh. None if it has no plan under the mask."""
         stages, masks = scope.tables.stages, list(mask.completions(candidate.mesh))
@@ -48,12 +50,12 @@ class Attempt:
             CandidateSolver(masked, stages, each, layer_bounds, scope.effort, schedules[each])
             for each in allowed
         ]
-        return cls(scope, candidate, masked, layer_bounds, solvers)
+        return cls(scope, candidate, masked, layer_bounds, solvers, others_ns)
 
     @property
     def bound_ns(self) -> float:
         """What none of its plans can beat."""
-        return min(solver.bound_ns for solver in self.solvers)
+        return min(self.others_ns, *(solver.bound_ns for solver in self.solvers))
 
     def best_first(self) -> list[CandidateSolver]:
         """Its solvers, lowest bound first."""

@@ -86,3 +86,18 @@ class Scope:
     def least_passes(self, candidate: Candidate) -> float:
         """How many micro-batches long a step is, under the schedule with the smallest bubble."""
         return min(schedule.passes for schedule in self.schedules(candidate))
+
+    def finer(self, candidate: Candidate) -> dict[int, float]:
+        """The counts that cut its micro-batches finer, which never saves work.
+
+        With each, how many of the candidate's own micro-batches such a step lasts at least.
+        """
+        own = candidate.micro_batches
+        if own == 1 and self.tables.step.profile.tp_overlap:
+            return {}  # experts' traffic overlaps only with a second micro-batch
+        finer = (candidate._replace(micro_batches=n) for n in self.micro_batch_counts if n > own)
+        return {
+            each.micro_batches: self.least_passes(each) * own / each.micro_batches
+            for each in finer
+            if each.micro_batches % own == 0 and self.schedules(each)
+        }

@@ -24,7 +24,7 @@ from functools import partial
 from shardplan.cost.masks import Mask, mask_of
 from shardplan.request.recipe import SPLIT_BACKWARD
 from shardplan.search.attempt import Attempt
-from shardplan.search.candidate_bounds import CandidateBounds, ProvenBounds
+from shardplan.search.candidate_bounds import CandidateBounds, Cutoffs, ProvenBounds
 from shardplan.search.candidate_queue import CandidateQueue
 from shardplan.search.candidate_solver import CandidateSolver
 from shardplan.search.candidates import Candidate
@@ -41,7 +41,7 @@ _NEAR_TIE = 0.001
 # Multiples of the solver's usual work. Only a request with a time limit goes past the first.
 _EFFORTS = (1, 4, 16, 64, 256)
 _MAX_WAITING = 6
-_LIKELY_CANDIDATES = 2
+_LIKELY_CANDIDATES = 2  # how many `likely_best` solves
 # Proving that a candidate has no plan at all takes long. So until there is a plan, one is put aside
 # once it has none within this factor of its bound.
 _HOPED_FOR = 1.5
@@ -102,9 +102,7 @@ class CandidateSearch:
                 return self.result()
             # Bounds rule nothing out until there is a plan, so until then they aren't progress.
             has_plan = min(self._best_ns, progress.elsewhere_ns()) < math.inf
-            done = min(
-                total - 1, self._bounds.count_bounded if has_plan else len(self._bounds.tried)
-            )
+            done = min(len(self._bounds.bounded if has_plan else self._bounds.tried), total - 1)
             progress.count(range(reported, reported := max(reported, done + 1)), total)
             self._show()
             self._work_on_first(candidate, queue)
@@ -125,7 +123,7 @@ class CandidateSearch:
         while (candidate := queue.first()) and not self._is_out_of_time():
             if self.best and len(bounds.tried) >= _LIKELY_CANDIDATES:
                 break
-            if bounds.lacks_coarse_bound(candidate):
+            if bounds.coarse.lacks(candidate):
                 self._work_on_first(candidate, queue)
             else:
                 queue.drop_first()
@@ -154,10 +152,10 @@ class CandidateSearch:
         return self.best.step_ns if self.best else self.scope.rival_ns
 
     @property
-    def _likely_ns(self) -> float:
-        """What the best plan will take, if the lowest bound that is still to be solved is close."""
+    def _cutoffs(self) -> Cutoffs:
+        """The best plan is likely to be near the lowest bound that is still to be solved."""
         lowest_ns = min(map(self._bounds.quick.__getitem__, self._bounds.hopeful), default=math.inf)
-        return min(self._best_ns, lowest_ns * (1 + _LIKELY_GAP))
+        return Cutoffs(self._best_ns, min(self._best_ns, lowest_ns * (1 + _LIKELY_GAP)))
 
     @property
     def _has_others_to_try(self) -> bool:
@@ -188,18 +186,14 @@ class CandidateSearch:
         near_ns = bounds.quick[candidate] * (1 + self._effort.gap)
         if any(attempt.bound_ns <= near_ns for attempt in self._waiting):
             self._solve_waiting(len(self._waiting) - 1)
-        elif bounds.lacks_coarse_bound(candidate):
+        elif bounds.coarse.lacks(candidate):
             alike = queue.with_schedule_of(candidate)
-            bounds.add_coarse_bounds(list(filter(bounds.lacks_coarse_bound, alike)))
+            bounds.add_coarse_bounds(list(filter(bounds.coarse.lacks, alike)))
             best = min(alike, key=bounds.quick.__getitem__)
-            if (
-                self._needs_a_plan
-                and self._is_left_out(best)
-                and not bounds.lacks_coarse_bound(best)
-            ):
+            if self._needs_a_plan and self._is_left_out(best) and not bounds.coarse.lacks(best):
                 self._try(best)
         elif len(wave := self._wave_from(candidate, queue)) >= _LEAST_WAVE:
-            bounds.add_layer_bounds(wave, self._hint, self._best_ns, self._likely_ns)
+            bounds.add_wave(wave, self._hint, self._cutoffs)
         else:
             queue.drop_first()
             self._try(candidate)
@@ -217,9 +211,7 @@ class CandidateSearch:
 
     def _try(self, candidate: Candidate) -> None:
         """Price it and bound it. If that doesn't rule it out, solve it or let it wait."""
-        if (
-            attempt := self._bounds.attempted(candidate, self._hint, self._best_ns, self._likely_ns)
-        ) is None:
+        if (attempt := self._bounds.attempted(candidate, self._hint, self._cutoffs)) is None:
             return
         attempt.masked.forget()
         if not self._is_ruled_out(attempt.bound_ns):
@@ -253,19 +245,23 @@ class CandidateSearch:
 
     def _refine(self, attempt: Attempt, row: list[Mask]) -> float:
         """Attempt a row of masks, each slower than the last. Gives a bound on those it skips."""
+        skipped_ns = math.inf
         for mask in row:
             if self._is_ruled_out(attempt.bound_ns):
-                return attempt.bound_ns
-            finer = self._bounds.attempt(attempt.candidate, mask, self._hint, self._best_ns)
-            if finer is None or finer.bound_ns == math.inf:
+                return min(skipped_ns, attempt.bound_ns)
+            finer, bound_ns = self._bounds.attempt(
+                attempt.candidate, mask, self._hint, self._best_ns
+            )
+            if finer is None or bound_ns == math.inf:
+                skipped_ns = min(skipped_ns, bound_ns)
                 continue
             self._waiting.append(finer)
-            if finer.bound_ns <= attempt.bound_ns * (1 + self._effort.gap):
+            if bound_ns <= attempt.bound_ns * (1 + self._effort.gap):
                 self._solve(finer)
             rest_of_row_ns = finer.bound_at_any_memory(finer.candidate)
             if mask != row[-1] and self._is_ruled_out(rest_of_row_ns):
-                return rest_of_row_ns
-        return math.inf
+                return min(skipped_ns, rest_of_row_ns)
+        return skipped_ns
 
     def _branch(self) -> None:
         for solver in self._in_doubt():

@@ -17,6 +17,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
+from shardplan.errors import ShardplanError
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -51,8 +53,8 @@ class Worker(Iterable[R]):
         try:
             results: list[R] | Exception = self._results.recv()
         except EOFError:
-            raise MemoryError(
-                "a process of the search was ended, as when memory runs out"
+            raise ShardplanError(
+                "a process of the search was ended, as when memory runs out; run it on one core"
             ) from None
         self._has_ended = not results or isinstance(results, Exception)
         if isinstance(results, Exception):
