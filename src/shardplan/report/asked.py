@@ -203,8 +203,6 @@ def _searched(plan: PlanRecord) -> str:
         text += f". The solver's work ran out before a gap of {request.gap:.2%}"
         if request.time_limit_seconds is None:
             text += "; with a time limit it works for longer"
-    elif plan._gap_without_left_out < plan.gap and request.time_limit_seconds is None:
-        text += ". With --time-limit, the search goes on to the untried candidates"
     return text
 
 
