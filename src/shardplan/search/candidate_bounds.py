@@ -102,7 +102,9 @@ class CandidateBounds:
         """Bounds from their layers, on every core. No result depends on another."""
 
         def alone(candidate: Candidate) -> _FromLayers:
-            return self._from_layers(candidate, replace(hint), cutoffs)[1]
+            _, found = self._from_layers(candidate, replace(hint), cutoffs)
+            self._scope.tables.forget(candidate.mesh)  # most are ruled out, and tables are large
+            return found
 
         self._in_waves.update(candidates)
         for found in list(in_parallel(alone, candidates)):

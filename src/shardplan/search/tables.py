@@ -142,6 +142,11 @@ class Tables:
         """That of the solutions that are found under a mask."""
         return self._masks(candidate, mask).pricing
 
+    def forget(self, mesh: Mesh) -> None:
+        """Free a mesh's tables, but for recipes' small ones."""
+        for key in [key for key in self._kept if key[0] == mesh and key[2] is None]:
+            del self._kept[key]
+
     def _masks(self, candidate: Candidate, mask: Mask) -> Masks:
         """The last used are kept the longest."""
         key = candidate.mesh, candidate.micro_batches, self._kept_to(mask)
