@@ -33,7 +33,7 @@ def test_a_fine_mesh_that_looks_unpromising_is_still_bounded(tmp_path):
 def test_a_large_request_gives_one_plan_on_any_number_of_cores(monkeypatch):
     graph, cluster = mlps([2048, 8192], 8), sp.Cluster.preset("rtx4090", 64)
     monkeypatch.setattr("shardplan.planner.free_plan._LARGE_REQUEST", 1)
-    monkeypatch.setattr("shardplan.search.search._LEAST_WAVE", 2)
+    monkeypatch.setattr("shardplan.search.search._FEWEST_AT_ONCE", 2)
     plans, forks = [], []
     for cores in (1, 3):
         with (

@@ -70,7 +70,12 @@ def mindspore_search(name, folder, mode):
 
 def shardplan_search(name, folder, target):
     """All that a user runs."""
-    for module in ("api.planning", "importers.load", "importers.mindir.model", "operators.registry"):
+    for module in (
+        "api.planning",
+        "importers.load",
+        "importers.mindir.model",
+        "operators.registry",
+    ):
         importlib.import_module(f"shardplan.{module}")
     for module in ("descriptor_pb2", "descriptor_pool", "message_factory"):
         importlib.import_module(f"google.protobuf.{module}")

@@ -205,3 +205,27 @@ def test_a_graph_gets_stages_only_when_asked():
     plain, staged = (sp.plan(graph, cluster, pp=pp, **request) for pp in (None, "auto"))
     assert (plain.stages, plain.micro_batches, staged.stages) == (1, 1, 2)
     assert {each["recipe"]["pp"] for each in plain.baselines.values() if each["recipe"]} == {1}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "recipe"),
+    [
+        (
+            {
+                "model_type": "gpt2",
+                "hidden_size": 384,
+                "num_attention_heads": 6,
+                "vocab_size": 50257,
+            },
+            {"tp": 3},
+        ),
+        ({}, {"tp": 4, "pp": 3}),
+    ],
+)
+def test_listing_only_a_recipes_options_changes_no_price(tmp_path, monkeypatch, sizes, recipe):
+    graph = llama(tmp_path, batch=24, seq=1024, num_hidden_layers=3, **sizes)
+    own = sp.estimate(graph, h100(24), sequence_parallel=False, **recipe)
+    monkeypatch.setattr("shardplan.search.tables.Tables._kept_to", lambda *_: None)
+    among_all = sp.estimate(graph, h100(24), sequence_parallel=False, **recipe)
+    assert own.step_seconds == among_all.step_seconds
+    assert own.peak_memory_bytes == among_all.peak_memory_bytes

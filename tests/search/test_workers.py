@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -31,12 +33,31 @@ def test_an_error_arrives_as_it_was_raised():
     assert error.value.least_memory_bytes == 12
 
 
-def test_a_worker_that_is_killed_is_an_error_and_not_a_wait():
-    with (
-        workers.forked(lambda: os._exit(1)) as worker,
-        pytest.raises(sp.ShardplanError, match="ended"),
-    ):
+def test_the_work_of_a_worker_that_dies_is_finished_here():
+    def work():
+        yield 1
+        if multiprocessing.parent_process() is not here:
+            os._exit(1)
+        yield 2
+
+    here = multiprocessing.parent_process()
+    with workers.forked(work) as worker:
+        assert list(worker) == [1, 2]
+
+
+def test_a_result_that_cannot_be_sent_is_an_error():
+    with workers.forked(lambda: [1, lambda: 2]) as worker, pytest.raises(Exception, match="local"):
         list(worker)
+
+
+def test_a_worker_ends_when_its_parent_is_killed():
+    """It holds the output open for as long as it lives."""
+    program = """import os, time
+from shardplan.search import workers
+with workers.forked(lambda: [time.sleep(600)]):
+    os.kill(os.getpid(), 9)"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (-9, b"")
 
 
 def test_a_worker_ends_with_its_block():

@@ -93,7 +93,6 @@ class TensorOptions:
             reader = operators[port.operator]
             gradients = reader.gradients.get(port.position, [])
             self.copies[port] = CopyOptions(reader.inputs[port.position], gradients)
-        readers = list(self.copies.values())
         produced: list[Layout] = []
         if kind.producer:
             produced = operators[kind.producer.operator].outputs[kind.producer.position]
@@ -107,7 +106,7 @@ class TensorOptions:
         if "held" in kind.copies:
             self.copies["held"] = CopyOptions(self.resting, self.resting)
         if "shared" in kind.copies:
-            self.copies["shared"] = self._shared_options(readers)
+            self.copies["shared"] = self._shared_options()
 
     def _layouts_at_ends(self, of: Callable[[OperatorOptions], OperatorOptions]) -> list[Layout]:
         """Those that its readers and its producer use, among these options of theirs."""
@@ -151,11 +150,17 @@ class TensorOptions:
             arrivals = list(dict.fromkeys([*self.resting, *every]))
         return CopyOptions(arrivals, arrivals)
 
-    def _shared_options(self, readers: list[CopyOptions]) -> CopyOptions:
-        """Gradients may also be added as a reader leaves them, so that one reduction serves all."""
-        pairs = dict.fromkeys(zip(self.resting, self.resting, strict=True))
-        for reader in () if self._step.engine.mirrors_forward else readers:
-            pairs.update(dict.fromkeys(zip(reader.values, reader.gradients, strict=False)))
+    def _shared_options(self) -> CopyOptions:
+        """Gradients may also be added as a reader leaves them, so that one reduction serves all.
+
+        Under a recipe, that is as any strategy leaves them that reads one of the recipe's layouts.
+        """
+        pairs, used = dict.fromkeys(zip(self.resting, self.resting, strict=True)), set(self._used)
+        used.update(self.resting)
+        for port in () if self._step.engine.mirrors_forward else self.kind.readers:
+            reader = self._operators[port.operator].without_recipe
+            ends = reader.inputs[port.position], reader.gradients.get(port.position, [])
+            pairs.update((pair, None) for pair in zip(*ends, strict=False) if pair[0] in used)
         return CopyOptions(*map(list, zip(*pairs, strict=True)))
 
     @cached_property

@@ -36,11 +36,15 @@ Proven = dict[Hashable, ProvenBounds]
 
 
 def free_plan(
-    tables: Tables, deadline: float, progress: Progress, proven: Proven, found: dict[str, Solution]
+    tables: Tables,
+    deadline: float,
+    progress: Progress,
+    proven: Proven,
+    solutions: dict[str, Solution],
 ) -> PlanRecord:
-    """It starts from what was `proven` and `found` before, and leaves its own results there."""
+    """It starts from what is `proven` and from earlier `solutions`, and leaves its own there."""
     search = free_search(tables, deadline, proven.get(FREE))
-    search.offer(found.get(FREE))
+    search.offer(solutions.get(FREE))
     baselines: dict[str, Solution] = {}
     is_large = (
         len(search.scope.candidates) >= _LARGE_REQUEST and deadline == math.inf and not proven
@@ -50,7 +54,7 @@ def free_plan(
         if is_large and workers.cores() > 1:
             _beside_baselines(search, tables, progress, proven, baselines)
         else:
-            for name, solution in Tuner(tables, deadline, proven).baselines(found):
+            for name, solution in Tuner(tables, deadline, proven).baselines(solutions):
                 baselines[name] = solution
                 search.offer(None if is_large else solution)
             search.run(replace(progress, elsewhere_ns=partial(_quickest_ns, search, baselines)))
@@ -64,7 +68,7 @@ def free_plan(
     proven[FREE] = result.proven
     _warn_of_an_unsplit_batch(tables)
     result = replace(result, finished=result.finished and is_complete)
-    found.update(baselines | ({FREE: result.best} if result.best else {}))
+    solutions.update(baselines | ({FREE: result.best} if result.best else {}))
     return with_baselines(make_plan(result, tables), tables, baselines)
 
 
@@ -99,8 +103,8 @@ def _beside_baselines(
     baselines: dict[str, Solution],
 ) -> None:
     def tune() -> Iterator[_Tuned | _Learnt]:
-        for name, own in Tuner(tables, math.inf, proven).baselines({}):
-            yield _Tuned(name, own.candidate, own.mask, own.schedule, own.cuts, own.points)
+        for name, best in Tuner(tables, math.inf, proven).baselines({}):
+            yield _Tuned(name, best.candidate, best.mask, best.schedule, best.cuts, best.points)
         yield _Learnt(proven, tables.coarse)
 
     def take(message: _Tuned | _Learnt) -> None:

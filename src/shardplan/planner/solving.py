@@ -42,21 +42,21 @@ def solved(
     variant = best_variant(tables, deadline)
     tables, request = variant.tables, variant.tables.step.request
     proven = earlier.holding_for(tables) if earlier else {}
-    found = earlier.solutions_for(tables) if earlier else {}
+    solutions = earlier.solutions_for(tables) if earlier else {}
     with _without_target(tables, deadline) as unrestricted:
         if isinstance(request.target, RecipeEngine):
             plan = RecipeSearch(request.target, tables, deadline).plan(progress)
             for other in variant.at_other_stages():
                 plan = _with_baselines_of(other, plan, deadline)
         else:
-            plan = free_plan(tables, deadline, progress, proven, found)
+            plan = free_plan(tables, deadline, progress, proven, solutions)
         plan = with_bound(plan, variant.bound_ns)
         if plan.fallbacks:
             warn(describe_fallbacks(plan))
         with suppress(KeyboardInterrupt):
             for seconds in () if plan.stopped_early else unrestricted:
                 plan = structs.replace(plan, unrestricted_step_seconds=seconds)
-    return Solved(plan, WarmStart(tables, proven, found))
+    return Solved(plan, WarmStart(tables, proven, solutions))
 
 
 def _with_baselines_of(variant: Tables, plan: PlanRecord, deadline: float) -> PlanRecord:

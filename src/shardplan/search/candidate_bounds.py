@@ -49,7 +49,7 @@ class CandidateBounds:
     """Every candidate has a bound from the start, and it only rises.
 
     `quick` has the bounds that need no solve. `tried` has the candidates that were priced, and
-    `hopeful` those that have bounds from their layers and are still to be solved.
+    `unsolved` those that have bounds from their layers and are still to be solved.
     """
 
     def __init__(self, scope: Scope, earlier: ProvenBounds) -> None:
@@ -58,9 +58,9 @@ class CandidateBounds:
         self._lines = dict(earlier.lines)
         self._settled: dict[Candidate, float] = {}  # the least bound of each one's closed attempts
         self.coarse = CoarseCandidates(scope)
-        self.hopeful: set[Candidate] = set()
+        self.unsolved: set[Candidate] = set()
         self.bounded: set[Candidate] = set()  # those that have more than their first bound
-        self._in_waves: set[Candidate] = set()
+        self._bounded_in_parallel: set[Candidate] = set()
         limit = scope.effort.limit_bytes
         known = earlier.bounds if earlier.limit_bytes >= limit else {}
         by_schedule = {(each.stages, each.micro_batches): each for each in scope.candidates}
@@ -93,27 +93,29 @@ class CandidateBounds:
         """For some that have the same stages and micro-batches."""
         self._raise(self.coarse.next_bounds(candidates))
 
-    def awaits_wave(self, candidate: Candidate) -> bool:
+    def awaits_parallel_bound(self, candidate: Candidate) -> bool:
         """Whether it has only a coarse bound, and tables that take long to make."""
         is_slow = len(candidate.mesh.sizes) == MAX_SEARCHED_AXES and not self._scope.mask.is_recipe
-        return is_slow and candidate in self.coarse and candidate not in self._in_waves
+        return is_slow and candidate in self.coarse and candidate not in self._bounded_in_parallel
 
-    def add_wave(self, candidates: Sequence[Candidate], hint: PriceHint, cutoffs: Cutoffs) -> None:
+    def add_parallel_bounds(
+        self, candidates: Sequence[Candidate], hint: PriceHint, cutoffs: Cutoffs
+    ) -> None:
         """Bounds from their layers, on every core. No result depends on another."""
 
-        def alone(candidate: Candidate) -> _FromLayers:
-            _, found = self._from_layers(candidate, replace(hint), cutoffs)
+        def bounds_of(candidate: Candidate) -> _FromLayers:
+            _, shown = self._from_layers(candidate, replace(hint), cutoffs)
             self._scope.tables.forget(candidate.mesh)  # most are ruled out, and tables are large
-            return found
+            return shown
 
-        self._in_waves.update(candidates)
-        for found in list(in_parallel(alone, candidates)):
-            self._keep(found)
+        self._bounded_in_parallel.update(candidates)
+        for shown in list(in_parallel(bounds_of, candidates)):
+            self._keep(shown)
 
     def attempted(self, candidate: Candidate, hint: PriceHint, cutoffs: Cutoffs) -> Attempt | None:
         """Price a candidate, and keep its quick bounds. None if it has no tables to solve."""
-        attempt, found = self._from_layers(candidate, hint, cutoffs)
-        self._keep(found)
+        attempt, shown = self._from_layers(candidate, hint, cutoffs)
+        self._keep(shown)
         if attempt:
             self.tried[candidate] = None
         return attempt
@@ -133,26 +135,26 @@ class CandidateBounds:
         self, candidate: Candidate, hint: PriceHint, cutoffs: Cutoffs
     ) -> tuple[Attempt | None, _FromLayers]:
         """Its bounds are raised only far enough for the likely plan to rule it out."""
-        scope, found = self._scope, _FromLayers(candidate, {}, [])
+        scope, shown = self._scope, _FromLayers(candidate, {}, [])
         mask = scope.mask.on(candidate.purposes)
         attempt, bound_ns = self.attempt(candidate, mask, hint, cutoffs.best_ns)
         if attempt is None:
             is_too_large = candidate.mesh in scope.tables.too_large  # so nothing more is known
-            return None, found if is_too_large else found._replace(bounds={candidate: bound_ns})
+            return None, shown if is_too_large else shown._replace(bounds={candidate: bound_ns})
         attempt.tighten(cutoffs.likely_ns)
-        found.bounds[candidate] = attempt.bound_ns
+        shown.bounds[candidate] = attempt.bound_ns
         if layer_bounds := attempt.layer_bounds:
             for count in scope.finer(candidate):
                 finer = candidate._replace(micro_batches=count)
-                found.bounds[finer] = float(np.floor(attempt.bound_at_any_memory(finer)))
-            found.lines.extend(layer_bounds.lines(candidate.stages, scope.least_passes(candidate)))
-        return attempt, found
+                shown.bounds[finer] = float(np.floor(attempt.bound_at_any_memory(finer)))
+            shown.lines.extend(layer_bounds.lines(candidate.stages, scope.least_passes(candidate)))
+        return attempt, shown
 
-    def _keep(self, found: _FromLayers) -> None:
-        self._raise(found.bounds)
-        self._lines[found.candidate] = [*self._lines.get(found.candidate, ()), *found.lines]
-        if found.bounds:
-            self.hopeful.add(found.candidate)
+    def _keep(self, shown: _FromLayers) -> None:
+        self._raise(shown.bounds)
+        self._lines[shown.candidate] = [*self._lines.get(shown.candidate, ()), *shown.lines]
+        if shown.bounds:
+            self.unsolved.add(shown.candidate)
 
     def settle(self, candidate: Candidate, bound_ns: float) -> None:
         """Keep the bound of some of a candidate's plans, on which no more work will be done."""

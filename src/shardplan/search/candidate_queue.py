@@ -27,7 +27,7 @@ class CandidateQueue:
         return self._bounds[candidate] * (1 + _FOR_EACH_AXIS * len(candidate.mesh.sizes))
 
     def first(self) -> Candidate | None:
-        """It stays in the queue."""
+        """The candidate with the lowest bound of those in doubt. It stays in the queue."""
         while self._heap:
             rank, number, candidate = self._heap[0]
             if not self._is_in_doubt(candidate):
@@ -39,14 +39,14 @@ class CandidateQueue:
         return None
 
     def drop_first(self) -> None:
-        """Whether or not it is still in doubt."""
+        """Remove the first candidate, whether or not it is still in doubt."""
         heapq.heappop(self._heap)
 
     def in_order(self) -> list[Candidate]:
-        """All that are in doubt."""
+        """All the candidates that are in doubt, lowest bound first."""
         return sorted(filter(self._is_in_doubt, (each for *_, each in self._heap)), key=self._rank)
 
     def with_schedule_of(self, candidate: Candidate) -> list[Candidate]:
-        """Those in doubt that have its stages and micro-batches."""
+        """The candidates in doubt that have this one's stages and micro-batches."""
         group = self._groups[candidate.stages, candidate.micro_batches]
         return list(filter(self._is_in_doubt, group))

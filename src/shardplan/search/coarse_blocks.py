@@ -105,7 +105,7 @@ class BlockPricer:
         return self._blocks({}, BlockSums(by_objective, np.zeros((*shape[:2], 1))))
 
     def on_meshes(self, candidates: Sequence[Candidate]) -> list[CoarseBlocks]:
-        """Some that cover these candidates."""
+        """Blocks that have a column for each of these candidates between them."""
         known = self._on_meshes
         if lacking := [c for c in candidates if not any(c in each.columns for each in known)]:
             known.append(self._of_candidates(lacking))

@@ -65,13 +65,17 @@ class CoarseBounds:
         """The stages' mean cost, by column. Fewer passes than were solved for scale it down."""
         solved = self._blocks.passes
         by_kind = self._with_passes(max(passes, solved)).min(axis=(1, 2))
-        return _whole(self._stages.running_counts[-1] @ by_kind / stages * min(1, passes / solved))
+        return _rounded_down(
+            self._stages.running_counts[-1] @ by_kind / stages * min(1, passes / solved)
+        )
 
     def under(self, schedule: Schedule) -> StepBounds:
         """Each is infinite where no plan fits."""
         if schedule not in self._by_schedule:
             if not self._is_recipe and moves_cuts(self._stages, schedule):
-                self._by_schedule[schedule] = StepBounds(_whole(self._with_any_cuts(schedule)))
+                self._by_schedule[schedule] = StepBounds(
+                    _rounded_down(self._with_any_cuts(schedule))
+                )
             else:
                 self._by_schedule[schedule] = self._with_even_cuts(schedule)
         return self._by_schedule[schedule]
@@ -97,7 +101,9 @@ class CoarseBounds:
                 costs[:, levels == level] = own[numbers].T
         costs = costs + (received_ns[even.starts] + sent_ns[even.stops]).sum(axis=1)
         costs = costs.reshape(-1, *costs.shape[-2:])
-        return StepBounds(_whole(schedule.longest_ns(costs).min(axis=0)), _whole(costs.min(axis=0)))
+        return StepBounds(
+            _rounded_down(schedule.longest_ns(costs).min(axis=0)), _rounded_down(costs.min(axis=0))
+        )
 
     def _of_recipes(self, counts: Indices, in_flight: Table, passes: float) -> Table:
         """By ZeRO stage, mode, column and pipeline stage."""
@@ -170,5 +176,5 @@ class CoarseBounds:
         return np.asarray(np.maximum(mean_ns, own_work_ns))
 
 
-def _whole(ns: Table) -> Table:
+def _rounded_down(ns: Table) -> Table:
     return np.where(ns < _TOO_LONG_NS, np.floor(ns), np.inf)

@@ -42,29 +42,31 @@ class CoarseCandidates:
         if key not in self._pricers:
             pricer = scope.tables.block_pricer(first, scope.mask, scope.least_passes(first))
             self._pricers[key] = pricer
-            (bound_ns,) = self._under(pricer.on_any_mesh, scope.mask).least_ns(schedules).tolist()
+            (bound_ns,) = (
+                self._bounds_under(pricer.on_any_mesh, scope.mask).least_ns(schedules).tolist()
+            )
             return dict.fromkeys(candidates, bound_ns)
-        found = {}
+        bounds_ns = {}
         for blocks in self._pricers[key].on_meshes(candidates):
-            bounds = self._under(blocks, scope.mask)
+            bounds = self._bounds_under(blocks, scope.mask)
             by_count = {first.micro_batches: bounds.least_ns(schedules).tolist()}
             for count, passes in scope.finer(first).items():
                 by_count[count] = bounds.at_any_memory(first.stages, passes).tolist()
             for count, by_column in by_count.items():
                 for (mesh, stages, _, purposes), column in blocks.columns.items():
-                    found[Candidate(mesh, stages, count, purposes)] = by_column[column]
+                    bounds_ns[Candidate(mesh, stages, count, purposes)] = by_column[column]
             self._blocks |= dict.fromkeys(blocks.columns, blocks)
-        return found
+        return bounds_ns
 
     def known(self, candidate: Candidate, mask: Mask, schedule: Schedule) -> Known:
         """Under a mask that takes away no less than the search's own."""
         if (blocks := self._blocks.get(candidate)) is None:
             return NOTHING_KNOWN
-        ns, stages_ns = self._under(blocks, mask).under(schedule)
+        ns, stages_ns = self._bounds_under(blocks, mask).under(schedule)
         column = blocks.columns[candidate]
         return Known(float(ns[column]), None if stages_ns is None else stages_ns[column].tolist())
 
-    def _under(self, blocks: CoarseBlocks, mask: Mask) -> CoarseBounds:
+    def _bounds_under(self, blocks: CoarseBlocks, mask: Mask) -> CoarseBounds:
         if (key := (blocks, mask.zero, mask.recompute)) not in self._bounds:
             limit_bytes, trees = self._scope.effort.limit_bytes, self._scope.tables.trees
             self._bounds[key] = CoarseBounds(blocks, trees, mask, limit_bytes)

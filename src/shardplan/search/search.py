@@ -48,7 +48,7 @@ _HOPED_FOR = 1.5
 # A plan is seldom further than this share above the bound from its layers.
 _LIKELY_GAP = 0.02
 # How many candidates are bounded side by side. It is the same on any number of cores.
-_LEAST_WAVE, _MOST_WAVE = 4, 8
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 4, 8
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ class CandidateSearch:
             # Bounds rule nothing out until there is a plan, so until then they aren't progress.
             has_plan = min(self._best_ns, progress.elsewhere_ns()) < math.inf
             done = min(len(self._bounds.bounded if has_plan else self._bounds.tried), total - 1)
-            progress.count(range(reported, reported := max(reported, done + 1)), total)
+            progress.count(range(reported, done + 1), total)
+            reported = max(reported, done + 1)
             self._show()
             self._work_on_first(candidate, queue)
         self._solve_waiting()
@@ -154,7 +155,9 @@ class CandidateSearch:
     @property
     def _cutoffs(self) -> Cutoffs:
         """The best plan is likely to be near the lowest bound that is still to be solved."""
-        lowest_ns = min(map(self._bounds.quick.__getitem__, self._bounds.hopeful), default=math.inf)
+        lowest_ns = min(
+            map(self._bounds.quick.__getitem__, self._bounds.unsolved), default=math.inf
+        )
         return Cutoffs(self._best_ns, min(self._best_ns, lowest_ns * (1 + _LIKELY_GAP)))
 
     @property
@@ -192,22 +195,26 @@ class CandidateSearch:
             best = min(alike, key=bounds.quick.__getitem__)
             if self._needs_a_plan and self._is_left_out(best) and not bounds.coarse.lacks(best):
                 self._try(best)
-        elif len(wave := self._wave_from(candidate, queue)) >= _LEAST_WAVE:
-            bounds.add_wave(wave, self._hint, self._cutoffs)
+        elif len(together := self._side_by_side_with(candidate, queue)) >= _FEWEST_AT_ONCE:
+            bounds.add_parallel_bounds(together, self._hint, self._cutoffs)
         else:
             queue.drop_first()
             self._try(candidate)
 
-    def _wave_from(self, first: Candidate, queue: CandidateQueue) -> list[Candidate]:
+    def _side_by_side_with(self, first: Candidate, queue: CandidateQueue) -> list[Candidate]:
         """The next few that are worth a core each.
 
         The first with so many axes goes alone, since its plan often rules out all the others. So
         do all under a time limit, when plans matter more than bounds.
         """
         is_first = all(len(each.mesh.sizes) < len(first.mesh.sizes) for each in self._bounds.tried)
-        if is_first or self._effort.deadline < math.inf or not self._bounds.awaits_wave(first):
+        if (
+            is_first
+            or self._effort.deadline < math.inf
+            or not self._bounds.awaits_parallel_bound(first)
+        ):
             return []
-        return list(filter(self._bounds.awaits_wave, queue.in_order()))[:_MOST_WAVE]
+        return list(filter(self._bounds.awaits_parallel_bound, queue.in_order()))[:_MOST_AT_ONCE]
 
     def _try(self, candidate: Candidate) -> None:
         """Price it and bound it. If that doesn't rule it out, solve it or let it wait."""
@@ -225,7 +232,7 @@ class CandidateSearch:
 
     def _solve(self, attempt: Attempt) -> None:
         """Open an attempt that waits. If its recipe has an open flag, each value replaces it."""
-        self._bounds.hopeful.discard(attempt.candidate)
+        self._bounds.unsolved.discard(attempt.candidate)
         if rows := attempt.masked.mask.refinements(attempt.candidate.mesh):
             for row in rows:
                 self._bounds.settle(attempt.candidate, self._refine(attempt, row))

@@ -7,6 +7,7 @@ nothing that its caller relies on, so that the results are the same either way.
 import itertools
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -16,8 +17,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import TypeVar
-
-from shardplan.errors import ShardplanError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -34,44 +33,50 @@ def cores() -> int:
 
 
 class Worker(Iterable[R]):
-    """Gives what a forked process yields, and raises what it raises."""
+    """Gives what a forked process yields, and raises what it raises.
 
-    def __init__(self, results: Connection) -> None:
-        self._results, self._has_ended = results, False
+    If that process dies, as when memory runs out, the rest of its work is done in this one.
+    """
+
+    def __init__(self, work: Callable[[], Iterable[R]], messages: Connection) -> None:
+        self._work, self._messages, self._received = work, messages, 0
+        self._is_open, self._is_done = True, False
 
     def __iter__(self) -> Iterator[R]:
-        while not self._has_ended:
+        while self._is_open:
             yield from self._next()
+        if not self._is_done:
+            yield from itertools.islice(self._work(), self._received, None)
 
     def so_far(self) -> Iterator[R]:
-        """Those that need no waiting."""
-        while not self._has_ended and self._results.poll():
+        """The results that have arrived and have not been taken yet."""
+        while self._is_open and self._messages.poll():
             yield from self._next()
 
     def _next(self) -> list[R]:
-        self._has_ended = True  # in case Ctrl-C cuts a message short
+        """A message is a list of one result, an empty list at the end, or an error."""
+        self._is_open = False  # and it stays so if the message is cut short
         try:
-            results: list[R] | Exception = self._results.recv()
-        except EOFError:
-            raise ShardplanError(
-                "a process of the search was ended, as when memory runs out; run it on one core"
-            ) from None
-        self._has_ended = not results or isinstance(results, Exception)
-        if isinstance(results, Exception):
-            raise results
-        return results
+            message: list[R] | Exception = pickle.loads(self._messages.recv_bytes())
+        except (EOFError, OSError):
+            return []
+        if isinstance(message, Exception):
+            raise message
+        self._is_open, self._is_done = bool(message), not message
+        self._received += len(message)
+        return message
 
 
 @contextmanager
 def forked(work: Callable[[], Iterable[R]]) -> Iterator[Worker[R]]:
-    """The process ends with the block."""
+    """Start the work in another process, which ends with the block, or with this process."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_send_results, args=(work, sender, receiver), daemon=True)
+    process = context.Process(target=_send_results, args=(work, sender), daemon=True)
     try:
         process.start()
         sender.close()
-        yield Worker(receiver)
+        yield Worker(work, receiver)
     finally:
         if process.pid:
             process.kill()
@@ -79,16 +84,22 @@ def forked(work: Callable[[], Iterable[R]]) -> Iterator[Worker[R]]:
         receiver.close()
 
 
-def _send_results(work: Callable[[], Iterable[R]], sender: Connection, other: Connection) -> None:
+def _send_results(work: Callable[[], Iterable[R]], sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the search, which ends this
-    other.close()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     with ThreadPoolExecutor(1) as sending:  # so that a full pipe doesn't hold up the work
         try:
             for result in work():
-                sending.submit(sender.send, [result])
-            sending.submit(sender.send, [])
+                sending.submit(sender.send_bytes, pickle.dumps([result]))
+            sending.submit(sender.send_bytes, pickle.dumps([]))
         except Exception as error:
-            sending.submit(sender.send, error)
+            sending.submit(sender.send_bytes, pickle.dumps(error))
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def in_parallel(work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:

@@ -82,7 +82,7 @@ class Strategies:
         return np.array([factor for factor, _ in self._uses])[strategies]
 
     def _is_possible(self, strategies: Indices, recipes: Sequence[Splitting]) -> NDArray[np.bool_]:
-        """By strategy and mesh."""
+        """Whether each strategy divides its factors, and suits any recipe, on each mesh."""
         operator, meshes, factors = self._operator, self._meshes, self._factors(strategies)
         allowed = self._allowed_uses(recipes)
         is_possible = allowed[np.arange(meshes.axes)[:, np.newaxis], strategies].all(axis=0)
@@ -97,16 +97,18 @@ class Strategies:
         return np.asarray(is_possible)
 
     def _allowed_uses(self, recipes: Sequence[Splitting]) -> NDArray[np.bool_]:
-        """By axis, use and mesh."""
+        """Whether each axis may have each use on each mesh. One of size 1 can only be idle."""
         sizes = self._meshes.sizes
         is_idle = np.array([use == REPLICATED for use in self._uses])[:, np.newaxis]
         allowed = (sizes > 1)[:, np.newaxis] | is_idle
-        for column, (recipe, own) in enumerate(zip(recipes, sizes.T.tolist(), strict=False)):
-            mesh_sizes = tuple(own[-len(recipe.purposes) :])
-            allowed[-len(mesh_sizes) :, :, column] &= self._under(recipe, mesh_sizes)
+        for column, (recipe, padded) in enumerate(zip(recipes, sizes.T.tolist(), strict=False)):
+            mesh_sizes = tuple(padded[-len(recipe.purposes) :])
+            allowed[-len(mesh_sizes) :, :, column] &= self._uses_under(recipe, mesh_sizes)
         return np.asarray(allowed)
 
-    def _under(self, recipe: Splitting, mesh_sizes: tuple[int, ...]) -> NDArray[np.bool_] | bool:
+    def _uses_under(
+        self, recipe: Splitting, mesh_sizes: tuple[int, ...]
+    ) -> NDArray[np.bool_] | bool:
         """By axis and use. Only tensor parallelism depends on how large its axes are."""
         pairs = zip(recipe.purposes, mesh_sizes, strict=True)
         key = (
@@ -116,11 +118,13 @@ class Strategies:
         if key not in self._by_recipe:
             recipe = recipe.for_decoding(self._operator) if self._decodes else recipe
             uses = recipe.uses(self._operator, mesh_sizes)
-            self._by_recipe[key] = True if uses is None else np.array(list(map(self._among, uses)))
+            self._by_recipe[key] = (
+                True if uses is None else np.array(list(map(self._uses_within, uses)))
+            )
         return self._by_recipe[key]
 
-    def _among(self, allowed: AxisUse) -> list[bool]:
-        """For each use. A factor may have several roles, in different places."""
+    def _uses_within(self, allowed: AxisUse) -> list[bool]:
+        """Whether a recipe allows each use. A factor may have several roles, so any will do."""
         operator = self._operator
         starts = {(slot.dimension, slot.blocks) for slot in operator.slots} | {*self._uses}
         factors = {start[0] for start in starts if allowed.has(operator, start)}
@@ -134,17 +138,19 @@ class Strategies:
         sizes = meshes.sizes[:, self._columns]
         shards = Shards.of(operator.info, self._factors(strategies), sizes, is_ring)
         collective_ns = partial(meshes.collective_ns, self._columns)
-        own = OperatorPrices(operator, shards, collective_ns, meshes.cluster.device, step.profile)
+        priced = OperatorPrices(
+            operator, shards, collective_ns, meshes.cluster.device, step.profile
+        )
         prices = np.zeros((4, len(is_ring)))
-        prices[0] = own.total_ns()
+        prices[0] = priced.total_ns()
         if operator.reruns or operator.makes_logits:
-            prices[1] = own.rerun_ns() if operator.reruns else own.extra_ns()[:, -1]
+            prices[1] = priced.rerun_ns() if operator.reruns else priced.extra_ns()[:, -1]
         if operator.parameter_elements:
-            prices[2:] = -own.forward_ns, own.forward_ns - own.compute_ns
+            prices[2:] = -priced.forward_ns, priced.forward_ns - priced.compute_ns
         return prices
 
     def merged(self, operands: tuple[Operand, ...]) -> Merged:
-        """As far as these operands tell them apart."""
+        """The strategies, as far as the layouts of these operands tell them apart."""
         if operands not in self._merged:
             values = {each.position: self._digits(each, gradient=False) for each in operands}
             gradients = {each.position: self._digits(each, gradient=True) for each in operands}
@@ -169,7 +175,7 @@ class Strategies:
         return self._merged[operands]
 
     def _digits(self, operand: Operand, *, gradient: bool) -> list[int]:
-        """By use of an axis."""
+        """The digit that each use of an axis gives to an operand's layout, or its gradient's."""
         info, (position, by_dimension) = self._operator.info, operand
         rule, strategies = info.rule, [Layout([use]) for use in self._uses]
         if position >= len(rule.inputs):

@@ -127,7 +127,7 @@ class _Pass:
                 ns = ns + self._adding_up_ns(each, gradients)[:, np.newaxis, np.newaxis]
             else:
                 earlier = self._messages[each.branch]
-                ns = ns + self._after(earlier, each, layouts, gradients)
+                ns = ns + self._through_edge(earlier, each, layouts, gradients)
                 extra_bytes = extra_bytes + earlier.extra_bytes
         layouts = gradients = np.zeros(0, dtype=np.intp)
         if branch.output:
@@ -159,7 +159,9 @@ class _Pass:
         size = math.prod(map(int, tensor.shape)) * element_bytes
         return Sent(size, ACTIVATION_DIGITS, 0, step.routing(tensor))
 
-    def _after(self, earlier: _Message, read: Input, layouts: Indices, gradients: Indices) -> Times:
+    def _through_edge(
+        self, earlier: _Message, read: Input, layouts: Indices, gradients: Indices
+    ) -> Times:
         """An earlier branch and the way from it, by the reader's strategy."""
         tensor = self._step.kinds.tensors[read.kind]
         if not (len(earlier.layouts) and len(layouts)):
