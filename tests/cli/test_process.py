@@ -100,8 +100,10 @@ def test_loops_compile_where_nothing_can_be_written(tmp_path):
     blocked.touch()
     folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     (package / "solver/local/loop.py").write_text(
-        "from shardplan.solver.local import packed, restarts\n"
-        "print(packed.can_keep_compiled_code(), packed.compiled(lambda x: x + 1)(1))"
+        "from shardplan.solver import compiling\n"
+        "from shardplan.solver.local import restarts\n"
+        "add = lambda x: x + 1\n"
+        "print(compiling.can_keep_compiled_code(add), compiling.compiled(add)(1))"
     )
     ended = python("-m", "shardplan.solver.local.loop", cwd=tmp_path, env=os.environ | folders)
     assert (ended.stdout, ended.stderr) == ("False 2\n", "")

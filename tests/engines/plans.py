@@ -14,7 +14,7 @@ from shardplan.request.engine import NO_ENGINE
 
 def solved(graph, cluster, **request):
     """Without the second search, which only says what the target cost."""
-    with mock.patch.object(solving, "_seconds_without_target", return_value=None):
+    with mock.patch.object(solving, "_seconds_without_target", return_value=()):
         return sp.plan(graph, cluster, **request)
 
 
