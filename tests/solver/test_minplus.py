@@ -8,7 +8,7 @@ from shardplan.solver import minplus
 from shardplan.solver.shortest_paths import ShortestPaths
 
 
-@pytest.fixture(params=["numpy", pytest.param("compiled", marks=pytest.mark.engine)])
+@pytest.fixture(params=["numpy", "compiled"])
 def loops(request, monkeypatch):
     monkeypatch.setattr(
         minplus, "_BYTES_BEFORE_COMPILING", np.inf if request.param == "numpy" else 0
@@ -23,7 +23,7 @@ def whole_numbers(rng, shape, forbidden):
 def test_eliminating_an_axis(loops, dtype):
     rng = np.random.default_rng(0)
     for _ in range(40):
-        sizes = rng.choice([1, 3, 17, 30], 4)
+        sizes = rng.choice([1, 3, 8, 16, 17, 35], 4)
         spans = [[True, *(rng.random(3) < 0.5)] for _ in range(rng.integers(1, 5))]
         tables = [whole_numbers(rng, np.where(s, sizes, 1), 0.2).astype(dtype) for s in spans]
         np.testing.assert_array_equal(minplus.minimum_of_sum(tables), sum(tables).min(axis=0))

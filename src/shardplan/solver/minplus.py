@@ -1,15 +1,14 @@
 """Min-plus arithmetic on tables: eliminating an axis of a sum, and shortest paths.
 
-Both take cubic time. Compiled loops do that about eight times as quickly as numpy, but take half a
-second to load, so a process turns to them only once numpy has spent about that long.
+Both take cubic time. A compiled loop does that about eight times as quickly as numpy, but takes
+some 50 ms to make, so a process turns to it only once numpy has spent about that long.
 """
 
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
-from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -23,24 +22,25 @@ Floats = TypeVar("Floats", bound=NDArray[np.floating[Any]])
 _SLAB_ENTRIES = 2**15
 # Up to this size, arranging the sum takes longer than making it.
 _FEW_ENTRIES = 2**11
-_BYTES_BEFORE_COMPILING = 3 * 10**9
+_BYTES_BEFORE_COMPILING = 2 * 10**8
 _bytes_so_far = 0  # of all the sums that were made in those two loops
 
 
-def _compiled_loops(sum_bytes: int) -> ModuleType | None:
+def _compiled_loop(result: NDArray[Any], terms: int) -> Callable[..., None] | None:
+    """For a table in which each entry is the least of so many terms, if that is worth it."""
     global _bytes_so_far
-    _bytes_so_far += sum_bytes
+    _bytes_so_far += result.nbytes * terms
     if _bytes_so_far < _BYTES_BEFORE_COMPILING:
         return None
-    from shardplan.solver import minplus_loops
+    from shardplan.solver.minplus_kernel import can_lower, lower_rows
 
-    return minplus_loops
+    return lower_rows if terms and can_lower(result) else None
 
 
 def shorten(times: NDArray[np.floating[Any]]) -> None:
     """Replace each of some square tables of steps by its shortest paths (Floyd-Warshall)."""
-    if loops := _compiled_loops(times.nbytes * times.shape[-1]):
-        loops.shorten(times)
+    if lower_rows := _compiled_loop(times, times.shape[-1]):
+        lower_rows(times[:, np.newaxis], times.swapaxes(1, 2)[..., None], times[:, :, np.newaxis])
         return
     for pivot in range(times.shape[-1]):
         to_pivot, onward = times[:, :, pivot], times[:, pivot]
@@ -97,12 +97,16 @@ def _product(left: Floats, right: Floats) -> Floats:
     if height > width:  # the inner loop should be the longer
         left, right, rows, columns, height, width = right, left, columns, rows, width, height
     order = [*shared, 0, *rows, *columns]
+    dtype = np.result_type(left, right)
     first, second = (
-        table.transpose(order).copy().reshape(batches, shape[0], -1) for table in (left, right)
+        np.ascontiguousarray(table.transpose(order), dtype).reshape(batches, shape[0], -1)
+        for table in (left, right)
     )
-    product = np.full((batches, height, width), np.inf, dtype=left.dtype)
-    if loops := _compiled_loops(product.nbytes * shape[0]):
-        loops.multiply(first, second, product)
+    product = np.full((batches, height, width), np.inf, dtype)
+    if lower_rows := _compiled_loop(product, shape[0]):
+        lower_rows(
+            product[:, :, np.newaxis], first.swapaxes(1, 2)[..., None], second[:, np.newaxis]
+        )
     else:
         terms = first.swapaxes(0, 1)[..., None], second.swapaxes(0, 1)[:, :, None]
         for _, slab in sum_in_slabs(terms):
