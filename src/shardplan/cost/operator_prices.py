@@ -53,8 +53,9 @@ def exposed_ns(
     `alone_share` of the traffic has nothing beside it, and nor has that share of the compute.
     """
     slowing = alone_share + (1 - alone_share) * exposed_share
-    longer_ns = traffic_ns - (1 - alone_share) * compute_ns
-    return np.asarray(np.ceil(np.maximum(slowing * traffic_ns, longer_ns)))
+    ns = np.asarray(traffic_ns - (1 - alone_share) * compute_ns)
+    np.maximum(slowing * traffic_ns, ns, out=ns)
+    return np.asarray(np.ceil(ns, out=ns))
 
 
 def kernel_ns(device: Device, kernel: Kernel, runs: Amount = 1.0) -> Table:

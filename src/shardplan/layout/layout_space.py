@@ -6,13 +6,13 @@ space, and each scales the steps by its own size.
 
 import math
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardplan.layout import moves
-from shardplan.layout.layout import PARTIAL, REPLICATED, Layout, Shape
+from shardplan.layout.layout import PARTIAL, REPLICATED, Layout, Placement, Shape
 from shardplan.layout.moves import Integers
 from shardplan.sizes import multiple
 
@@ -34,6 +34,11 @@ def layout_space(
         most_pieces[dimension] *= blocks
     dividing = tuple(map(math.gcd, map(multiple, shape), most_pieces))
     return _shared_space(mesh_sizes, dividing, slots, open_slots, uneven)
+
+
+@cache
+def _placement(dimension: int, blocks: int) -> Placement:
+    return dimension, blocks
 
 
 class LayoutSpace:
@@ -59,7 +64,8 @@ class LayoutSpace:
         self._even, self.pieces = even[self._states], pieces[self._states]
         self.partial_axes = self._moves.partial[self._states]
         self._placements = self._place()
-        by_axis = (map(tuple, each) for each in self._placements.swapaxes(0, 1).tolist())
+        # Equal placements are one object, which makes comparing two layouts quick.
+        by_axis = (map(_placement, *each) for each in self._placements.transpose(1, 2, 0).tolist())
         self.layouts = list(map(Layout, zip(*by_axis, strict=True)))
         count = len(self.layouts)
         self._numbers = dict(zip(self.layouts[::-1], reversed(range(count)), strict=True))

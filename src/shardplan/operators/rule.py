@@ -179,7 +179,8 @@ class Rule:
                 translation[factor, blocks] = (places[factor][0], places[factor][1] * blocks)
             else:
                 translation[factor, blocks] = PARTIAL if factor in partial else REPLICATED
-        return [Layout(map(translation.__getitem__, strategy)) for strategy in strategies]
+        by_axis = [map(translation.__getitem__, axis) for axis in zip(*strategies, strict=True)]
+        return list(map(Layout, zip(*by_axis, strict=True)))
 
 
 def dimensions_in(part: str) -> list[list[str]]:

@@ -9,14 +9,14 @@ import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardplan.cost.masks import Mask
 from shardplan.errors import warn
-from shardplan.planner.outcome import make_plan, with_baselines
+from shardplan.planner.outcome import make_plan, seconds_by_kind, with_baselines
 from shardplan.result.record import PlanRecord
 from shardplan.search import workers
-from shardplan.search.baselines import Tuner
+from shardplan.search.baselines import BEST_RECIPE, Tuner
 from shardplan.search.candidate_bounds import ProvenBounds
 from shardplan.search.candidates import Candidate
 from shardplan.search.coarse_blocks import CoarseBlocks
@@ -86,6 +86,7 @@ class _Tuned(NamedTuple):
     schedule: Schedule
     cuts: list[Chunks]
     points: list[Point]
+    readings: dict[str, Any]
 
 
 class _Learnt(NamedTuple):
@@ -104,7 +105,17 @@ def _beside_baselines(
 ) -> None:
     def tune() -> Iterator[_Tuned | _Learnt]:
         for name, best in Tuner(tables, math.inf, proven).baselines({}):
-            yield _Tuned(name, best.candidate, best.mask, best.schedule, best.cuts, best.points)
+            if name == BEST_RECIPE:
+                seconds_by_kind(best, tables)  # while its tables are at hand
+            yield _Tuned(
+                name,
+                best.candidate,
+                best.mask,
+                best.schedule,
+                best.cuts,
+                best.points,
+                best.readings,
+            )
         yield _Learnt(proven, tables.coarse)
 
     def take(message: _Tuned | _Learnt) -> None:
@@ -112,10 +123,11 @@ def _beside_baselines(
             proven.update(message.proven)
             tables.coarse.update(message.coarse)
         else:
-            name, candidate, mask, schedule, cuts, points = message
+            name, candidate, mask, schedule, cuts, points, readings = message
             baselines[name] = Solution(
                 tables.pricing(candidate, mask), schedule, cuts, points, mask
             )
+            baselines[name].readings.update(readings)
 
     def catch_up() -> float:
         for message in worker.so_far():
@@ -124,7 +136,8 @@ def _beside_baselines(
 
     with workers.forked(tune) as worker:
         try:
-            search.run(replace(progress, elsewhere_ns=catch_up))
+            if (result := search.run(replace(progress, elsewhere_ns=catch_up))).best:
+                make_plan(result, tables)  # meanwhile, since a solution keeps what is read from it
             for message in worker:
                 take(message)
         except KeyboardInterrupt:

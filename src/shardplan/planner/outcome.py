@@ -71,10 +71,15 @@ def with_baselines(
             recipe=recipe,
         )
         if solution and name == BEST_RECIPE:
-            if "seconds" not in solution.readings:
-                solution.readings["seconds"] = Readout(solution, tables.stages).seconds_by_kind()
-            records[name]["seconds_by_kind"] = solution.readings["seconds"]
+            records[name]["seconds_by_kind"] = seconds_by_kind(solution, tables)
     return structs.replace(plan, baselines=records)
+
+
+def seconds_by_kind(solution: Solution, tables: Tables) -> dict[str, float]:
+    """Where its step's time goes. The solution keeps the answer."""
+    if "seconds" not in solution.readings:
+        solution.readings["seconds"] = Readout(solution, tables.stages).seconds_by_kind()
+    return cast(dict[str, float], solution.readings["seconds"])
 
 
 def with_bound(plan: PlanRecord, bound_ns: float) -> PlanRecord:

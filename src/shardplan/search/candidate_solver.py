@@ -30,6 +30,7 @@ from shardplan.step.pipeline.stages import Chunks, Stages
 _MAX_TIGHTENINGS = 4
 # A stage that has no plan is priced again once its cutoff has risen by this factor.
 _HIGHER_CUTOFF = 1.001
+_JUST_OVER = 1.0001  # so that rounding doesn't leave a bound just short of what it must reach
 
 
 @dataclass
@@ -93,7 +94,8 @@ class CandidateSolver:
             if not max(overflows):
                 return
             worst = int(np.argmax(overflows))
-            cuts, bound_ns, enough_ns = self._cuts, self.bound_ns, self._cutoff(worst, cutoff_ns)
+            cuts, bound_ns = self._cuts, self.bound_ns
+            enough_ns = self._cutoff(worst, cutoff_ns / (1 + self._effort.gap) * _JUST_OVER)
             self._layer_bounds.tighten(*stages[worst], enough_ns, self._effort.gap)
             self._choose_cuts()
             if cuts == self._cuts and self.bound_ns <= bound_ns * (1 + self._effort.gap):

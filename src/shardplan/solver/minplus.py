@@ -99,9 +99,10 @@ def _product(left: Floats, right: Floats) -> Floats:
     order = [*shared, 0, *rows, *columns]
     dtype = np.result_type(left, right)
     first, second = (
-        np.ascontiguousarray(table.transpose(order), dtype).reshape(batches, shape[0], -1)
+        np.asarray(table, dtype).transpose(order).reshape(batches, shape[0], -1)
         for table in (left, right)
     )
+    second = np.ascontiguousarray(second)
     product = np.full((batches, height, width), np.inf, dtype)
     if lower_rows := _compiled_loop(product, shape[0]):
         lower_rows(
@@ -129,12 +130,12 @@ def sum_in_slabs(tables: Sequence[NDArray[Any]]) -> Iterator[tuple[slice, NDArra
 
 
 def _absorbed(tables: Sequence[Floats]) -> list[Floats]:
-    """The same sum in fewer tables: each is added to another that has all of its axes."""
-    kept: list[Floats] = []
-    for table in sorted(tables, key=lambda table: -table.size):
-        for index in reversed(range(len(kept))):
-            if all(map(int.__le__, table.shape, kept[index].shape)):
-                kept[index] = cast(Floats, kept[index] + table)
+    """The same sum in fewer tables: each is added to the smallest that has all of its axes."""
+    rising, kept = sorted(tables, key=lambda table: table.size), []
+    for at, table in enumerate(rising):
+        for larger in range(at + 1, len(rising)):
+            if all(map(int.__le__, table.shape, rising[larger].shape)):
+                rising[larger] = cast(Floats, rising[larger] + table)
                 break
         else:
             kept.append(table)

@@ -71,7 +71,7 @@ class Structure:
         """Whether a table's axis applies to every node of its kind."""
         if (sites, axis) not in self.analyses:
             count = np.count_nonzero(self.kinds == self.kinds_of(sites)[axis])
-            self.analyses[sites, axis] = len(np.unique(sites.nodes[:, axis])) == count
+            self.analyses[sites, axis] = len(set(sites.nodes[:, axis].tolist())) == count
         return bool(self.analyses[sites, axis])
 
     def profile(self, amounts: Sequence[Table]) -> Table:

@@ -36,7 +36,7 @@ class ShortestPaths:
                 for source in np.flatnonzero(wanted & ~self._is_known).tolist():
                     self._lengths[source] = _from(source, self._lengths)
             self._is_known = wanted
-        return np.asarray(self._lengths[sources, targets])
+        return np.asarray(self._lengths.take(sources * len(self._lengths) + targets))
 
     def to(self, target: int) -> Table:
         """From every node."""

@@ -40,8 +40,10 @@ def digits_of(axes: int, base: int) -> Indices:
 
 def number_of(digits: Indices, base: int) -> Indices:
     """The coarse layouts that have these digits, whose first axis is the mesh's."""
-    by_axis = digits.reshape(len(digits), -1)
-    return np.asarray(base ** np.arange(len(digits)) @ by_axis).reshape(digits.shape[1:])
+    number = digits[-1]
+    for digit in digits[-2::-1]:
+        number = number * base + digit
+    return np.asarray(number)
 
 
 def mask_of(holds: NDArray[np.bool_]) -> Indices:

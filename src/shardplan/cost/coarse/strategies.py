@@ -20,7 +20,7 @@ from shardplan.step.kinds import OperatorKind
 from shardplan.step.step import Step
 
 # What each recipe lets the axes do, by an operator's slots and their roles.
-KnownUses = dict[Hashable, dict[Hashable, NDArray[np.bool_] | bool]]
+KnownUses = dict[Hashable, dict[Hashable, NDArray[np.bool_]]]
 
 
 class Operand(NamedTuple):
@@ -28,6 +28,25 @@ class Operand(NamedTuple):
 
     position: int  # as in `Rule.places`: the outputs follow the inputs
     digits: tuple[int, ...]
+
+
+class Recipes(NamedTuple):
+    """Each mesh's recipe, as a number among those that allow different things. Empty if none."""
+
+    distinct: list[tuple[Splitting, tuple[int, ...]]]  # with the sizes of a mesh that has it
+    numbers: list[int]
+
+    @classmethod
+    def of(cls, recipes: Sequence[Splitting], meshes: Meshes, decodes: bool) -> "Recipes":
+        """In training, only tensor parallelism depends on how large its axes are."""
+
+        def alike(recipe: Splitting, padded: list[int]) -> tuple[Splitting, tuple[int, ...]]:
+            for axis, purpose in enumerate(recipe.purposes, -len(recipe.purposes)):
+                if not ("tp" in purpose or decodes):
+                    padded[axis] = min(2, padded[axis])
+            return recipe, tuple(padded)
+
+        return cls(*numbered(map(alike, recipes, meshes.sizes.T.tolist())))
 
 
 class Merged(NamedTuple):
@@ -46,7 +65,7 @@ class Merged(NamedTuple):
 
 
 class Strategies:
-    """Every way to give each axis a factor, with its prices. A recipe, if any, is by mesh.
+    """Every way to give each axis a factor, with its prices.
 
     It lists some that the tables don't have, such as those that an engine or a pin rules out.
     """
@@ -56,7 +75,7 @@ class Strategies:
         step: Step,
         operator: OperatorKind,
         meshes: Meshes,
-        recipes: Sequence[Splitting],
+        recipes: Recipes,
         known: KnownUses,
     ) -> None:
         """`known` is shared by the steps of one kind of operator, whatever their micro-batch."""
@@ -81,7 +100,7 @@ class Strategies:
     def _factors(self, strategies: Indices) -> Indices:
         return np.array([factor for factor, _ in self._uses])[strategies]
 
-    def _is_possible(self, strategies: Indices, recipes: Sequence[Splitting]) -> NDArray[np.bool_]:
+    def _is_possible(self, strategies: Indices, recipes: Recipes) -> NDArray[np.bool_]:
         """Whether each strategy divides its factors, and suits any recipe, on each mesh."""
         operator, meshes, factors = self._operator, self._meshes, self._factors(strategies)
         allowed = self._allowed_uses(recipes)
@@ -96,32 +115,25 @@ class Strategies:
             is_possible &= is_whole[:, np.newaxis]
         return np.asarray(is_possible)
 
-    def _allowed_uses(self, recipes: Sequence[Splitting]) -> NDArray[np.bool_]:
+    def _allowed_uses(self, recipes: Recipes) -> NDArray[np.bool_]:
         """Whether each axis may have each use on each mesh. One of size 1 can only be idle."""
         sizes = self._meshes.sizes
         is_idle = np.array([use == REPLICATED for use in self._uses])[:, np.newaxis]
         allowed = (sizes > 1)[:, np.newaxis] | is_idle
-        for column, (recipe, padded) in enumerate(zip(recipes, sizes.T.tolist(), strict=False)):
-            mesh_sizes = tuple(padded[-len(recipe.purposes) :])
-            allowed[-len(mesh_sizes) :, :, column] &= self._uses_under(recipe, mesh_sizes)
+        if recipes.distinct:
+            by_recipe = np.stack([self._uses_under(*each) for each in recipes.distinct], axis=-1)
+            allowed &= by_recipe.take(recipes.numbers, axis=-1)
         return np.asarray(allowed)
 
-    def _uses_under(
-        self, recipe: Splitting, mesh_sizes: tuple[int, ...]
-    ) -> NDArray[np.bool_] | bool:
-        """By axis and use. Only tensor parallelism depends on how large its axes are."""
-        pairs = zip(recipe.purposes, mesh_sizes, strict=True)
-        key = (
-            recipe,
-            *(size if "tp" in purpose or self._decodes else size > 1 for purpose, size in pairs),
-        )
-        if key not in self._by_recipe:
-            recipe = recipe.for_decoding(self._operator) if self._decodes else recipe
-            uses = recipe.uses(self._operator, mesh_sizes)
-            self._by_recipe[key] = (
-                True if uses is None else np.array(list(map(self._uses_within, uses)))
-            )
-        return self._by_recipe[key]
+    def _uses_under(self, recipe: Splitting, padded_sizes: tuple[int, ...]) -> NDArray[np.bool_]:
+        """By axis and use."""
+        if (allowed := self._by_recipe.get((recipe, padded_sizes))) is None:
+            allowed = np.ones((len(padded_sizes), len(self._uses)), dtype=bool)
+            own = recipe.for_decoding(self._operator) if self._decodes else recipe
+            if uses := own.uses(self._operator, padded_sizes[-len(recipe.purposes) :]):
+                allowed[-len(uses) :] = list(map(self._uses_within, uses))
+            self._by_recipe[recipe, padded_sizes] = allowed
+        return allowed
 
     def _uses_within(self, allowed: AxisUse) -> list[bool]:
         """Whether a recipe allows each use. A factor may have several roles, so any will do."""

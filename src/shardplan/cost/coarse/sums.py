@@ -23,7 +23,7 @@ from shardplan.cost.coarse.meshes import (
     number_of,
 )
 from shardplan.cost.coarse.parameters import Objective, ParameterSums
-from shardplan.cost.coarse.strategies import Merged, Strategies
+from shardplan.cost.coarse.strategies import Merged, Recipes, Strategies
 from shardplan.cost.coarse.trees import Branch, Input, Parameter, Trees
 from shardplan.cost.overlap import Overlap
 from shardplan.cost.pricing import sum_of_gradients_ns
@@ -90,7 +90,9 @@ class _Pass:
         objectives: Sequence[Objective],
         in_flight: float,
     ) -> None:
-        self._step, self._trees, self._meshes, self._recipes = step, trees, meshes, recipes
+        self._step, self._trees, self._meshes = step, trees, meshes
+        self._recipes = Recipes.of(recipes, meshes, step.decodes)
+        self._is_recipe = bool(recipes) and not recipes[0].matmuls_only
         self._objectives, self._in_flight = objectives, in_flight
         self._overlap = Overlap(step, meshes.cluster, meshes.devices)
         self._strategies: dict[int, Strategies] = {}
@@ -205,9 +207,8 @@ class _Pass:
     def _keeps_smallest(self) -> bool:
         """Whether a recipe has activations wait in the smallest layout that it gives them."""
         step = self._step
-        is_recipe = bool(self._recipes) and not self._recipes[0].matmuls_only
         is_plain = step.engine.gathers_again and not step.request.allow_uneven
-        return is_recipe and is_plain and not step.profile.keeps_gathered
+        return self._is_recipe and is_plain and not step.profile.keeps_gathered
 
     def _again_ns(self, kind: int, layouts: Indices) -> Times:
         """To each layout from one that some axes split: by those axes, the layout and mesh."""

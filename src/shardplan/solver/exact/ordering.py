@@ -83,27 +83,26 @@ def _eliminate(count: int, scopes: list[Scope], width: int, small: set[int]) -> 
             neighbours[node].update(scopes[factor])
 
     def degree(node: int) -> int:
-        """Small neighbours only break ties. A node is among its own neighbours until it goes."""
-        small_count = len(neighbours[node] & small)
-        large_count = len(neighbours[node]) - small_count + (node in small)
-        weighted = (_MAX_SMALL + 2) * large_count + small_count - (node in small)
-        return weighted if neighbours[node] else -1
+        """Small neighbours only break ties. A node is among its own neighbours."""
+        small_count = len(neighbours[node] & small) - (node in small)
+        return (_MAX_SMALL + 2) * (len(neighbours[node]) - small_count) + small_count
 
     for factor in range(len(scopes)):
         attach(factor)
-    queue = [(degree(node), 0, node) for node in range(count)]
+    # A node's latest entry in the queue is the one that counts, until it is eliminated.
+    latest: list[object] = [*(queue := [(degree(node), 0, node) for node in range(count)])]
     heapq.heapify(queue)
     buckets = []
     while queue:
-        queued_degree, queued_age, node = heapq.heappop(queue)
-        if queued_age != age[node] or queued_degree != degree(node):
+        *_, node = entry = heapq.heappop(queue)
+        if entry != latest[node]:
             continue
-        others, neighbours[node] = neighbours[node] - {node}, set()
-        factors = sorted(touching[node])
+        others, latest[node] = neighbours[node] - {node}, None
+        factors, new_age = sorted(touching[node]), age[node] + (len(others - small) > 1)
         for other in others:
             touching[other].difference_update(factors)
             neighbours[other].discard(node)
-            age[other] = max(age[other], age[node] + (len(others - small) > 1))
+            age[other] = max(age[other], new_age)
         parts = []
         for members, spanned in _parts(factors, scopes, width + (node not in small), small):
             parts.append((members, len(scopes)))
@@ -111,7 +110,9 @@ def _eliminate(count: int, scopes: list[Scope], width: int, small: set[int]) -> 
             attach(len(scopes) - 1)
         buckets.append(Bucket(node, parts))
         for other in others:
-            heapq.heappush(queue, (degree(other), age[other], other))
+            if (entry := (degree(other), age[other], other)) != latest[other]:
+                latest[other] = entry
+                heapq.heappush(queue, entry)
     return buckets
 
 

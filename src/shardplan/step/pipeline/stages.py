@@ -157,9 +157,7 @@ class Stages:
             ]
             needed = [*(self._nodes_by_block[block] for block in blocks), np.array(shared, np.intp)]
             is_whole = len(blocks) == self.count
-            self._nodes[chunks] = (
-                np.arange(len(self._kinds)) if is_whole else np.unique(np.concatenate(needed))
-            )
+            self._nodes[chunks] = np.arange(len(self._kinds)) if is_whole else _distinct(needed)
         return self._nodes[chunks]
 
     @cached_property
@@ -304,12 +302,12 @@ class Stages:
     ) -> Stage:
         """Without `moments`, only those at which the stage's memory changes are kept."""
         nodes = [rows[:, 1:] for rows in costs.values()] + [rows[:, 3:] for _, rows in uses]
-        kept = np.unique(np.concatenate([each.ravel() for each in nodes]))
+        kept = _distinct(nodes)
         if moments == self.step.clock.moments:  # also a constant that no table mentions
             kept = np.arange(len(self._kinds))
         times = np.arange((moments or 0) + 1)
         if moments is None:
-            times = np.unique(np.concatenate([[0, 1], *(rows[:, 1:3].ravel() for _, rows in uses)]))
+            times = _distinct([np.arange(2), *(rows[:, 1:3] for _, rows in uses)])
         structure = Structure(
             self._kinds[kept % len(self._kinds)],  # blocks side by side number past the end
             [Sites(kept.searchsorted(rows[:, 1:])) for rows in costs.values()],
@@ -322,3 +320,8 @@ class Stages:
         )
         turn = int(times.searchsorted(self.step.clock.turn, "right")) - 1
         return Stage(kept, structure, list(costs), [key for key, _ in uses], waiting, turn)
+
+
+def _distinct(arrays: Sequence[Indices]) -> Indices:
+    """All the numbers in some arrays, in rising order."""
+    return np.flatnonzero(np.bincount(np.concatenate(arrays, axis=None)))
