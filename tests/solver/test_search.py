@@ -164,3 +164,15 @@ def test_one_large_choice_is_branched_on_without_the_core():
     search.branch()
     assert search.best.cost == 200 * 100 + 70 * 50 + 1
     assert search.settled()
+
+
+def test_pricing_alone_fits_many_layers_whose_own_buffers_decide():
+    """Each keeps a byte until the end, so no two peaks tie, and pricing one just moves the peak."""
+    layers, costs, buffers = 40, np.array([10.0, 12, 30]), np.array([900.0, 500, 100])
+    nodes, start = np.arange(layers)[:, np.newaxis], 2 * np.arange(layers)
+    uses = [UseSites(nodes, start, start + 1), UseSites(nodes, start, 0 * start + 2 * layers)]
+    structure = Structure(np.zeros(layers, dtype=np.intp), [Sites(nodes)], uses, 2 * layers)
+    search = ExactSolver(Problem(structure, [3], [costs], [buffers, np.ones(3)], 920), gap=0.01)
+    search.price()
+    # The first 20 have room for the quickest option, and the others for the second.
+    assert search.bound <= search.best.cost == 20 * 10 + 20 * 12

@@ -28,7 +28,7 @@ from shardplan.step.pipeline.schedule import Schedule
 from shardplan.step.pipeline.stages import Chunks, Stages
 
 _MAX_TIGHTENINGS = 4
-# A stage that has no plan is priced again once its cutoff has risen by this factor.
+# A stage may be priced again once its cutoff has risen by this factor.
 _HIGHER_CUTOFF = 1.001
 _JUST_OVER = 1.0001  # so that rounding doesn't leave a bound just short of what it must reach
 
@@ -38,6 +38,12 @@ class _StageSolve:
     search: Search
     cutoff_ns: float = -math.inf  # the one that it was last priced against
     done: set[Hashable] = field(default_factory=set)  # the levels of work that it has had
+
+    def is_priced_for(self, cutoff_ns: float) -> bool:
+        """Not if its last pricing found no plan, or stopped at a cutoff that has since risen."""
+        search = self.search
+        ran_to_the_end = search.best and (search.settled() or not search.settled(self.cutoff_ns))
+        return bool(ran_to_the_end) or cutoff_ns <= self.cutoff_ns * _HIGHER_CUTOFF
 
 
 class CandidateSolver:
@@ -137,8 +143,7 @@ class CandidateSolver:
             cutoff_ns = min(cutoff_ns, self._best_ns)
             for stage in self._most_in_doubt():
                 solve, stage_cutoff_ns = self._solve(stage), self._cutoff(stage, cutoff_ns)
-                has_plan = solve.search.best is not None
-                is_priced = has_plan or stage_cutoff_ns <= solve.cutoff_ns * _HIGHER_CUTOFF
+                is_priced = solve.is_priced_for(stage_cutoff_ns)
                 if not (
                     is_priced and (level in solve.done or solve.search.settled(stage_cutoff_ns))
                 ):

@@ -42,9 +42,9 @@ _NEAR_TIE = 0.001
 _EFFORTS = (1, 4, 16, 64, 256)
 _MAX_WAITING = 6
 _LIKELY_CANDIDATES = 2  # how many `likely_best` solves
-# Proving that a candidate has no plan at all takes long. So until there is a plan, one is put aside
-# once it has none within this factor of its bound.
-_HOPED_FOR = 1.5
+# Where memory is tight, solving a candidate to the end takes long. So while others are left, it is
+# put aside once it has no plan within the first factor of its bound, and later the second.
+_HOPED_FOR, _HOPED_FOR_LATER = 1.05, 1.5
 # A plan is seldom further than this share above the bound from its layers.
 _LIKELY_GAP = 0.02
 # How many candidates are bounded side by side. It is the same on any number of cores.
@@ -75,6 +75,7 @@ class CandidateSearch:
         self._hint = PriceHint()
         self._waiting: list[Attempt] = []
         self._open: list[Attempt] = []
+        self._put_aside: list[Attempt] = []  # of those that are open
         self._minimum_memory = MinimumMemory()
         self._finished, self._progress = False, SILENT
         self._too_large_for_host: Solution | None = None
@@ -189,6 +190,9 @@ class CandidateSearch:
         near_ns = bounds.quick[candidate] * (1 + self._effort.gap)
         if any(attempt.bound_ns <= near_ns for attempt in self._waiting):
             self._solve_waiting(len(self._waiting) - 1)
+        elif due := [attempt for attempt in self._put_aside if attempt.bound_ns <= near_ns]:
+            self._put_aside.remove(due[0])
+            self._price(due[0], _HOPED_FOR_LATER)
         elif bounds.coarse.lacks(candidate):
             alike = queue.with_schedule_of(candidate)
             bounds.add_coarse_bounds(list(filter(bounds.coarse.lacks, alike)))
@@ -241,11 +245,17 @@ class CandidateSearch:
             return
         self._open.append(attempt)
         self._waiting.remove(attempt)
+        self._price(attempt, _HOPED_FOR)
+        if attempt in self._open:
+            self._put_aside.append(attempt)
+
+    def _price(self, attempt: Attempt, hoped_for: float) -> None:
+        """Solve an open attempt at a price on memory, for plans within a factor of its bound."""
         hoped_ns = math.inf
-        if not self.best and self._has_others_to_try and attempt.bound_ns:
-            hoped_ns = _HOPED_FOR * attempt.bound_ns
+        if self._has_others_to_try and attempt.bound_ns:
+            hoped_ns = hoped_for * attempt.bound_ns
         for solver in attempt.best_first():
-            cutoff_ns = self._best_ns if self.best else min(self._best_ns, hoped_ns)
+            cutoff_ns = min(self._best_ns, hoped_ns)
             solver.tighten(cutoff_ns)
             self._advance(solver, solver.price, cutoff_ns)
             attempt.masked.forget()
@@ -331,6 +341,7 @@ class CandidateSearch:
                 if len(settled) == len(attempt.solvers):
                     self._bounds.settle(attempt.candidate, attempt.bound_ns)
                     attempts.remove(attempt)
+        self._put_aside = [attempt for attempt in self._put_aside if attempt in self._open]
 
     def _look_for_minimum_memory(self) -> None:
         """The plan that takes the least memory may fit after all."""

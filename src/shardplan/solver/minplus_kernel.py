@@ -6,7 +6,7 @@ It is written for LLVM directly, which compiles it in a tenth of the time that n
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,6 +15,7 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 _VECTOR_BYTES = 64
+_AT_ONCE = 8  # terms that lower one row, between loading and storing it
 _LOOPS, _ARRAYS = 3, 3
 _INDEX = ir.IntType(64)
 # Each array's address, each outer loop's length and its stride in each array, and a row's bytes.
@@ -31,47 +32,70 @@ def lower_rows(least: NDArray[Any], scalars: NDArray[Any], rows: NDArray[Any]) -
     """Do `least[at] = minimum(least[at], scalars[at] + rows[at])` for each `at`, in order.
 
     The arrays have four axes, of which `at` is the first three, and they broadcast. They may share
-    memory.
+    memory if `least` has a row for each step of the inner loop.
     """
     assert least.dtype == scalars.dtype == rows.dtype
     assert rows.shape[-1] == least.shape[-1] and rows.strides[-1] == rows.itemsize
-    arrays, loops = (least, scalars, rows), []
-    for axis in range(_LOOPS):
-        loops.append(max(each.shape[axis] for each in arrays))
+    terms = scalars.shape[2]
+    if least.shape[2] > 1 or terms < _AT_ONCE:
+        _run(1, least, scalars, rows)
+        return
+    _run(_AT_ONCE, least, scalars, rows)
+    if terms % _AT_ONCE:  # taking a term twice changes no minimum
+        _run(_AT_ONCE, least, scalars[:, :, -_AT_ONCE:], rows[:, :, -_AT_ONCE:])
+
+
+def _run(at_once: int, *arrays: NDArray[Any]) -> None:
+    """So many steps of the inner loop share one pass over a row. Any that are left over wait."""
+    least, loops = arrays[0], []
+    for axis, step in enumerate((1, 1, at_once)):
+        loops.append(max([each.shape[axis] for each in arrays]) // step)
         loops += [each.strides[axis] if each.shape[axis] > 1 else 0 for each in arrays]
-    _, function = _compiled(least.itemsize)
-    function(*(each.ctypes.data for each in arrays), *loops, least.shape[-1] * least.itemsize)
+    _, function = _compiled(least.itemsize, at_once)
+    function(*[each.ctypes.data for each in arrays], *loops, least.shape[-1] * least.itemsize)
 
 
 @cache
-def _compiled(item_bytes: int) -> tuple[llvm.ExecutionEngine, Any]:
+def _compiled(item_bytes: int, at_once: int) -> tuple[llvm.ExecutionEngine, Any]:
     """The engine owns the machine code, so it is kept too."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         features=llvm.get_host_cpu_features().flatten(), opt=1, jit=True
     )
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(str(_module(item_bytes))), machine)
+    module = llvm.parse_assembly(str(_module(item_bytes, at_once)))
+    engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * _ARGUMENTS)
     return engine, signature(engine.get_function_address("lower_rows"))
 
 
-def _module(item_bytes: int) -> ir.Module:
-    """The function that `lower_rows` calls."""
+def _module(item_bytes: int, at_once: int) -> ir.Module:
+    """The function that `_run` calls."""
     module, number = ir.Module(), ir.FloatType() if item_bytes == 4 else ir.DoubleType()
     signature = ir.FunctionType(ir.VoidType(), [_INDEX] * _ARGUMENTS)
     function = ir.Function(module, signature, "lower_rows")
     code, (*arguments, row_bytes) = ir.IRBuilder(function.append_basic_block()), function.args
-    outer, middle, inner = np.reshape(arguments[_ARRAYS:], (_LOOPS, -1))
+    outer, middle, (count, *strides) = np.reshape(arguments[_ARRAYS:], (_LOOPS, -1))
+
+    def further(address: ir.Value, stride: ir.Value, steps: int) -> ir.Value:
+        return code.add(address, code.mul(stride, _INDEX(steps)))
+
+    inner = [count, *(code.mul(stride, _INDEX(at_once)) for stride in strides)]
+    if at_once > 1:  # the same few terms then stay in the processor's nearest cache
+        middle, inner = inner, middle
     with (
         _loop(code, arguments[:_ARRAYS], *outer) as addresses,
         _loop(code, addresses, *middle) as addresses,
-        _loop(code, addresses, *inner) as (least, scalars, rows),
+        _loop(code, addresses, *inner) as (least, scalar, row),
     ):
-        scalar = code.load(code.inttoptr(scalars, number.as_pointer()))
-        with code.if_then(code.fcmp_ordered("<", scalar, number(np.inf))):
-            _lower_row(code, least, scalar, rows, row_bytes, item_bytes)
+        scalars = [
+            code.load(code.inttoptr(further(scalar, strides[1], step), number.as_pointer()))
+            for step in range(at_once)
+        ]
+        rows = [further(row, strides[2], step) for step in range(at_once)]
+        with code.if_then(code.fcmp_ordered("<", _minimum(code, scalars), number(np.inf))):
+            _lower_row(code, least, scalars, rows, row_bytes, item_bytes)
     code.ret_void()
     return module
 
@@ -79,30 +103,34 @@ def _module(item_bytes: int) -> ir.Module:
 def _lower_row(
     code: ir.IRBuilder,
     least: ir.Value,
-    scalar: ir.Value,
-    row: ir.Value,
+    scalars: list[ir.Value],
+    rows: list[ir.Value],
     row_bytes: ir.Value,
     item_bytes: int,
 ) -> None:
     """Write one row's loop. Its last vector ends with the row, and may overlap the one before."""
     lanes, step = _VECTOR_BYTES // item_bytes, _INDEX(_VECTOR_BYTES)
-    vector, first_lane = ir.VectorType(scalar.type, lanes), ir.VectorType(ir.IntType(32), lanes)
-    scalars = code.insert_element(vector(None), scalar, _INDEX(0))
-    scalars = code.shuffle_vector(scalars, scalars, first_lane(None))
+    vector, first_lane = ir.VectorType(scalars[0].type, lanes), ir.VectorType(ir.IntType(32), lanes)
+    in_first_lane = [code.insert_element(vector(None), each, _INDEX(0)) for each in scalars]
+    in_all_lanes = [code.shuffle_vector(each, each, first_lane(None)) for each in in_first_lane]
 
-    def pointer(address: ir.Value) -> ir.Value:
-        return code.inttoptr(address, vector.as_pointer())
+    def pointer(start: ir.Value, offset: ir.Value) -> ir.Value:
+        return code.inttoptr(code.add(start, offset), vector.as_pointer())
 
-    def lowered(*addresses: ir.Value) -> ir.Value:
-        old, others = (code.load(pointer(each), align=item_bytes) for each in addresses)
-        total = code.fadd(scalars, others)
-        return code.select(code.fcmp_ordered("<", total, old), total, old)
+    def lowered(offset: ir.Value) -> ir.Value:
+        old, *others = (code.load(pointer(at, offset), align=item_bytes) for at in (least, *rows))
+        return _minimum(code, [*map(code.fadd, in_all_lanes, others), old])
 
-    last = code.sub(row_bytes, step)
-    last_vector = lowered(code.add(least, last), code.add(row, last))
-    with _loop(code, [least, row], code.udiv(row_bytes, step), step, step) as (target, source):
-        code.store(lowered(target, source), pointer(target), align=item_bytes)
-    code.store(last_vector, pointer(code.add(least, last)), align=item_bytes)
+    last_vector = lowered(last := code.sub(row_bytes, step))
+    with _loop(code, [_INDEX(0)], code.udiv(row_bytes, step), step) as (offset,):
+        code.store(lowered(offset), pointer(least, offset), align=item_bytes)
+    code.store(last_vector, pointer(least, last), align=item_bytes)
+
+
+def _minimum(code: ir.IRBuilder, values: list[ir.Value]) -> ir.Value:
+    return reduce(
+        lambda one, other: code.select(code.fcmp_ordered("<", one, other), one, other), values
+    )
 
 
 @contextmanager

@@ -84,6 +84,17 @@ class Structure:
         return self.profile([np.repeat(np.array(amounts, dtype=float), self._spans[2])])
 
     @cached_property
+    def moment_kinds(self) -> Indices:
+        """Equal for moments at which the same tables start and end, as in repeated layers."""
+        changes: list[list[int]] = [[] for _ in range(self.moments + 1)]
+        for number, sites in enumerate(self.uses):
+            for start, end in zip(sites.start.tolist(), sites.end.tolist(), strict=True):
+                changes[start].append(number)
+                changes[end].append(~number)
+        kinds: dict[tuple[int, ...], int] = {}
+        return np.array([kinds.setdefault(tuple(each), len(kinds)) for each in changes[:-1]])
+
+    @cached_property
     def _spans(self) -> tuple[Indices, Indices, list[int]]:
         """Every place's start and end, and how many places each memory table has."""
         none = np.zeros(0, dtype=np.intp)

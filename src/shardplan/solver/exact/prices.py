@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from shardplan.solver.exact.program import Row
-from shardplan.solver.problem import Point
+from shardplan.solver.problem import Point, Problem
 
 _STEP = 0.25
 
@@ -17,6 +17,30 @@ _STEP = 0.25
 def worst_row(point: Point) -> Row:
     """The moments at which a plan peaks. Identical layers tie, and so share one price."""
     return tuple(np.flatnonzero(point.profile == point.profile.max()).tolist())
+
+
+def with_row_for(point: Point, rows: list[Row], problem: Problem) -> list[Row]:
+    """With one more if there is a new one, for a plan that overflows.
+
+    Where a layer's own buffers decide, pricing one layer only moves the peak to the next. So at a
+    second peak of one kind, the new row has all the moments of that kind, or those that overflow.
+    """
+    options = [worst := worst_row(point)]
+    if worst not in rows and len(rows) > 1:
+        kinds, overflowing = problem.structure.moment_kinds, overflowing_row(point, problem)
+        is_alike = kinds == kinds[worst[0]]
+        if len(overflowing) > 2 and any(is_alike[list(row)].any() for row in rows):
+            every = tuple(np.flatnonzero(is_alike).tolist())
+            first = every if 2 * len(overflowing) > len(every) else overflowing
+            options = [first, overflowing, worst]
+    return rows + [row for row in options if row not in rows][:1]
+
+
+def overflowing_row(point: Point, problem: Problem) -> Row:
+    """The moments that overflow, of the peak's kind."""
+    kinds = problem.structure.moment_kinds
+    overflows = (kinds == kinds[point.profile.argmax()]) & (point.profile > problem.limit)
+    return tuple(np.flatnonzero(overflows).tolist())
 
 
 def row_use(point: Point, row: Row) -> float:

@@ -2,9 +2,9 @@
 
 Without the memory limit, variable elimination finds the optimum. So `price` moves the limit into
 the costs, as Lagrangian relaxation does. Any prices give a lower bound and a plan, and it searches
-for the prices with the highest bound. No price can settle a choice that holds a large lump of
-memory, so `branch` prices each half of such a choice on its own. If a gap remains, `close` hands
-CP-SAT the entries that the relaxation can't rule out.
+for the prices with the highest bound, and then raises them until their plan fits. No price can
+settle a choice that holds a large lump of memory, so `branch` prices each half of such a choice on
+its own. If a gap remains, `close` hands CP-SAT the entries that the relaxation can't rule out.
 """
 
 import math
@@ -15,7 +15,13 @@ import numpy as np
 
 from shardplan.solver.exact.branching import halves
 from shardplan.solver.exact.least_memory import least_memory
-from shardplan.solver.exact.prices import next_prices, ranked, towards, worst_row
+from shardplan.solver.exact.prices import (
+    next_prices,
+    overflowing_row,
+    ranked,
+    towards,
+    with_row_for,
+)
 from shardplan.solver.exact.program import Row
 from shardplan.solver.exact.reductions import possible_options, undominated_options
 from shardplan.solver.exact.relaxation import Prices, Relaxation
@@ -27,11 +33,14 @@ _MAX_ROWS = 12
 # The most that all of memory may cost, in units of the cheapest plan: first, and at the last.
 _FIRST_CEILING, _LAST_CEILING = 2.0, 1e6
 _PRICES_SETTLED = 1e-6
+# Prices rise to make a plan fit: first by this share of their sum, then by more each time.
+_FIRST_RISE, _GROWTH, _MAX_RISES = 0.02, 1.5, 16
 _MAX_BRANCH_DEPTH = 4
 # A node is branched on if its memory, at its price, is worth this share of the bound.
 _WORTH_BRANCHING = 1e-4
 # The entries of each model for CP-SAT, and its limit on work, in CP-SAT's deterministic seconds.
 _MODEL_SIZES = ((1_000, 2.0), (4_000, 4.0), (16_000, 8.0), (64_000, 16.0))
+_FEW_ENTRIES = 4_000  # such a model is quick, so it is always tried
 
 
 class ExactSolver:
@@ -81,17 +90,16 @@ class ExactSolver:
         self._offer(point)
         if point and point.cost < math.inf:
             self._seen.append(point)
-            row = worst_row(point)
-            if point.peak > self._problem.limit and row not in self._rows:
-                self._rows = [*self._rows, row][:_MAX_ROWS]
+            if point.peak > self._problem.limit:
+                self._rows = with_row_for(point, self._rows, self._problem)[:_MAX_ROWS]
 
     def _raise_bound(self, bound: float) -> None:
         self.bound = max(self.bound, math.floor(bound) if math.isfinite(bound) else bound)
 
     def price(self, cutoff: float = math.inf, start: Prices | None = None) -> None:
-        """Search the prices on memory, from `start`, which may come from a similar problem."""
-        prices = start or {}
-        self._rows = list(prices)
+        """Search the prices on memory, from the best so far, or else from a similar problem's."""
+        prices = self.prices or start or {}
+        self._rows = self._rows or list(prices)
         ceiling, best_bound, has_spliced = _FIRST_CEILING, -math.inf, False
         for round_ in range(_MAX_PRICE_ROUNDS):
             if self._done(cutoff):
@@ -102,24 +110,47 @@ class ExactSolver:
                 best_bound, self.prices = relaxation.bound, relaxation.prices
             if self.bound >= cutoff:
                 return
-            self._remember(self._problem.evaluate(relaxation.choices))
+            self._remember(point := self._problem.evaluate(relaxation.choices))
             if round_ == 0 and min(cutoff, self._cost) == math.inf:
                 self._find_any_fit()
             if self._done(cutoff) or not self._seen or not self._rows:
                 return
+            # The plan overflows where memory is priced, so still higher prices would prove more.
+            is_underpriced = bool(prices) and relaxation.bound > point.cost
             prices, reachable = next_prices(self._seen, self._rows, self._problem.limit, ceiling)
             cheapest = min(point.cost for point in self._seen)
             if sum(prices.values()) * self._problem.limit >= 0.999 * ceiling * cheapest:
-                ceiling *= 8
+                if is_underpriced:
+                    ceiling *= 8
                 if ceiling > _LAST_CEILING:
                     break
-            elif reachable <= best_bound * (1 + _PRICES_SETTLED):
+                continue
+            if reachable <= best_bound * (1 + max(_PRICES_SETTLED, self._gap / 20)):
                 break
-            elif reachable <= best_bound * (1 + self._gap / 4) and not has_spliced:
+            if reachable <= best_bound * (1 + self._gap / 4) and not has_spliced:
                 has_spliced = True
                 self._splice(cutoff)
             if len(self._rows) > 2:
                 prices = towards(self.prices, prices)
+        self._splice(cutoff)
+        self._squeeze(cutoff)
+
+    def _squeeze(self, cutoff: float) -> None:
+        """From the best prices, raise them wherever the plan overflows, until it fits."""
+        if len(self._rows) <= 2 or not self.prices:  # with so few rows, splicing does as well
+            return
+        prices, problem = dict(self.prices), self._problem
+        rise = _FIRST_RISE * sum(prices.values())
+        for _ in range(_MAX_RISES):
+            if self._done(cutoff):
+                return
+            point = problem.evaluate(Relaxation(problem, prices).choices)
+            self._remember(point)
+            if point.peak <= problem.limit or point.cost >= min(cutoff, self._cost):
+                break
+            row = overflowing_row(point, problem)
+            prices[row] = prices.get(row, 0) + rise
+            rise *= _GROWTH
         self._splice(cutoff)
 
     def _find_any_fit(self) -> None:
@@ -190,6 +221,8 @@ class ExactSolver:
                 return
             most = self._too_costly(cutoff) - relaxation.bound
             threshold = min(threshold_for(relaxation, regrets, entries), most)
+            if entries > _FEW_ENTRIES and threshold * effort < most / 2 < math.inf:
+                return  # so large a model takes long, and could close little of the gap
             floor = relaxation.bound + threshold
             model = RestrictedModel(relaxation, regrets, floor, threshold + relaxation.rounding)
             limit = int(min(self._problem.limit, 2**62))
