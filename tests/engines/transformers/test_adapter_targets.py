@@ -100,3 +100,15 @@ def test_a_rank_that_is_not_priced_is_named(graph):
         Path("own.yml").write_text(yaml.safe_dump(fused | {"lora_rank_pattern": ranks}))
         (named,) = Choice(read_settings("own.yml"), {}, graph, CLUSTER).unmodelled
         assert named.startswith(key)
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("config", ["nemotron_h"], indirect=True)
+def test_mambas_output_has_no_adapter_since_peft_refuses_one(graph, trained):
+    plan = sp.estimate(graph, CLUSTER, target="transformers", lora=2)
+    Path("arguments.py").write_text(plan.export("transformers"))
+    content = yaml.safe_load(plan.export("axolotl"))
+    for each in (content, runpy.run_path("arguments.py")["LORA_CONFIG"]):
+        assert trained(each) == plan.trained_parameter_count
+    with pytest.raises(sp.ShardplanError, match="PEFT takes no adapter on Mamba's output"):
+        sp.estimate(graph, CLUSTER, target="transformers", lora="2:out_proj").export("axolotl")

@@ -15,12 +15,15 @@ MAX_RANK = 2**16
 # The product with alpha over the rank. Its value changes no price.
 SCALING = "lora_scaling"
 
+# From PEFT's `tuners/tuners_utils.py`.
+_TYPES_WITH_MAMBA = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+
 Entry = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Adapters:
-    """With no patterns, every linear layer but the output head has one."""
+    """With no patterns, every linear layer has one, but the output head and Mamba's outputs."""
 
     rank: int
     patterns: tuple[str, ...] = ()
@@ -78,7 +81,9 @@ def adapted_layers(graph: Graph, patterns: Sequence[str]) -> list[Linear]:
     # The matrix that weighs residual streams is a bare parameter, which PEFT takes for no layer.
     stream_logits = {node.inputs[1] for node in graph.nodes if node.info.type == "ReadStreams"}
     layers = (each for each in adaptable if each.node.name not in stream_logits)
-    chosen = [each for each in layers if not (patterns or each.is_head)]
+    chosen = [
+        each for each in layers if not (patterns or each.is_head or is_mambas_output(graph, each))
+    ]
     if not (patterns or chosen):
         raise ShardplanError(f"{graph.name} has no linear layer to adapt; leave out --lora")
     for pattern in patterns:
@@ -95,6 +100,12 @@ def adapted_layers(graph: Graph, patterns: Sequence[str]) -> list[Linear]:
             )
         chosen += matching
     return chosen
+
+
+def is_mambas_output(graph: Graph, linear: Linear) -> bool:
+    """PEFT refuses an adapter there, since Mamba's fused kernel reads that weight itself."""
+    model_type = str((graph._config or {}).get("model_type")).lower()
+    return model_type in _TYPES_WITH_MAMBA and linear.layer.endswith(".out_proj")
 
 
 def _takes_one(graph: Graph, linear: Linear) -> bool:

@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import NamedTuple
 
+from shardplan.errors import ShardplanError
 from shardplan.graph.graph import Graph
 from shardplan.graph.linears import Linear
-from shardplan.graph.rewrites.adapters import Adapters, adapted_layers
+from shardplan.graph.rewrites.adapters import Adapters, adapted_layers, is_mambas_output
 
 ALL_LINEAR = "all-linear"
 _ROUTER = {"gate": "gate.weight"}
@@ -109,6 +110,12 @@ class Layers:
     def targets(self, adapters: Adapters) -> Targets:
         """Those that give exactly these adapters. They rely on no former name of a module."""
         chosen = {each.layer for each in adapted_layers(self._graph, adapters.patterns)}
+        refused = [name for name, own in self._every.items() if is_mambas_output(self._graph, own)]
+        if adapted := [name for name in refused if name in chosen]:
+            raise ShardplanError(
+                f"PEFT takes no adapter on Mamba's output, such as {adapted[0]}; plan again with a"
+                " --lora that leaves out out_proj"
+            )
         modules = [name for name in self._modules if name in chosen]
         bare = [name for name in self._bare if name in chosen]
         # An idle vision tower has no layers here, but its modules may have the same endings.
@@ -120,7 +127,7 @@ class Layers:
             is_own = name in adapters.patterns or not names_others
             return is_own and self.of_module(name) <= set(modules)
 
-        is_all_linear = not (adapters.patterns or self._has_conv1d)
+        is_all_linear = not (adapters.patterns or self._has_conv1d or refused)
         parameters = _shortest(
             map(self._bare.__getitem__, bare),
             lambda name: "." in name and self.of_parameter(name) <= chosen,
