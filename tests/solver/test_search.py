@@ -176,3 +176,18 @@ def test_pricing_alone_fits_many_layers_whose_own_buffers_decide():
     search.price()
     # The first 20 have room for the quickest option, and the others for the second.
     assert search.bound <= search.best.cost == 20 * 10 + 20 * 12
+
+
+def test_a_model_that_is_too_small_to_help_gives_way_to_a_larger_one(monkeypatch):
+    """Each pair shares a moment, with room for one quickest option. Cheap entries fill a model."""
+    monkeypatch.setattr("shardplan.solver.exact.solver._MODEL_SIZES", ((20, 1.0), (1000, 1.0)))
+    monkeypatch.setattr("shardplan.solver.exact.solver._QUICK_ENTRIES", 0)
+    paired, moment = np.arange(16)[:, np.newaxis], np.arange(16) // 2
+    sites, uses = (
+        [Sites(paired), Sites(np.array([[16, 17]]))],
+        [UseSites(paired, moment, moment + 1)],
+    )
+    structure = Structure(np.repeat([0, 1], [16, 2]), sites, uses, 8)
+    costs = [np.array([1000.0, 1900, 2000]), np.arange(144.0).reshape(12, 12)]
+    search = solve(Problem(structure, [3, 12], costs, [np.array([100.0, 40, 0])], 170))
+    assert search.bound == search.best.cost == 8 * (1000 + 1900)

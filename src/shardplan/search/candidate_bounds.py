@@ -144,8 +144,9 @@ class CandidateBounds:
         attempt.tighten(cutoffs.likely_ns)
         shown.bounds[candidate] = attempt.bound_ns
         if layer_bounds := attempt.layer_bounds:
-            is_worth_solving = attempt.bound_ns < math.inf or candidate not in self.coarse
-            for count in scope.finer(candidate) if is_worth_solving else ():
+            # Where nothing fits, the layers are still unsolved, and the coarse bounds will do.
+            bounds_finer = attempt.bound_ns < math.inf or candidate not in self.coarse
+            for count in scope.finer(candidate) if bounds_finer else ():
                 finer = candidate._replace(micro_batches=count)
                 shown.bounds[finer] = float(np.floor(attempt.bound_at_any_memory(finer)))
             shown.lines.extend(layer_bounds.lines(candidate.stages, scope.least_passes(candidate)))

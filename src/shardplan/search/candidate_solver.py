@@ -40,7 +40,11 @@ class _StageSolve:
     done: set[Hashable] = field(default_factory=set)  # the levels of work that it has had
 
     def is_priced_for(self, cutoff_ns: float) -> bool:
-        """Not if its last pricing found no plan, or stopped at a cutoff that has since risen."""
+        """Whether pricing it again would add nothing.
+
+        It may add something if the cutoff has risen, and the last pricing stopped at the old one or
+        found no plan.
+        """
         search = self.search
         ran_to_the_end = search.best and (search.settled() or not search.settled(self.cutoff_ns))
         return bool(ran_to_the_end) or cutoff_ns <= self.cutoff_ns * _HIGHER_CUTOFF

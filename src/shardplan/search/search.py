@@ -7,6 +7,7 @@ plan so far is within the gap of its bound. Until then it gets more and more wor
 2. Its mesh is priced, and one layer of each kind gives a closer bound (`layer_bounds.py`).
 3. It *waits* while another's bound is lower, since a better plan may yet rule it out.
 4. It is *open*: its stages are solved with a price on memory, which gives plans and a tight bound.
+   If that bound rises far, it is put aside until it is the lowest again.
 5. If doubt remains at the end, the solver branches, and then closes the gap with CP-SAT.
 
 The work always goes to the candidate with the lowest bound, so most never get past the first step.
@@ -75,7 +76,7 @@ class CandidateSearch:
         self._hint = PriceHint()
         self._waiting: list[Attempt] = []
         self._open: list[Attempt] = []
-        self._put_aside: list[Attempt] = []  # of those that are open
+        self._put_aside: list[Attempt] = []  # open attempts whose pricing is still to be finished
         self._minimum_memory = MinimumMemory()
         self._finished, self._progress = False, SILENT
         self._too_large_for_host: Solution | None = None
@@ -131,6 +132,8 @@ class CandidateSearch:
                 queue.drop_first()
                 self._try(candidate)
                 self._solve_waiting()
+        while self._put_aside and not self._is_out_of_time():
+            self._price(self._put_aside.pop(0), math.inf)
         return None if self._is_out_of_time() else self.best
 
     def result(self) -> SearchResult:

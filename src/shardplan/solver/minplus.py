@@ -23,7 +23,7 @@ _SLAB_ENTRIES = 2**15
 # Up to this size, arranging the sum takes longer than making it.
 _FEW_ENTRIES = 2**11
 _BYTES_BEFORE_COMPILING = 2 * 10**8
-_bytes_so_far = 0  # of all the sums that were made in those two loops
+_bytes_so_far = 0  # of all the sums that were made in that loop
 
 
 def _compiled_loop(result: NDArray[Any], terms: int) -> Callable[..., None] | None:
@@ -67,7 +67,7 @@ def _spreading(axes: tuple[int, ...], rank: int) -> tuple[list[int], tuple[slice
 
 
 def minimum_of_sum(tables: Sequence[Floats]) -> Floats:
-    """Add tables that broadcast together, and minimise over the first axis."""
+    """Add tables, and minimise over the first axis. Each has all of it, and the rest broadcast."""
     if _entries(tables) <= _FEW_ENTRIES:
         return cast(Floats, reduce(operator.add, tables).min(axis=0))
     tables = _absorbed(tables)

@@ -1,4 +1,4 @@
-"""The cubic loop of `minplus.py`, as vector code. It gives numpy's very results.
+"""The cubic loop of `minplus.py`, as vector code. Without NaN, it gives numpy's results.
 
 It is written for LLVM directly, which compiles it in a tenth of the time that numba takes to load.
 """
@@ -23,9 +23,9 @@ _ARGUMENTS = _ARRAYS + _LOOPS * (1 + _ARRAYS) + 1
 
 
 def can_lower(least: NDArray[Any]) -> bool:
-    """Whether it has floats, in contiguous rows that each fill a vector."""
+    """Whether it has floats, in writable, contiguous rows that each fill a vector."""
     is_long = least.size > 0 and least.shape[-1] * least.itemsize >= _VECTOR_BYTES
-    return is_long and least.flags.c_contiguous and least.dtype in (np.float32, np.float64)
+    return is_long and least.flags.carray and least.dtype in (np.float32, np.float64)
 
 
 def lower_rows(least: NDArray[Any], scalars: NDArray[Any], rows: NDArray[Any]) -> None:
@@ -34,6 +34,7 @@ def lower_rows(least: NDArray[Any], scalars: NDArray[Any], rows: NDArray[Any]) -
     The arrays have four axes, of which `at` is the first three, and they broadcast. They may share
     memory if `least` has a row for each step of the inner loop.
     """
+    np.broadcast_shapes(least.shape, scalars.shape, rows.shape)  # the code itself checks nothing
     assert least.dtype == scalars.dtype == rows.dtype
     assert rows.shape[-1] == least.shape[-1] and rows.strides[-1] == rows.itemsize
     terms = scalars.shape[2]
@@ -46,7 +47,7 @@ def lower_rows(least: NDArray[Any], scalars: NDArray[Any], rows: NDArray[Any]) -
 
 
 def _run(at_once: int, *arrays: NDArray[Any]) -> None:
-    """So many steps of the inner loop share one pass over a row. Any that are left over wait."""
+    """So many steps of the inner loop share one pass over a row. It skips any remainder."""
     least, loops = arrays[0], []
     for axis, step in enumerate((1, 1, at_once)):
         loops.append(max([each.shape[axis] for each in arrays]) // step)

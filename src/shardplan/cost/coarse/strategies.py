@@ -33,7 +33,7 @@ class Operand(NamedTuple):
 class Recipes(NamedTuple):
     """Each mesh's recipe, as a number among those that allow different things. Empty if none."""
 
-    distinct: list[tuple[Splitting, tuple[int, ...]]]  # with the sizes of a mesh that has it
+    distinct: list[tuple[Splitting, tuple[int, ...]]]  # with sizes that stand for its meshes
     numbers: list[int]
 
     @classmethod

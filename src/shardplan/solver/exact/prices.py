@@ -20,20 +20,21 @@ def worst_row(point: Point) -> Row:
 
 
 def with_row_for(point: Point, rows: list[Row], problem: Problem) -> list[Row]:
-    """With one more if there is a new one, for a plan that overflows.
+    """The rows to price next: these, and a new one for where this plan overflows, if there is one.
 
     Where a layer's own buffers decide, pricing one layer only moves the peak to the next. So at a
-    second peak of one kind, the new row has all the moments of that kind, or those that overflow.
+    second peak of one kind, if several such moments overflow, the new row has them all. If most of
+    them do, it has every moment of that kind, which keeps the layers alike and so quick to solve.
     """
-    options = [worst := worst_row(point)]
+    preferred = [worst := worst_row(point)]
     if worst not in rows and len(rows) > 1:
         kinds, overflowing = problem.structure.moment_kinds, overflowing_row(point, problem)
         is_alike = kinds == kinds[worst[0]]
         if len(overflowing) > 2 and any(is_alike[list(row)].any() for row in rows):
             every = tuple(np.flatnonzero(is_alike).tolist())
             first = every if 2 * len(overflowing) > len(every) else overflowing
-            options = [first, overflowing, worst]
-    return rows + [row for row in options if row not in rows][:1]
+            preferred = [first, overflowing, worst]
+    return rows + [row for row in preferred if row not in rows][:1]
 
 
 def overflowing_row(point: Point, problem: Problem) -> Row:

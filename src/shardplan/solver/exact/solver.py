@@ -34,13 +34,13 @@ _MAX_ROWS = 12
 _FIRST_CEILING, _LAST_CEILING = 2.0, 1e6
 _PRICES_SETTLED = 1e-6
 # Prices rise to make a plan fit: first by this share of their sum, then by more each time.
-_FIRST_RISE, _GROWTH, _MAX_RISES = 0.02, 1.5, 16
+_FIRST_RISE, _GROWTH_OF_RISE, _MAX_RISES = 0.02, 1.5, 16
 _MAX_BRANCH_DEPTH = 4
 # A node is branched on if its memory, at its price, is worth this share of the bound.
 _WORTH_BRANCHING = 1e-4
 # The entries of each model for CP-SAT, and its limit on work, in CP-SAT's deterministic seconds.
 _MODEL_SIZES = ((1_000, 2.0), (4_000, 4.0), (16_000, 8.0), (64_000, 16.0))
-_FEW_ENTRIES = 4_000  # such a model is quick, so it is always tried
+_QUICK_ENTRIES = 4_000  # a model of this size takes a fraction of a second
 
 
 class ExactSolver:
@@ -99,7 +99,7 @@ class ExactSolver:
     def price(self, cutoff: float = math.inf, start: Prices | None = None) -> None:
         """Search the prices on memory, from the best so far, or else from a similar problem's."""
         prices = self.prices or start or {}
-        self._rows = self._rows or list(prices)
+        self._rows, proposed = self._rows or list(prices), prices
         ceiling, best_bound, has_spliced = _FIRST_CEILING, -math.inf, False
         for round_ in range(_MAX_PRICE_ROUNDS):
             if self._done(cutoff):
@@ -115,17 +115,19 @@ class ExactSolver:
                 self._find_any_fit()
             if self._done(cutoff) or not self._seen or not self._rows:
                 return
-            # The plan overflows where memory is priced, so still higher prices would prove more.
+            # If the plan still overflows where memory is priced, higher prices would prove more.
             is_underpriced = bool(prices) and relaxation.bound > point.cost
-            prices, reachable = next_prices(self._seen, self._rows, self._problem.limit, ceiling)
-            cheapest = min(point.cost for point in self._seen)
-            if sum(prices.values()) * self._problem.limit >= 0.999 * ceiling * cheapest:
-                if is_underpriced:
+            last_proposed, limit = proposed, self._problem.limit
+            proposed, reachable = next_prices(self._seen, self._rows, limit, ceiling)
+            is_settled = reachable <= best_bound * (1 + max(_PRICES_SETTLED, self._gap / 20))
+            prices, cheapest = proposed, min(point.cost for point in self._seen)
+            if sum(prices.values()) * limit >= 0.999 * ceiling * cheapest:
+                if is_underpriced or is_settled or proposed == last_proposed:
                     ceiling *= 8
                 if ceiling > _LAST_CEILING:
                     break
                 continue
-            if reachable <= best_bound * (1 + max(_PRICES_SETTLED, self._gap / 20)):
+            if is_settled:
                 break
             if reachable <= best_bound * (1 + self._gap / 4) and not has_spliced:
                 has_spliced = True
@@ -133,9 +135,9 @@ class ExactSolver:
             if len(self._rows) > 2:
                 prices = towards(self.prices, prices)
         self._splice(cutoff)
-        self._squeeze(cutoff)
+        self._raise_prices_until_fit(cutoff)
 
-    def _squeeze(self, cutoff: float) -> None:
+    def _raise_prices_until_fit(self, cutoff: float) -> None:
         """From the best prices, raise them wherever the plan overflows, until it fits."""
         if len(self._rows) <= 2 or not self.prices:  # with so few rows, splicing does as well
             return
@@ -150,7 +152,7 @@ class ExactSolver:
                 break
             row = overflowing_row(point, problem)
             prices[row] = prices.get(row, 0) + rise
-            rise *= _GROWTH
+            rise *= _GROWTH_OF_RISE
         self._splice(cutoff)
 
     def _find_any_fit(self) -> None:
@@ -221,8 +223,8 @@ class ExactSolver:
                 return
             most = self._too_costly(cutoff) - relaxation.bound
             threshold = min(threshold_for(relaxation, regrets, entries), most)
-            if entries > _FEW_ENTRIES and threshold * effort < most / 2 < math.inf:
-                return  # so large a model takes long, and could close little of the gap
+            if effort == 1 and entries > _QUICK_ENTRIES and threshold < most / 2 < math.inf:
+                continue  # so large a model takes long, and could close less than half of the gap
             floor = relaxation.bound + threshold
             model = RestrictedModel(relaxation, regrets, floor, threshold + relaxation.rounding)
             limit = int(min(self._problem.limit, 2**62))

@@ -8,6 +8,7 @@ from shardplan.solver.local.neighbourhoods import NeighbourhoodSearch
 from shardplan.solver.local.packed import Packed
 from shardplan.solver.pairwise import Pairwise, Use
 
+# Any function in this folder shows whether its code can be kept.
 if __name__ == "__main__" and can_keep_compiled_code(Packed.__init__):
     costs = np.arange(2.0)
     packed = Packed(Pairwise([costs] * 2, [(0, 1, np.eye(2))], [Use(0, 0, 1, costs)], np.ones(1)))
