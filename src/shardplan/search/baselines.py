@@ -104,7 +104,6 @@ class Tuner:
         self._tables, self._request = tables, tables.step.request
         limit, gap = self._request.memory_limit_bytes, self._request.gap
         self._effort = Effort(limit, gap * _SHARE_OF_GAP, deadline)
-        self._candidates: dict[Constraints, list[Candidate]] = {}
 
     def baselines(self, earlier: Mapping[str, Solution]) -> Iterator[tuple[str, Solution]]:
         """Each family's best, as soon as it is known. Under a time limit, some may go untried."""
@@ -137,11 +136,9 @@ class Tuner:
         tables, constraints = self._tables, self._request.constraints
         if family.tensor_parallel is not None:
             constraints = replace(constraints, **(dict.fromkeys(_ADDED, 1) | constraints.fixed))  # type: ignore[arg-type]
-        if constraints not in self._candidates:
-            self._candidates[constraints] = tables.space.recipes(constraints)
         candidates = [
             candidate
-            for candidate in self._candidates[constraints]
+            for candidate in tables.space.recipes(constraints)
             if family.tensor_parallel in (None, candidate.degrees()["tp"] > 1)
         ]
         zero = self._request.zero if family.zero is None else family.zero

@@ -57,6 +57,7 @@ class Space:
         self._step, self._device = step, cluster.device
         self.devices, self._per_node = cluster.devices, cluster.per_node
         self.mesh = step.request.mesh or step.pins.fine_mesh  # the only one, if there is no choice
+        self._recipes: dict[Constraints, list[Candidate]] = {}  # replanning asks for them again
 
     def free(self) -> list[Candidate]:
         """Those of the request itself. If it fixes a recipe's flag, their axes have purposes."""
@@ -73,6 +74,11 @@ class Space:
 
     def recipes(self, asked: Constraints) -> list[Candidate]:
         """Those that a recipe can take. Four axes are tried only where nothing else is allowed."""
+        if asked not in self._recipes:
+            self._recipes[asked] = self._listed_recipes(asked)
+        return list(self._recipes[asked])
+
+    def _listed_recipes(self, asked: Constraints) -> list[Candidate]:
         fixed, every = asked.fixed, []
         for stages in self._stage_counts(asked):
             for candidate in self._with_folded(self._recipe_meshes(stages), asked):
