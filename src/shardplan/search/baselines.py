@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 from shardplan.cost.masks import Mask
 from shardplan.graph.recomputation import MODES
-from shardplan.request.constraints import Constraints
 from shardplan.request.recipe import SPLIT_BACKWARD, ExpertLayout, Recipe
 from shardplan.request.request import Request
 from shardplan.search.candidate_bounds import ProvenBounds
