@@ -73,3 +73,15 @@ def test_a_plan_from_a_config(job, name, tmp_path):
     types = dict.fromkeys(("weights", "compute", "gradients"), "float64")
     plan = random_plan(graph, h100(4), 0, mesh=(2, 2), target="torch", **types)
     job.run("training.compare", name, plan, TOLERANCES["llama"])
+
+
+def test_a_model_with_hub_kernels_is_traced_and_run_as_its_classes_define_it(job):
+    from tests.engines.torch.jobs.models import build, with_hub_kernels
+
+    module, inputs = build("llama")
+    graph = sp.from_torch(with_hub_kernels(module), (), inputs)
+    assert [node.info for node in graph.nodes] == [node.info for node in traced("llama").nodes]
+    with pytest.raises(RuntimeError, match="a hub kernel ran"):  # the module still has them
+        module(**inputs)
+    plan = sp.plan(graph, slow_devices(), target="torch")
+    job.run("training.compare_with_hub_kernels", plan, TOLERANCES["llama"])

@@ -1,5 +1,7 @@
 """Small seeded modules, each with the keyword arguments of a call."""
 
+from typing import NamedTuple
+
 import torch
 import transformers
 from torch import nn
@@ -51,6 +53,30 @@ def mlp(width=12, hidden=20, outputs=6, activation=nn.GELU):
 def language_model(config):
     config = transformers.AutoConfig.for_model(**config, use_cache=False, initializer_range=0.2)
     return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def with_hub_kernels(module):
+    """As `from_pretrained` leaves a Llama on a GPU. Like real ones, these run nowhere else."""
+    import kernels
+
+    class Norm(nn.Module):
+        def forward(self, x):
+            raise RuntimeError("a hub kernel ran")
+
+    class Rotary(nn.Module):
+        def forward(self, q, k, cos, sin, unsqueeze_dim=1):
+            raise RuntimeError("a hub kernel ran")
+
+    class Repository(NamedTuple):
+        layer: type
+
+        def load(self):
+            return self.layer
+
+    layers = {"RMSNorm": Norm, "SiLU": Norm, "rotary_pos_emb": Rotary}
+    mapping = {name: {"cpu": Repository(layer)} for name, layer in layers.items()}
+    with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+        return kernels.kernelize(module, mode=kernels.Mode.TRAINING, device="cpu")
 
 
 def tokens(vocabulary, batch=4, seq=8):

@@ -115,3 +115,9 @@ def compare_line(expression, plans):
         for name, ours, theirs in zip(["the output", *inputs], found, expected, strict=False):
             if theirs is not None and (ours is not None or theirs.any()):
                 assert_close(ours, theirs, 1e-6, name)
+
+
+def compare_with_hub_kernels(plan, tolerance):
+    module, inputs = models.build("llama")
+    sharded = sp.to_torch(plan, models.with_hub_kernels(models.build("llama")[0]))
+    assert_trains_alike(sharded.train(), module, inputs, tolerance)

@@ -2,7 +2,8 @@
 
 transformers marks those functions as such. Traced as they are written, a recurrence would be a loop
 of thousands of operators, and attention with sinks would keep all its scores. Parts of a few models
-that have no such mark are restated as operators too.
+that have no such mark are restated as operators too. Any kernel that transformers has put in from
+its hub is set aside, since a trace can't see what it computes.
 """
 
 import sys
@@ -74,6 +75,8 @@ def kernels_swapped(module: nn.Module, *, has_fixed_sizes: bool) -> Iterator[Non
     """Put the stand-ins in every file of transformers that some part of the module comes from."""
     paths = {kind.__module__ for part in module.modules() for kind in type(part).__mro__}
     with ExitStack() as swaps:
+        for part in _with_hub_kernels(module):
+            swaps.callback(vars(part).update, forward=vars(part).pop("forward"))
         for path in (each for each in paths if each.startswith("transformers.models.")):
             file = sys.modules[path]
             stand_ins = {
@@ -89,6 +92,17 @@ def kernels_swapped(module: nn.Module, *, has_fixed_sizes: bool) -> Iterator[Non
                 swaps.callback(setattr, owner, name, original := getattr(owner, name))
                 setattr(owner, name, _swapped(original, stand_in))
         yield
+
+
+def _with_hub_kernels(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the layers, and their wrapped functions, whose `forward` is from the `kernels` package.
+
+    `from_pretrained` puts those in by default on a GPU. Their classes' own code computes the same.
+    """
+    for part in module.modules():
+        for each in (part, *vars(part).get("_kernel_funcs", {}).values()):
+            if {"_kernel_repo", "forward"} <= vars(each).keys():
+                yield each
 
 
 def _if_plain(name: str, stand_in: Any, /, *arguments: Any, **keywords: Any) -> Any:
